@@ -1,0 +1,66 @@
+"""Every supported action space becomes one row of discrete choices or of real numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from envs.errors import EnvSetupError
+
+# Environments write "no limit" as the largest float about as often as they write infinity.
+UNBOUNDED = 1e6
+
+
+@dataclass(frozen=True)
+class ActionFormat:
+    """`width` numbers: real ones, or where `choices` is given, number i in range(choices[i])."""
+
+    width: int
+    choices: tuple[int, ...] = ()
+
+    @property
+    def dtype(self) -> str:
+        return "int64" if self.choices else "float32"
+
+
+class Actions:
+    """Turns the policy's rows into members of one action space."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._space = space
+        if isinstance(space, spaces.Box):
+            low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+            bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+            # The policy works in [-1, 1] wherever there are bounds, whatever their units.
+            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            self._half_range = (high - low) / 2
+            self._centre = np.clip((high + low) / 2, space.low, space.high)
+            self.format = ActionFormat(low.size)
+            return
+        if isinstance(space, spaces.Discrete):
+            choices = [int(space.n)]
+        elif isinstance(space, spaces.MultiDiscrete):
+            choices = space.nvec.ravel().tolist()
+        elif isinstance(space, spaces.MultiBinary):
+            choices = [2] * spaces.flatdim(space)
+        else:
+            raise EnvSetupError(
+                f"{type(space).__name__} actions are not supported. Use --env-wrapper to present "
+                "them as Discrete, MultiDiscrete, MultiBinary or Box."
+            )
+        self.format = ActionFormat(len(choices), tuple(choices))
+
+    def to_env(self, row: list[Any]) -> Any:
+        space = self._space
+        if isinstance(space, spaces.Discrete):
+            return row[0] + int(space.start)
+        action = np.reshape(row, space.shape or ())
+        if isinstance(space, spaces.Box):
+            action = self._centre + self._half_range * action
+            if not np.issubdtype(space.dtype, np.floating):
+                action = np.rint(action)
+            action = np.clip(action, space.low, space.high)
+        elif isinstance(space, spaces.MultiDiscrete):
+            action = action + space.start
+        return np.asarray(action, space.dtype)

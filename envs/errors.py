@@ -1,0 +1,29 @@
+"""The two ways in which an environment goes wrong."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class EnvSetupError(ValueError):
+    """The environment cannot be made as asked. The message is one line and names the fix."""
+
+
+class EnvFailure(RuntimeError):
+    """A running environment raised, died, hung or returned a non-finite number."""
+
+    @classmethod
+    def of(cls, name: str, culprits: Iterable[int], cause: str) -> "EnvFailure":
+        numbers = [str(index) for index in culprits]
+        noun = "environment" if len(numbers) == 1 else "environments"
+        return cls(f"{noun} {', '.join(numbers)} ({name}) {cause}")
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """` Did you mean X?` for the nearest known name, or nothing if none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = get_close_matches(typed.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,0 +1,73 @@
+"""What the learner needs to know about an environment, found by trying one."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gymnasium import spaces
+
+from envs import space_json
+from envs.actions import ActionFormat, Actions
+from envs.errors import EnvSetupError, one_line
+from envs.make import make_env
+from envs.observations import FrameFormat, Observations
+from envs.player import action_mask
+from envs.spec import EnvSpec
+
+
+@dataclass(frozen=True)
+class Interface:
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    frame_size: int | None = None
+    has_action_masks: bool = False
+    # The numbers that the environment reports about each game, beside its score.
+    game_stats: tuple[str, ...] = ()
+
+    @cached_property
+    def frames(self) -> FrameFormat:
+        return Observations(self.observation_space, self.frame_size).format
+
+    @cached_property
+    def actions(self) -> ActionFormat:
+        return Actions(self.action_space).format
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "observation_space": space_json.to_plain(self.observation_space),
+            "action_space": space_json.to_plain(self.action_space),
+            "frame_size": self.frame_size,
+            "has_action_masks": self.has_action_masks,
+            "game_stats": list(self.game_stats),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Interface":
+        return cls(
+            space_json.from_plain(plain["observation_space"]),
+            space_json.from_plain(plain["action_space"]),
+            plain["frame_size"],
+            plain["has_action_masks"],
+            tuple(plain["game_stats"]),
+        )
+
+
+def probe(spec: EnvSpec) -> Interface:
+    """Makes and resets one environment, so that a mistake shows before any worker starts."""
+    try:
+        with closing(make_env(spec)) as env:
+            Observations(env.observation_space, spec.frame_size)
+            is_discrete = bool(Actions(env.action_space).format.choices)
+            _, info = env.reset(seed=0)
+            return Interface(
+                env.observation_space,
+                env.action_space,
+                spec.frame_size,
+                has_action_masks=is_discrete and action_mask(env, info) is not None,
+                game_stats=tuple(env.metadata.get("game_stats", ())),
+            )
+    except EnvSetupError:
+        raise
+    except Exception as error:
+        raise EnvSetupError(f"cannot make {spec.name}: {one_line(error)}") from error

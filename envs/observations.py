@@ -1,0 +1,155 @@
+"""Every supported observation space becomes one array, called a frame."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from operator import getitem
+from typing import Any
+
+import cv2
+import numpy as np
+from gymnasium import spaces
+
+from envs.errors import EnvSetupError
+
+# Larger images shrink to the usual size, or the first dense layer would dwarf the network.
+LARGEST_UNRESIZED_SIDE = 128
+USUAL_SIDE = 84
+
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class FrameFormat:
+    """An image [H, W, C] or a vector [D]. Frames stack along the last axis."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    # The shapes of the images that open a nested observation's vector, flattened, in order.
+    inner_images: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3
+
+    def stacked_shape(self, num_stack: int) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.shape[-1] * num_stack)
+
+
+class Observations:
+    """Turns the members of one observation space into frames."""
+
+    def __init__(self, space: spaces.Space, frame_size: int | None = None) -> None:
+        leaves = [(path, _converter(leaf, frame_size)) for path, leaf in _leaves(space)]
+        if not leaves:
+            raise EnvSetupError(f"the observation space {space} is empty.")
+        self._leaves = sorted(leaves, key=lambda leaf: not leaf[1].format.is_image)
+        self._is_plain = not leaves[0][0]
+        formats = [converter.format for _, converter in self._leaves]
+        if len(formats) == 1:
+            self.format = formats[0]
+        else:
+            images = tuple(part.shape for part in formats if part.is_image)
+            self.format = FrameFormat((sum(prod(p.shape) for p in formats),), "float32", images)
+
+    def to_frame(self, observation: Any) -> np.ndarray:
+        if self._is_plain:
+            return self._leaves[0][1](observation)
+        return self._join(self._parts(observation))
+
+    def to_frames(self, observations: Any) -> tuple[np.ndarray, bool] | None:
+        """The frames of one member or of a batch, and which it was. None if it is neither."""
+        try:
+            parts = self._parts(observations)
+        except (LookupError, TypeError):
+            return None
+        shapes = [np.shape(part) for part in parts]
+        expected = [converter.source_shape for _, converter in self._leaves]
+        if shapes == expected:
+            return self._join(parts)[None], False
+        if all(shapes) and [shape[1:] for shape in shapes] == expected:
+            return np.stack([self._join(member) for member in zip(*parts, strict=True)]), True
+        return None
+
+    def _parts(self, observation: Any) -> list[Any]:
+        return [reduce(getitem, path, observation) for path, _ in self._leaves]
+
+    def _join(self, parts: Sequence[Any]) -> np.ndarray:
+        arrays = [convert(part) for (_, convert), part in zip(self._leaves, parts, strict=True)]
+        if len(arrays) == 1:
+            return arrays[0]
+        scaled = [array / 255 if array.dtype == np.uint8 else array for array in arrays]
+        return np.concatenate(scaled, axis=None, dtype=np.float32)
+
+
+def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict):
+        for key, part in space.spaces.items():
+            yield from _leaves(part, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for position, part in enumerate(space.spaces):
+            yield from _leaves(part, (*path, position))
+    else:
+        yield path, space
+
+
+def _converter(space: spaces.Space, frame_size: int | None) -> "_Image | _Vector":
+    if isinstance(space, spaces.Box):
+        if len(space.shape) == 3 or (len(space.shape) == 2 and _holds_bytes(space)):
+            return _Image(space, frame_size)
+    elif not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise EnvSetupError(
+            f"{type(space).__name__} observations are not supported. "
+            "Remove or encode them with --env-wrapper."
+        )
+    return _Vector(space)
+
+
+def _holds_bytes(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+
+
+class _Image:
+    def __init__(self, space: spaces.Box, frame_size: int | None) -> None:
+        self.source_shape = space.shape
+        shape = space.shape if len(space.shape) == 3 else (*space.shape, 1)
+        self._channels_first = shape[0] < min(shape[1:]) and shape[2] > 4
+        height, width, channels = (*shape[1:], shape[0]) if self._channels_first else shape
+        side = frame_size or (USUAL_SIDE if max(height, width) > LARGEST_UNRESIZED_SIDE else None)
+        self._resize_to = (side, side) if side and (height, width) != (side, side) else None
+        self._scale = 1 / 255 if space.high.max() == 255 and not _holds_bytes(space) else None
+        dtype = "uint8" if _holds_bytes(space) else "float32"
+        self.format = FrameFormat((*(self._resize_to or (height, width)), channels), dtype)
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        image = np.asarray(observation, self.format.dtype)
+        if self._channels_first:
+            image = image.transpose(1, 2, 0)
+        if self._resize_to:
+            image = resize(image, self._resize_to)
+        if self._scale:
+            image = image * self._scale
+        return image.reshape(self.format.shape)
+
+
+def resize(image: np.ndarray, height_and_width: tuple[int, ...]) -> np.ndarray:
+    """Area-averages an image with any number of channels to [height, width, channels]."""
+    size = height_and_width[::-1]
+    # OpenCV's area filter takes four channels at most.
+    planes = np.moveaxis(np.atleast_3d(image), 2, 0)
+    return np.dstack([cv2.resize(plane, size, interpolation=cv2.INTER_AREA) for plane in planes])
+
+
+class _Vector:
+    def __init__(self, space: spaces.Space) -> None:
+        self.source_shape = space.shape
+        self._one_hot = space if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else None
+        self._is_bytes = _holds_bytes(space)
+        self.format = FrameFormat((spaces.flatdim(space),))
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        if self._one_hot is not None:
+            observation = spaces.flatten(self._one_hot, np.asarray(observation))
+        vector = np.asarray(observation, np.float32).reshape(self.format.shape)
+        return vector / 255 if self._is_bytes else vector

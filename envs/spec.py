@@ -1,0 +1,19 @@
+"""A picklable description of one environment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec as Registration
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    name: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
+    max_episode_length: int | None = None
+    frame_size: int | None = None
+    # Filled in by `registry.locate`. It travels to the workers, whose own registries know
+    # nothing of what the caller registered.
+    registration: Registration | None = None

@@ -1,0 +1,1 @@
+"""Many environments stepped as one, by interchangeable back ends."""

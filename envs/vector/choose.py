@@ -1,0 +1,58 @@
+"""Picks and opens a back end."""
+
+import multiprocessing
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from envs.errors import EnvFailure
+from envs.make import emulator_family
+from envs.player import Position
+from envs.vector.protocol import Fleet, VectorEnv
+from envs.vector.serial import SerialVecEnv
+from envs.vector.subproc import SubprocVecEnv
+
+# About what it costs to send a step to a worker and hear back.
+ROUND_TRIP_SECONDS = 100e-6
+TRIAL_STEPS = 9
+TRIAL_SECONDS = 0.1
+
+
+def best_back_end(fleet: Fleet) -> str:
+    """`subproc` for emulators, and wherever a step costs more than the round trip."""
+    if multiprocessing.current_process().daemon:  # As in a Pool, which forbids children.
+        return "serial"
+    if emulator_family(fleet.spec):
+        return "subproc"
+    try:
+        is_slow = _seconds_per_step(replace(fleet, size=1)) > ROUND_TRIP_SECONDS
+    except EnvFailure:
+        return "subproc"  # The run will meet this fault too, and survives it best in a worker.
+    return "subproc" if is_slow else "serial"
+
+
+def open_back_end(name: str, fleet: Fleet, num_workers: int) -> VectorEnv:
+    if name == "sb3":
+        from envs.vector.sb3 import Sb3VecEnv  # Imports torch.
+
+        return Sb3VecEnv(fleet)
+    return SubprocVecEnv(fleet, num_workers) if name == "subproc" else SerialVecEnv(fleet)
+
+
+def _seconds_per_step(fleet: Fleet) -> float:
+    durations: list[float] = []
+    with closing(SerialVecEnv(fleet)) as env:
+        step = env.start([Position()])
+        while len(durations) < TRIAL_STEPS and sum(durations) < TRIAL_SECONDS:
+            env.step(_first_allowed_action(fleet, step.action_masks))
+            durations.append(step.busy_seconds.item())
+    return min(durations)  # Noise only ever adds.
+
+
+def _first_allowed_action(fleet: Fleet, masks: np.ndarray) -> np.ndarray:
+    actions = fleet.interface.actions
+    if not masks.size:
+        return np.zeros((1, actions.width), actions.dtype)
+    parts = np.split(masks[0], np.cumsum(actions.choices)[:-1])
+    return np.array([[part.argmax() for part in parts]])

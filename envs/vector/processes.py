@@ -1,0 +1,142 @@
+"""Starting, hearing from and ending worker processes, for both back ends that have them."""
+
+import atexit
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
+
+import cv2
+import numpy as np
+
+from envs.errors import EnvFailure
+from envs.vector.protocol import Fleet
+from envs.vector.watchdog import TICK_SECONDS, Watchdog
+
+SPAWN = multiprocessing.get_context("spawn")
+STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
+SECONDS_TO_CLOSE = 2.0
+PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Workers spawned in here neither run the caller's script again nor die of an early Ctrl-C."""
+    main = sys.modules["__main__"]
+    # Spawn imports the main script in each child: torch with it, and an unguarded train() too.
+    sys.modules["__main__"] = ModuleType("__main__")
+    if sys.platform != "win32":
+        resource_tracker.ensure_running()  # First, because its start unblocks the signals.
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
+
+
+def become_worker() -> None:
+    """Leaves stopping to the trainer, which needs us to finish its update, and dies with it."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if sys.platform == "linux":  # This works even if an emulator hangs while holding the GIL.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    cv2.setNumThreads(0)  # The workers already fill the cores.
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+@dataclass(frozen=True)
+class Worker:
+    process: BaseProcess
+    pipe: Connection
+    rows: range
+
+
+class Crew:
+    """Waits for workers without spinning, and turns a death or a hang into an `EnvFailure`."""
+
+    def __init__(self, fleet: Fleet, workers: Sequence[Worker], calls: np.ndarray) -> None:
+        self._name, self._calls = fleet.spec.name, calls
+        self._workers = {worker.pipe: worker for worker in workers}
+        self._watchdog = Watchdog(fleet, calls)
+        self._awaited: list[Connection] = []
+        # Or Python would wait at exit for workers that ignore its SIGTERM.
+        atexit.register(self._kill)
+
+    def replying(self, *, patient: bool = False) -> Iterator[Worker]:
+        """Yields each worker once its pipe has something to read. `patient` allows any delay."""
+        self._awaited = list(self._workers)
+        while self._awaited:
+            ready: list[Any] = wait(self._awaited, TICK_SECONDS)
+            if not ready:
+                self._check_alive()  # A process that an environment forked can hold a pipe open.
+                if not patient:
+                    self._watchdog.tick()
+            for pipe in ready:
+                self._awaited.remove(pipe)
+                yield self._workers[pipe]
+
+    @contextmanager
+    def talking(self) -> Iterator[None]:
+        """Explains a broken pipe by the death behind it."""
+        try:
+            yield
+        except (EOFError, OSError):
+            deadline = time.monotonic() + SECONDS_TO_CLOSE
+            while time.monotonic() < deadline:  # Its pipe closes just before it is seen to end.
+                self._check_alive()
+                time.sleep(0.01)
+            raise
+
+    def _check_alive(self) -> None:
+        for worker in self._workers.values():
+            if not worker.process.is_alive():
+                raise self._death(worker) from None
+
+    def close(self, goodbye: Any) -> None:
+        idle = [worker for pipe, worker in self._workers.items() if pipe not in self._awaited]
+        for worker in idle:
+            with suppress(OSError):
+                worker.pipe.send(goodbye)
+        deadline = time.monotonic() + SECONDS_TO_CLOSE
+        try:
+            for worker in idle:
+                worker.process.join(max(0.0, deadline - time.monotonic()))
+        finally:
+            self._kill()
+            atexit.unregister(self._kill)
+
+    def _kill(self) -> None:
+        for worker in self._workers.values():
+            worker.process.kill()
+            worker.process.join()
+            worker.pipe.close()
+
+    def _death(self, worker: Worker) -> EnvFailure:
+        code = worker.process.exitcode or 0
+        how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+        if code == -9:
+            how += ", as happens when memory runs out"
+        culprits = [row for row in worker.rows if self._calls[row] % 2] or worker.rows
+        return EnvFailure.of(self._name, culprits, f"stopped: the worker process died ({how}).")

@@ -1,0 +1,55 @@
+"""What every back end is given, and what it offers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from envs.interface import Interface
+from envs.player import Position
+from envs.spec import EnvSpec
+from envs.vector.step import Layout, Step
+
+
+class VectorEnv(Protocol):
+    """Both calls raise `EnvFailure` if an environment raises, dies or hangs."""
+
+    def start(self, positions: Sequence[Position]) -> Step:
+        """Puts each environment at its position. Frames, masks, scores and lengths are valid."""
+
+    def step(self, actions: np.ndarray) -> Step:
+        """Plays `actions` [N, width], and resets in the same step where an episode ends."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The environments that a back end runs."""
+
+    spec: EnvSpec
+    interface: Interface
+    size: int
+    seed: int
+    timeout: float | None = None  # Seconds that one call to one environment may take.
+
+    def layout(self) -> Layout:
+        n = self.size
+        frames, actions = self.interface.frames, self.interface.actions
+        mask_width = sum(actions.choices) if self.interface.has_action_masks else 0
+        return {
+            "actions": ((n, actions.width), actions.dtype),
+            "frames": ((n, *frames.shape), frames.dtype),
+            "final_frames": ((n, *frames.shape), frames.dtype),
+            "action_masks": ((n, mask_width), "bool"),
+            "rewards": ((n,), "float64"),
+            "terminated": ((n,), "bool"),
+            "truncated": ((n,), "bool"),
+            "game_over": ((n,), "bool"),
+            "scores": ((n,), "float64"),
+            "lengths": ((n,), "int64"),
+            "game_stats": ((n, len(self.interface.game_stats)), "float64"),
+            "busy_seconds": ((n,), "float64"),
+            "calls": ((n,), "int64"),
+        }

@@ -1,0 +1,86 @@
+"""Stable-Baselines3's own SubprocVecEnv, with one process an environment."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from envs.errors import EnvFailure
+from envs.player import Position
+from envs.vector.group import Group
+from envs.vector.processes import SPAWN, Crew, Worker, become_worker, starting_workers
+from envs.vector.protocol import Fleet
+from envs.vector.step import Step
+
+STEP_ARRAYS = [field.name for field in fields(Step) if field.name not in ("actions", "calls")]
+
+
+class Sb3VecEnv:
+    def __init__(self, fleet: Fleet) -> None:
+        self._step = Step.over(fleet.layout())
+        makers: list[Any] = [partial(_OneRow, fleet, row) for row in range(fleet.size)]
+        with starting_workers():
+            self._sb3 = SubprocVecEnv(makers, start_method=SPAWN.get_start_method())
+        pipes: Any = self._sb3.remotes
+        workers = [
+            Worker(process, pipes[row], range(row, row + 1))
+            for row, process in enumerate(self._sb3.processes)
+        ]
+        self._crew = Crew(fleet, workers, self._step.calls)
+        # Importing torch in every worker is slow, and no environment's fault.
+        self._ask([None] * fleet.size, patient=True)
+
+    def start(self, positions: Sequence[Position]) -> Step:
+        # A replay's progress cannot be seen through SB3's pipes.
+        return self._ask(positions, patient=any(p.actions is not None for p in positions))
+
+    def step(self, actions: np.ndarray) -> Step:
+        return self._ask(actions)
+
+    def close(self) -> None:
+        self._crew.close(("close", None))  # SB3's own close waits for ever on a hung worker.
+
+    def _ask(self, commands: Any, *, patient: bool = False) -> Step:
+        self._step.calls[:] += 1
+        with self._crew.talking():
+            self._sb3.step_async(commands)
+            for worker in self._crew.replying(patient=patient):
+                self._step.calls[worker.rows[0]] += 1
+            *_, infos = self._sb3.step_wait()
+        for row, info in enumerate(infos):
+            if "failure" in info:
+                raise info["failure"]
+            for name in STEP_ARRAYS:
+                getattr(self._step, name)[row] = info[name]
+        return self._step
+
+
+class _OneRow(gym.Env):
+    """Reports through `info` and never ends, since SB3's reset knows nothing of lives or seeds."""
+
+    observation_space = action_space = gym.spaces.Discrete(1)
+
+    def __init__(self, fleet: Fleet, row: int) -> None:
+        become_worker()
+        self._row = row
+        self._step = Step.over(fleet.layout())
+        self._group = Group(fleet, range(row, row + 1), self._step)
+
+    def step(self, command: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        try:
+            if isinstance(command, Position):
+                self._group.start({self._row: command})
+            elif command is not None:
+                self._step.actions[self._row] = command
+                self._group.step()
+        except EnvFailure as failure:
+            return 0, 0.0, False, False, {"failure": failure}
+        info = {name: getattr(self._step, name)[self._row] for name in STEP_ARRAYS}
+        return 0, 0.0, False, False, info
+
+    def close(self) -> None:
+        self._group.close()

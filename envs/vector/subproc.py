@@ -1,0 +1,82 @@
+"""Our SubprocVecEnv: several environments a worker, and frames through shared memory."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from envs.errors import EnvFailure
+from envs.player import Position
+from envs.vector.group import Group
+from envs.vector.processes import SPAWN, Crew, Worker, become_worker, starting_workers
+from envs.vector.protocol import Fleet
+from envs.vector.step import Step, size_in_bytes
+
+STEP, CLOSE = "step", "close"
+
+
+class SubprocVecEnv:
+    """Returns at once: the workers load their games while the caller imports torch."""
+
+    def __init__(self, fleet: Fleet, num_workers: int) -> None:
+        # This memory has no name, so even SIGKILL leaves none of it behind.
+        memory = SPAWN.RawArray("B", size_in_bytes(fleet.layout()))
+        self._step = Step.over(fleet.layout(), memory)
+        count = min(num_workers, fleet.size)
+        bounds = [fleet.size * worker // count for worker in range(count + 1)]
+        pickled_fleet = cloudpickle.dumps(fleet)
+        with starting_workers():
+            self._workers = [_spawn(pickled_fleet, range(*r), memory) for r in pairwise(bounds)]
+        self._crew = Crew(fleet, self._workers, self._step.calls)
+
+    def start(self, positions: Sequence[Position]) -> Step:
+        self._ask(None)  # Wait until they listen, or a long message could block on a hung one.
+        return self._ask(positions)
+
+    def step(self, actions: np.ndarray) -> Step:
+        self._step.actions[:] = actions
+        return self._ask(STEP)
+
+    def close(self) -> None:
+        self._crew.close(CLOSE)
+
+    def _ask(self, command: Any) -> Step:
+        with self._crew.talking():
+            for worker in self._workers:
+                worker.pipe.send(command)
+            for worker in self._crew.replying():
+                if failure := worker.pipe.recv():
+                    raise failure
+        return self._step
+
+
+def _spawn(pickled_fleet: bytes, rows: range, memory: Any) -> Worker:
+    ours, theirs = SPAWN.Pipe()
+    # Not a daemon, so that an environment may start processes of its own.
+    process = SPAWN.Process(target=_serve, args=(theirs, pickled_fleet, rows, memory))
+    process.start()
+    theirs.close()
+    return Worker(process, ours, rows)
+
+
+def _serve(pipe: Connection, pickled_fleet: bytes, rows: range, memory: Any) -> None:
+    become_worker()
+    fleet = cloudpickle.loads(pickled_fleet)
+    group = Group(fleet, rows, Step.over(fleet.layout(), memory))
+    with closing(group), suppress(EOFError, OSError):  # Either means that the trainer is gone.
+        try:
+            group.prepare()
+            while (command := pipe.recv()) != CLOSE:
+                if command == STEP:
+                    group.step()
+                elif command is not None:
+                    group.start(command)
+                pipe.send(None)
+        except EnvFailure as failure:
+            pipe.send(failure)
+            while pipe.recv() != CLOSE:  # Leaving now could reset the pipe and lose the message.
+                pass
