@@ -1,0 +1,97 @@
+"""The one place where settings become the trainer's parts."""
+
+import shutil
+from contextlib import ExitStack, closing
+from functools import partial
+
+import torch
+
+from a2c.collector import Collector
+from a2c.hardware import wait_for
+from a2c.learner import Learner
+from a2c.networks.actor_critic import ActorCritic
+from a2c.optim.flat import FlatParameters
+from a2c.optim.rules import Adam, RmsProp, UpdateRule
+from a2c.plan import Plan
+from a2c.progress import Progress
+from a2c.runs.atomic import writing
+from a2c.runs.checkpoint import Checkpoint, reading
+from a2c.runs.folder import RunFolder
+from a2c.runs.logbook import Logbook
+from a2c.runs.reporters import tell
+from a2c.runs.saver import Saver
+from a2c.scoreboard import Scoreboard
+from a2c.settings.config import Config
+from a2c.stopwatch import Profiler, Stopwatch
+from a2c.trainer import Trainer
+from envs.vector.protocol import VectorEnv
+
+
+def build_learner(config: Config, model: ActorCritic, stopwatch: Stopwatch) -> Learner:
+    flat = FlatParameters(model.named_parameters())
+    rule: UpdateRule
+    if config.optimizer == "adam":
+        rule = Adam(flat, config.eps)
+    else:
+        rule = RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
+    return Learner(config, model, flat, rule, stopwatch)
+
+
+def build_trainer(
+    plan: Plan, model: ActorCritic, envs: VectorEnv, folder: RunFolder, held: ExitStack
+) -> Trainer:
+    config, interface = plan.config, plan.fleet.interface
+    device = model.critic.weight.device
+    stopwatch = Profiler(partial(wait_for, device)) if config.profile else Stopwatch()
+    learner = build_learner(config, model, stopwatch)
+    collector = Collector(config, interface, envs, model, stopwatch)
+    scoreboard = Scoreboard(interface, config.num_processes, config.score_window)
+    progress, logs, best_score = Progress(config), None, None
+
+    if plan.resumed is None:
+        collector.start()
+    else:
+        saved = plan.resumed.training or {}
+        with reading(plan.resumed.path):
+            progress, logs = Progress(config, **saved["progress"]), saved["logs"]
+            learner.rule.load_state_dict(saved["optimizer"])
+            obstacle = collector.resume(saved["collector"])
+            scoreboard.load_state_dict(saved["scoreboard"], same_games=obstacle is None)
+            if plan.own_folder:
+                best_score = saved["best_score"]
+            else:
+                _copy_logs(plan.resumed, folder)
+            _announce_resume(progress, obstacle, saved["threads"])
+
+    folder.write_config(config)
+    logbook = held.enter_context(closing(Logbook(folder, config, interface.game_stats, logs)))
+    saver = Saver(folder, config, interface, model, best_score)
+    return Trainer(config, collector, learner, progress, scoreboard, logbook, saver, stopwatch)
+
+
+def finished_goal(plan: Plan) -> str | None:
+    """The goal, if any, that a run has met already. Its folder is then left untouched."""
+    if plan.resumed is None or plan.own_folder is None:
+        return None
+    config, saved = plan.config, plan.resumed.training or {}
+    scoreboard = Scoreboard(plan.fleet.interface, config.num_processes, config.score_window)
+    with reading(plan.resumed.path):
+        scoreboard.load_state_dict(saved["scoreboard"], same_games=False)
+        return Progress(config, **saved["progress"]).goal_met(scoreboard)
+
+
+def _copy_logs(resumed: Checkpoint, folder: RunFolder) -> None:
+    """A run that goes on in a new folder takes its history along."""
+    if source := RunFolder.holding(resumed.path):
+        for old, new in ((source.progress, folder.progress), (source.monitor, folder.monitor)):
+            if old.exists():
+                with writing(new):
+                    shutil.copyfile(old, new)
+
+
+def _announce_resume(progress: Progress, obstacle: str | None, threads: int) -> None:
+    tell(f"Resuming at update {progress.update}, after {progress.frames:,} steps.")
+    if obstacle:
+        tell(f"Starting fresh episodes, because {obstacle}.")
+    if threads != torch.get_num_threads():
+        tell(f"Rounding will differ from an unbroken run's, which had --num-threads {threads}.")

@@ -1,0 +1,68 @@
+"""The entry point: runs a command, and turns its outcome into an exit status."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from a2c.errors import RunError, UsageError, check_envs_is_ours
+from a2c.interrupts import StopRequest
+
+FAILED, BAD_USAGE, SIGNALLED = 1, 2, 128
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _train(sys.argv[1:] if arguments is None else arguments)
+    except (UsageError, RunError) as error:
+        _complain(f"error: {error}")
+        return BAD_USAGE if isinstance(error, UsageError) else FAILED
+    except KeyboardInterrupt:
+        _complain("Left at once. The last checkpoint is intact.")
+        return SIGNALLED + signal.SIGINT
+    finally:
+        _drop_unread_output()
+
+
+def _train(arguments: Sequence[str]) -> int:
+    with StopRequest() as stop:
+        check_envs_is_ours()
+        from a2c.cli.flags import parse_training_flags
+
+        config = parse_training_flags(arguments, _program())
+        _keep_idle_threads_off_the_cores()
+        from a2c.launch import launch
+
+        launch(config, stop, _program())
+    return SIGNALLED + stop.signal if stop.signal else 0
+
+
+def _program() -> str:
+    script = sys.argv[0]
+    if not script.endswith(".py"):
+        return shlex.quote(script)
+    return shlex.join([sys.executable, script])
+
+
+def _keep_idle_threads_off_the_cores() -> None:
+    """OpenMP's threads spin for milliseconds after their work, just when the workers need the
+    cores. They read these variables once, when torch is imported."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("KMP_BLOCKTIME", "0")
+
+
+def _complain(message: str) -> None:
+    with suppress(OSError):
+        print(message, file=sys.stderr)
+
+
+def _drop_unread_output() -> None:
+    """Or Python would complain of a closed pipe as it exits."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

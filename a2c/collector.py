@@ -1,0 +1,202 @@
+"""Plays the policy in the environments, and fills the rollout."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from a2c.errors import RunError
+from a2c.journal import LONGEST_REPLAY, Journal
+from a2c.networks.actor_critic import ActorCritic, PolicyOutput
+from a2c.networks.normalisers import RewardNormaliser
+from a2c.record import Game, Record
+from a2c.rollout import Rollout
+from a2c.settings.config import Config
+from a2c.stacking import push_frames
+from a2c.stopwatch import Stopwatch
+from envs.errors import EnvFailure
+from envs.interface import Interface
+from envs.vector.protocol import VectorEnv
+from envs.vector.step import Step
+
+ACTION_STREAM = 1
+
+
+class Collector:
+    """Its state changes only when a rollout is complete, so it can be saved after a fault."""
+
+    def __init__(
+        self,
+        config: Config,
+        interface: Interface,
+        envs: VectorEnv,
+        model: ActorCritic,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._config, self._interface = config, interface
+        self._envs, self._model, self._stopwatch = envs, model, stopwatch
+        self._core_state = model.initial_state(config.num_processes)
+        self._device = device = self._core_state.device
+        self._generator = torch.Generator(device)
+        self._journal = Journal(config.num_processes, interface.actions)
+        dtype = torch.float32 if config.normalize_obs else getattr(torch, interface.frames.dtype)
+        self._rollout = Rollout.allocate(
+            interface, config.num_steps, config.num_stack, self._core_state, dtype
+        )
+        self._reward_normaliser = None
+        if config.normalize_rewards:
+            self._reward_normaliser = RewardNormaliser(config.num_processes, config.gamma)
+            self._reward_normaliser.to(device)
+
+    @torch.no_grad()
+    def start(self, first_game: int = 0) -> None:
+        """Opens a new game in every environment."""
+        step = self._envs.start(self._journal.start_afresh(first_game))
+        self._check_finite(step.frames, "observation")
+        frames, normaliser = self._upload(step.frames), self._model.normaliser
+        if normaliser is not None and not normaliser.count:
+            normaliser.update(frames)
+        self._observe(self._config.num_steps, frames, np.ones_like(step.terminated), step)
+        self._journal.mark(step)
+
+    @torch.no_grad()
+    def collect(self, update: int) -> tuple[Rollout, Record]:
+        rollout, model = self._rollout, self._model
+        steps, n = shape = rollout.rewards.shape
+        record = Record(
+            np.empty(rollout.actions.shape, self._interface.actions.dtype),
+            np.empty(shape),
+            np.empty(shape, bool),
+            np.empty(shape, bool),
+            games=[],
+        )
+        for array in rollout.carried().values():
+            array[0] = array[-1]
+        state = rollout.first_state.copy_(self._core_state)
+        rollout.cut_off_values.zero_()
+        noise = model.actor.noise((steps, 1, n), self._generator_for(update))
+        raw_frames = []
+
+        for t in range(steps):
+            output = self._forward(t, state)
+            state = output.state
+            record.actions[t] = output.distribution.sample(noise[t]).numpy(force=True)
+            step = self._play(t, record)
+            if step.truncated.any():
+                self._value_cut_off_episodes(t, step, state)
+            frames = self._upload(step.frames)
+            self._observe(t + 1, frames, record.ended[t], step)
+            if model.normaliser is not None:
+                raw_frames.append(frames.clone())
+
+        rollout.last_value.copy_(self._forward(steps, state).values[0])
+        rollout.actions.copy_(torch.from_numpy(record.actions))
+        rollout.rewards.copy_(torch.from_numpy(record.rewards))
+        if self._reward_normaliser is not None:
+            rollout.rewards.copy_(self._reward_normaliser(rollout.rewards, rollout.starts[1:]))
+        if model.normaliser is not None:
+            model.normaliser.update(torch.cat(raw_frames))
+        self._core_state = state
+        self._journal.add(record)
+        self._journal.mark(step)
+        self._stopwatch.lap("act")
+        return rollout, record
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "carried": {name: array[-1].clone() for name, array in self._rollout.carried().items()},
+            "core_state": self._core_state,
+            "journal": self._journal.state_dict(),
+        }
+        if self._reward_normaliser is not None:
+            state["return_moments"] = self._reward_normaliser.moments.state_dict()
+            state["return_sums"] = self._reward_normaliser.sums
+        return state
+
+    def resume(self, state: dict[str, Any]) -> str | None:
+        """Continues the saved games. If it has to start fresh ones instead, returns why."""
+        if self._reward_normaliser is not None:
+            self._reward_normaliser.moments.load_state_dict(state["return_moments"])
+        if obstacle := self._replay(state["journal"]):
+            self.start(first_game=max(state["journal"]["games"]) + 1)
+            return obstacle
+        for name, array in self._rollout.carried().items():
+            array[-1] = state["carried"][name]
+        self._core_state = state["core_state"].to(self._device)
+        if self._reward_normaliser is not None:
+            self._reward_normaliser.sums.copy_(state["return_sums"])
+        return None
+
+    def _replay(self, saved: dict[str, Any]) -> str | None:
+        if len(saved["games"]) != self._config.num_processes:
+            return "--num-processes changed"
+        self._journal.load_state_dict(saved)
+        if (positions := self._journal.positions()) is None:
+            return f"a game is over {LONGEST_REPLAY:,} steps long, too long to replay"
+        self._journal.mark(self._envs.start(positions))
+        if self._journal.fingerprint() != saved["fingerprint"]:
+            return f"{self._config.env_name} does not repeat itself from the same seed and actions"
+        return None
+
+    def _generator_for(self, update: int) -> torch.Generator:
+        # Reseeded for each rollout, so it has no state to save or to move between devices.
+        sequence = np.random.SeedSequence(self._config.seed, spawn_key=(ACTION_STREAM, update))
+        return self._generator.manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
+
+    def _forward(self, t: int, state: Tensor) -> PolicyOutput:
+        rollout, now = self._rollout, slice(t, t + 1)
+        output: PolicyOutput = self._model(
+            rollout.observations[now], state, rollout.starts[now], rollout.masks_at(now)
+        )
+        return output
+
+    def _play(self, t: int, record: Record) -> Step:
+        actions = record.actions[t]
+        if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+            raise RunError("the policy chose a non-finite action. Try a lower --lr.")
+        self._stopwatch.lap("act")
+        step = self._envs.step(actions)
+        self._stopwatch.lap_environments(step.busy_seconds)
+        self._check_finite(step.rewards, "reward", step)
+        self._check_finite(step.frames, "observation", step)
+        record.rewards[t] = np.sign(step.rewards) if self._config.clip_rewards else step.rewards
+        record.ended[t] = step.terminated | step.truncated
+        record.game_over[t] = step.game_over
+        for env in step.game_over.nonzero()[0].tolist():
+            stats = zip(self._interface.game_stats, step.game_stats[env].tolist(), strict=True)
+            record.games.append(Game(step.scores.item(env), step.lengths.item(env), dict(stats)))
+        if record.ended[t].any():
+            self._check_finite(step.final_frames, "final observation", step)
+        return step
+
+    def _observe(self, t: int, frames: Tensor, starts: np.ndarray, step: Step) -> None:
+        rollout = self._rollout
+        stacks = rollout.observations
+        starts_on_device = rollout.starts[t].copy_(torch.from_numpy(starts))
+        push_frames(stacks[t - 1], self._model.prepare(frames), starts_on_device, out=stacks[t])
+        if rollout.action_masks is not None:
+            rollout.action_masks[t].copy_(torch.from_numpy(step.action_masks))
+
+    def _value_cut_off_episodes(self, t: int, step: Step, state: Tensor) -> None:
+        """A time limit is no terminal state: the return goes on with the critic's estimate."""
+        cut_off = np.flatnonzero(step.truncated & ~step.terminated)
+        if not cut_off.size:
+            return
+        rows = self._upload(cut_off)
+        before = self._rollout.observations[t, rows]
+        same_episode = torch.zeros_like(rows, dtype=torch.bool)
+        frames = self._model.prepare(self._upload(step.final_frames[cut_off]))
+        final = push_frames(before, frames, same_episode, out=torch.empty_like(before))
+        output = self._model(final[None], state[rows], same_episode[None])
+        self._rollout.cut_off_values[t, rows] = output.values[0]
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _check_finite(self, array: np.ndarray, what: str, step: Step | None = None) -> None:
+        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            env = int(np.argwhere(~finite)[0, 0])
+            when = f"at step {step.lengths[env]} of its game" if step else "from its reset"
+            cause = f"gave a non-finite {what} ({array[~finite][0]}) {when}."
+            raise EnvFailure.of(self._config.env_name, [env], cause)

@@ -1,0 +1,44 @@
+"""Refuses a run that cannot fit in memory, before it starts."""
+
+from math import prod
+
+from a2c.errors import UsageError
+from a2c.machine import usable_memory
+from a2c.settings.config import Config
+from envs.observations import FrameFormat
+
+MB, GB = 2**20, 2**30
+# Rounded from the PSS of real runs.
+TRAINER_BYTES = 300 * MB
+WORKER_BYTES = {"serial": 0, "subproc": 35 * MB, "sb3": 170 * MB}
+EMULATOR_BYTES = 1 * MB
+# Floats that an update holds for each pixel of the input and for each hidden unit.
+FLOATS_PER_INPUT = 3
+FLOATS_PER_HIDDEN_UNIT = 8
+# A weight, two copies of its gradient, and the optimiser's state.
+FLOATS_PER_WEIGHT = 5
+
+
+def estimate_bytes(config: Config, frames: FrameFormat, *, workers: int, emulated: bool) -> int:
+    inputs = prod(frames.stacked_shape(config.num_stack))
+    stored_bytes = 1 if frames.dtype == "uint8" and not config.normalize_obs else 4
+    floats = inputs * FLOATS_PER_INPUT + config.hidden_size * FLOATS_PER_HIDDEN_UNIT
+    samples = (config.num_steps + 1) * config.num_processes
+    features = inputs if config.network == "mlp" else prod(frames.shape) // 2
+    square_layers = 8 * config.recurrent_policy + 2 * (config.network == "mlp")
+    weights = config.hidden_size * (features + square_layers * config.hidden_size)
+    return (
+        TRAINER_BYTES
+        + workers * WORKER_BYTES[config.vec_env or "serial"]
+        + config.num_processes * EMULATOR_BYTES * emulated
+        + samples * (inputs * stored_bytes + floats * 4)
+        + weights * FLOATS_PER_WEIGHT * 4
+    )
+
+
+def check_fits(needed: int) -> None:
+    if needed > (usable := usable_memory()):
+        raise UsageError(
+            f"this run needs about {needed / GB:,.1f} GB of memory, and {usable / GB:,.1f} GB can "
+            "be used. Lower --num-processes, --num-steps, --num-workers or --hidden-size."
+        )

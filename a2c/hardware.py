@@ -1,0 +1,49 @@
+"""The device and the threads that torch computes with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from a2c.errors import UsageError
+from a2c.machine import usable_cores
+from a2c.settings.config import Config
+
+# Batches are small, so further threads spend longer meeting than computing.
+MOST_THREADS = 8
+# Below this many multiplications in a forward pass over the batch, one thread is fastest.
+LEAST_WORK_FOR_THREADS = 20e6
+
+
+def choose_device(config: Config) -> torch.device:
+    if config.no_cuda or config.device == "auto":
+        return torch.device("cuda" if not config.no_cuda and torch.cuda.is_available() else "cpu")
+    device = torch.device(config.device)
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
+    if (device.index or 0) >= present[device.type]:
+        raise UsageError(f"torch finds no {device} on this machine. Use --device auto or cpu.")
+    return device
+
+
+def choose_threads(config: Config, device: torch.device) -> int:
+    """Never by --num-workers: the count decides the order of sums, and so the exact weights."""
+    if config.num_threads:
+        return config.num_threads
+    work = config.num_steps * config.num_processes * config.hidden_size**2
+    is_light = config.network == "mlp" and work < LEAST_WORK_FOR_THREADS
+    return 1 if is_light or device.type != "cpu" else min(usable_cores(), MOST_THREADS)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

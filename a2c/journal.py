@@ -1,0 +1,71 @@
+"""Remembers the actions of each game in progress, so that a resumed run can replay them."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from a2c.record import Record
+from envs.actions import ActionFormat
+from envs.player import Position
+from envs.vector.step import Step
+
+# Keeps memory and checkpoints flat where games never end. An Atari game has 27,000 at most.
+LONGEST_REPLAY = 100_000
+
+
+class Journal:
+    def __init__(self, num_envs: int, actions: ActionFormat) -> None:
+        self._dtype = np.min_scalar_type(-max(actions.choices)) if actions.choices else np.float32
+        self._width = actions.width
+        self._games = [0] * num_envs
+        # None once a game is too long to keep.
+        self._played: list[bytearray | None] = [bytearray() for _ in range(num_envs)]
+        self._longest_bytes = LONGEST_REPLAY * actions.width * np.dtype(self._dtype).itemsize
+        self._landmarks: list[np.ndarray] = []
+
+    def add(self, record: Record) -> None:
+        by_env = record.actions.transpose(1, 0, 2).astype(self._dtype, order="C")
+        first_kept = [0] * len(self._games)
+        for t, env in np.argwhere(record.game_over).tolist():
+            self._games[env] += 1
+            self._played[env] = bytearray()
+            first_kept[env] = t + 1
+        for env, played in enumerate(self._played):
+            if played is not None:
+                played += by_env[env, first_kept[env] :].tobytes()
+                if len(played) > self._longest_bytes:
+                    self._played[env] = None
+
+    def mark(self, step: Step) -> None:
+        """Notes what the environments show now. A faithful replay ends on the same."""
+        playing = ~step.game_over
+        self._landmarks = [step.frames.copy(), step.scores * playing, step.lengths * playing]
+
+    def fingerprint(self) -> int:
+        # Adding 0 turns -0.0 into 0.0.
+        return zlib.crc32(b"".join((array + 0).tobytes() for array in self._landmarks))
+
+    def start_afresh(self, first_game: int) -> list[Position]:
+        self._games = [first_game] * len(self._games)
+        self._played = [bytearray() for _ in self._games]
+        return [Position(first_game)] * len(self._games)
+
+    def positions(self) -> list[Position] | None:
+        """None if a game has run too long to replay."""
+        positions = []
+        for game, played in zip(self._games, self._played, strict=True):
+            if played is None:
+                return None
+            actions = np.frombuffer(bytes(played), self._dtype).reshape(-1, self._width)
+            positions.append(Position(game, actions))
+        return positions
+
+    def state_dict(self) -> dict[str, Any]:
+        played = [None if p is None else torch.tensor(np.array(p, np.uint8)) for p in self._played]
+        return {"games": list(self._games), "played": played, "fingerprint": self.fingerprint()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._games = list(state["games"])
+        self._played = [None if p is None else bytearray(p.numpy()) for p in state["played"]]

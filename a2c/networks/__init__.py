@@ -1,0 +1,1 @@
+"""ActorCritic = encoder -> core -> heads."""

@@ -1,0 +1,136 @@
+"""Decides what a launch is to do, and finds its mistakes, before anything is made."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from a2c.errors import UsageError
+from a2c.footprint import check_fits, estimate_bytes
+from a2c.machine import usable_cores
+from a2c.runs.folder import RunFolder, as_path
+from a2c.settings.config import SETTINGS, Config, chosen_settings
+from a2c.settings.files import read_settings_file
+from a2c.settings.presets import Layer
+from a2c.settings.resolve import resolve
+from envs.make import emulator_family
+from envs.vector.choose import best_back_end
+from envs.vector.protocol import Fleet
+
+if TYPE_CHECKING:
+    from a2c.runs.checkpoint import Checkpoint
+
+NETWORK_SETTINGS = ("network", "hidden_size", "recurrent_policy", "num_stack", "normalize_obs")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    fleet: Fleet
+    num_workers: int
+    own_folder: RunFolder | None  # Already claimed, if the run continues where it is.
+    resumed: "Checkpoint | None"
+    donor: "Checkpoint | None"  # Of the first weights.
+
+
+def make_plan(requested: Config, held: ExitStack) -> Plan:
+    """`held` keeps the lock of a folder that is continued."""
+    source = _run_to_resume(requested)
+    folder = _folder_continued_in_place(source, requested)
+    if folder:
+        held.enter_context(folder.claimed())
+    elif requested.log_dir:
+        refuse_if_taken(RunFolder(as_path(requested.log_dir)))
+
+    resumed, earlier_settings = _read_earlier(source)
+    config, spec, interface = resolve(chosen_settings(requested), earlier_settings)
+    fleet = Fleet(spec, interface, config.num_processes, config.seed, config.env_timeout or None)
+    workers = min(config.num_workers or usable_cores(), config.num_processes)
+    config = _with_back_end(config, fleet, chosen_settings(requested))
+    processes = config.num_processes if config.vec_env == "sb3" else workers
+    emulated = emulator_family(spec) is not None
+    check_fits(estimate_bytes(config, interface.frames, workers=processes, emulated=emulated))
+
+    donor = None
+    if resumed is not None:
+        _check_same_spaces(resumed, fleet)
+    elif config.init_from:
+        donor = _read_checkpoint(as_path(config.init_from))
+        _check_donor(donor, config, fleet)
+    if config.device not in ("auto", "cpu"):
+        from a2c.hardware import choose_device
+
+        choose_device(config)
+    return Plan(config, fleet, workers, folder, resumed, donor)
+
+
+def refuse_if_taken(folder: RunFolder) -> None:
+    if folder.holds_run():
+        raise UsageError(
+            f"{folder.path} already holds a run. Continue it with --resume, or choose another "
+            "--log-dir."
+        )
+
+
+def _run_to_resume(config: Config) -> Path | None:
+    if config.auto_resume:
+        if not config.log_dir:
+            raise UsageError("--auto-resume needs --log-dir, the folder to start or continue in.")
+        if RunFolder(as_path(config.log_dir)).holds_run():
+            return as_path(config.log_dir)
+    return as_path(config.resume) if config.resume else None
+
+
+def _folder_continued_in_place(source: Path | None, config: Config) -> RunFolder | None:
+    """Any other resume goes on in a new folder, and leaves the old run as it is."""
+    folder = RunFolder.holding(source) if source else None
+    if source is None or folder is None or not folder.holds_run():
+        return None
+    is_latest = source.is_dir() or source.name == folder.latest.name
+    stays = not config.log_dir or as_path(config.log_dir).resolve() == folder.path.resolve()
+    return folder if is_latest and stays else None
+
+
+def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Layer | None]:
+    if source is None:
+        return None, None
+    if source.is_dir() and (folder := RunFolder(source)).config.exists() and folder.never_trained():
+        return None, read_settings_file(folder.config)
+    resumed = _read_checkpoint(source)
+    if resumed.training is None:
+        raise UsageError(f"{resumed.path} holds weights but no training state. Use --init-from.")
+    return resumed, resumed.settings
+
+
+def _read_checkpoint(run: Path) -> "Checkpoint":
+    from a2c.runs import checkpoint  # Imports torch, which a new run leaves until its workers run.
+
+    return checkpoint.read(run)
+
+
+def _with_back_end(config: Config, fleet: Fleet, chosen: Layer) -> Config:
+    if chosen.get("num_workers") and not chosen.get("vec_env"):  # Asking for workers gets them.
+        return replace(config, vec_env="subproc")
+    return replace(config, vec_env=config.vec_env or best_back_end(fleet))
+
+
+def _check_same_spaces(saved: "Checkpoint", fleet: Fleet) -> None:
+    then, now = saved.interface, fleet.interface
+    if (then.frames, then.actions) != (now.frames, now.actions):
+        raise UsageError(
+            f"{saved.path} is of a different game or preprocessing: "
+            f"{saved.settings.get('env_name')} had frames of {then.frames.shape} and the actions "
+            f"{then.action_space}, but {fleet.spec.name} has {now.frames.shape} and "
+            f"{now.action_space}."
+        )
+
+
+def _check_donor(donor: "Checkpoint", config: Config, fleet: Fleet) -> None:
+    _check_same_spaces(donor, fleet)
+    for name in NETWORK_SETTINGS:
+        theirs = donor.settings.get(name, SETTINGS[name].default)
+        if theirs != getattr(config, name):
+            raise UsageError(
+                f"{donor.path} is of a different network: it has {SETTINGS[name].flag} {theirs}, "
+                f"and this run has {getattr(config, name)}. Give the same."
+            )

@@ -1,0 +1,129 @@
+"""The checkpoint format: tensors and plain data, so that loading one runs no code."""
+
+import io
+import pickle
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from a2c.errors import RunError, UsageError
+from a2c.runs.folder import checkpoint_file
+from a2c.settings.config import SETTINGS, Config, saved_settings
+from a2c.settings.files import read_settings
+from envs.errors import EnvFailure, one_line
+from envs.interface import Interface
+
+FORMAT_VERSION = 1
+ZIP_MAGIC = b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: dict[str, Any]
+    interface: Interface
+    model: dict[str, Tensor]
+    training: dict[str, Any] | None  # An exported agent has none.
+
+
+def encode(
+    config: Config, interface: Interface, model: dict[str, Tensor], training: dict[str, Any] | None
+) -> memoryview:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "config": saved_settings(config),
+        "interface": interface.to_plain(),
+        "model": model,
+        "training": training,
+    }
+    buffer = io.BytesIO()
+    torch.save(_portable(content, "checkpoint"), buffer)
+    return buffer.getbuffer()
+
+
+def _portable(value: Any, name: str) -> Any:
+    """With each tensor finite, on the CPU, and in plain storage of its own."""
+    if isinstance(value, dict):
+        return {key: _portable(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_portable(item, name) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    copy = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if copy.is_floating_point() and not (copy * 0).sum().isfinite():
+        raise RunError(
+            f"{name} is non-finite, so it was not saved over the last good one. Try a lower --lr."
+        )
+    return copy
+
+
+def read(run: Path) -> Checkpoint:
+    """`run` is a run folder or one checkpoint file."""
+    path = checkpoint_file(run)
+    content = _load(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise UsageError(f"{path} is not a checkpoint of this trainer: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has the newer checkpoint format {version}, and this version reads up to "
+            f"{FORMAT_VERSION}. Upgrade the trainer."
+        )
+    with reading(path):
+        settings = read_settings(content["config"].items())
+        for name in settings:
+            if not SETTINGS[name].saved:  # Or a stranger's file could choose where we write.
+                raise UsageError(f"a checkpoint may not set {name}.")
+        interface = Interface.from_plain(content["interface"])
+        return Checkpoint(
+            path, settings, interface, dict(content["model"]), content.get("training")
+        )
+
+
+def load_weights(model: nn.Module, source: Checkpoint) -> None:
+    with reading(source.path):
+        model.load_state_dict(source.model)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file when its contents are not what the format promises."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except (EnvFailure, RunError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{path} is incomplete or damaged ({one_line(error)}).") from error
+
+
+def _load(path: Path) -> Any:
+    foreign = f"{path} is not a checkpoint of this trainer"
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    if not ZIP_MAGIC.startswith(raw[:4]):
+        raise UsageError(f"{foreign}.")
+    try:
+        # torch.load never looks at the checksums.
+        damaged = zipfile.ZipFile(io.BytesIO(raw)).testzip() is not None
+    except Exception:
+        damaged = True
+    if damaged:
+        raise UsageError(f"{path} is truncated or damaged. Copy it again, or use another.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UsageError(f"{foreign}: it holds pickled objects, which are never run.") from None
+    except Exception as error:
+        raise UsageError(f"{foreign}.") from error

@@ -1,0 +1,57 @@
+"""All of a run's logs, as one thing that can be written, saved and wound back."""
+
+import json
+import time
+from typing import Any
+
+from a2c.record import Game
+from a2c.runs.events import TensorBoard
+from a2c.runs.folder import RunFolder
+from a2c.runs.lines import LineLog
+from a2c.runs.reporters import JsonLines, Reporter, Row
+from a2c.settings.config import Config, saved_settings
+
+
+class Logbook:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        game_stats: tuple[str, ...],
+        state: dict[str, Any] | None,
+    ) -> None:
+        state = state or {}
+        self._last_step = state.get("last_step", 0)
+        self._progress = LineLog(folder.progress, state.get("progress"))
+        self._monitor = LineLog(folder.monitor, state.get("monitor"))
+        if self._monitor.lines < 2:  # The header is that of Stable-Baselines3's Monitor.
+            self._monitor.close()
+            self._monitor = LineLog(folder.monitor)
+            header = {"t_start": time.time(), "env_id": config.env_name}
+            self._monitor.append("#" + json.dumps(header))
+            self._monitor.append(",".join(["r", "l", "t", *game_stats]))
+        events = TensorBoard(folder.path, saved_settings(config), self._last_step + 1)
+        self.reporters: list[Reporter] = [JsonLines(self._progress), events]
+
+    def add_games(self, games: list[Game], seconds: float) -> None:
+        for game in games:
+            cells = [round(game.score, 6), game.length, round(seconds, 6), *game.stats.values()]
+            self._monitor.append(",".join(map(str, cells)))
+
+    def write(self, step: int, metrics: Row) -> None:
+        self._monitor.flush()
+        for reporter in self.reporters:
+            reporter.write(step, metrics)
+        self._last_step = step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "progress": self._progress.state_dict(),
+            "monitor": self._monitor.state_dict(),
+            "last_step": self._last_step,
+        }
+
+    def close(self) -> None:
+        self._monitor.close()
+        for reporter in self.reporters:
+            reporter.close()

@@ -1,0 +1,36 @@
+"""Writes latest.pt, and best.pt when the score has improved."""
+
+from typing import Any
+
+from torch import nn
+
+from a2c.runs import checkpoint
+from a2c.runs.atomic import write_atomically
+from a2c.runs.folder import RunFolder
+from a2c.settings.config import Config
+from envs.interface import Interface
+
+
+class Saver:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        interface: Interface,
+        model: nn.Module,
+        best_score: float | None,
+    ) -> None:
+        self._folder, self._config, self._interface, self._model = folder, config, interface, model
+        self._best_score = best_score
+
+    def save(self, training: dict[str, Any], score: float | None) -> None:
+        is_best = self._best_score is None or (score is not None and score > self._best_score)
+        if is_best:
+            self._best_score = score
+        training = training | {"best_score": self._best_score}
+        weights = self._model.state_dict()
+        content = checkpoint.encode(self._config, self._interface, weights, training)
+        # In this order, a kill between the two leaves no best score that best.pt never had.
+        if is_best:
+            write_atomically(self._folder.best, content)
+        write_atomically(self._folder.latest, content)

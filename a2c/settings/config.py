@@ -1,0 +1,188 @@
+"""Every setting, once. Flags, files, checkpoints and the manual's table all come from here."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, Self, get_args, get_origin
+
+from a2c.errors import UsageError
+from a2c.settings.presets import PRESETS
+from a2c.settings.values import Setting, flag_of
+from envs.errors import suggestion
+
+ENV, LEARN, NET, RUN, HARDWARE = "environments", "learning", "network", "runs", "hardware"
+PathLike = str | os.PathLike[str]
+
+
+def _setting(default: Any, group: str, help: str, **rules: Any) -> Any:
+    metadata = {"default": default, "group": group, "help": help, **rules}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata, hash=False)
+    return field(default=default, metadata=metadata)
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of a run, named as the flags are. docs/settings.md describes them.
+
+    A setting that you leave out comes from the resumed run, the preset, or the environment
+    family, in that order, before the default here applies.
+    """
+
+    env_name: str = _setting(
+        "PongNoFrameskip-v4", ENV, "a Gymnasium id, or module:Id", metavar="ID", fixed=True)
+    env_kwargs: Mapping[str, Any] = _setting(
+        {}, ENV, "keyword arguments for the environment", metavar="JSON", fixed=True)
+    env_wrapper: tuple[str, ...] = _setting(
+        (), ENV, "a Gymnasium wrapper class; repeat it for more, innermost first",
+        metavar="module:Class", fixed=True)
+    num_processes: int = _setting(
+        16, ENV, "environments played at once", least=1, most=65_536)
+    num_stack: int = _setting(
+        4, ENV, "frames in one observation; 1 for vectors", least=1, most=64, fixed=True)
+    frame_size: int | None = _setting(
+        None, ENV, "resize images to this side; 84 for emulators and large images",
+        least=8, most=512, fixed=True)
+    max_episode_length: int | None = _setting(
+        None, ENV, "steps at which a game is cut off, in place of its registered limit", least=1)
+    clip_rewards: bool = _setting(
+        False, ENV, "learn from the sign of each reward; on for Atari")
+    normalize_obs: bool = _setting(
+        False, ENV, "standardise observations by running statistics", fixed=True)
+    normalize_rewards: bool = _setting(
+        False, ENV, "divide rewards by the running deviation of the return", fixed=True)
+
+    preset: str | None = _setting(
+        None, LEARN, "a named group of settings", choices=tuple(PRESETS), fixed=True)
+    num_frames: int = _setting(
+        10_000_000, LEARN, "agent steps to train for, over all environments", least=1, most=10**15)
+    num_steps: int = _setting(
+        5, LEARN, "steps of each environment in one update", least=1, most=1_000_000)
+    gamma: float = _setting(
+        0.99, LEARN, "discount", least=0, most=1)
+    gae_lambda: float = _setting(
+        1.0, LEARN, "GAE's lambda; 1 gives the n-step return", least=0, most=1, aliases=("tau",))
+    entropy_coef: float = _setting(
+        0.01, LEARN, "weight of the entropy bonus", least=0)
+    value_loss_coef: float = _setting(
+        0.5, LEARN, "weight of the value loss", least=0)
+    optimizer: str = _setting(
+        "rmsprop", LEARN, "the update rule", choices=("rmsprop", "rmsprop-tf", "adam"),
+        fixed=True)
+    lr: float = _setting(
+        7e-4, LEARN, "learning rate", least=0, most=1e30)
+    lr_schedule: str = _setting(
+        "constant", LEARN, "linear falls to 0 at --num-frames", choices=("constant", "linear"))
+    eps: float = _setting(
+        1e-5, LEARN, "the optimiser's epsilon", least=1e-30, most=1e30)
+    alpha: float = _setting(
+        0.99, LEARN, "RMSprop's smoothing constant", least=0, below=1)
+    max_grad_norm: float = _setting(
+        0.5, LEARN, "clip the gradient to this norm; 0 turns clipping off", least=0)
+    seed: int = _setting(
+        1, LEARN, "seeds the weights, the actions and every game", least=0, most=2**63 - 1,
+        fixed=True)
+
+    network: str = _setting(
+        "nature", NET, "the encoder; small for images under 36 pixels, mlp for vectors",
+        choices=("nature", "small", "a3c-elu", "a3c-relu", "mlp"), fixed=True)
+    hidden_size: int = _setting(
+        512, NET, "width of the dense layers and the LSTM; 64 for vectors", least=1, most=65_536,
+        fixed=True)
+    recurrent_policy: bool = _setting(
+        False, NET, "put an LSTM between the encoder and the heads", fixed=True)
+
+    log_dir: PathLike | None = _setting(
+        None, RUN, "the run folder; a new one under results/runs/ if left out", metavar="DIR",
+        saved=False)
+    log_interval: int = _setting(
+        10, RUN, "updates between log lines", least=1)
+    save_interval: int = _setting(
+        1000, RUN, "updates between checkpoints", least=1)
+    resume: PathLike | None = _setting(
+        None, RUN, "continue this run folder or checkpoint", metavar="RUN", saved=False)
+    auto_resume: bool = _setting(
+        False, RUN, "continue the run in --log-dir, or start it if there is none", saved=False)
+    init_from: PathLike | None = _setting(
+        None, RUN, "start a new run from this one's weights", metavar="RUN", fixed=True)
+    target_score: float | None = _setting(
+        None, RUN, "stop when the mean of a full score window reaches this")
+    score_window: int = _setting(
+        100, RUN, "games in the mean score", least=1, most=100_000)
+    max_time: float | None = _setting(
+        None, RUN, "save and stop after this many seconds of training in one launch", above=0,
+        metavar="SECONDS")
+    profile: bool = _setting(
+        False, RUN, "at the end, print where the time went", saved=False)
+
+    vec_env: str | None = _setting(
+        None, HARDWARE, "the back end; subproc for emulators and slow steps, else serial",
+        choices=("subproc", "sb3", "serial"))
+    num_workers: int | None = _setting(
+        None, HARDWARE, "processes that share the environments; one a usable core if left out",
+        least=1, most=1024)
+    num_threads: int | None = _setting(
+        None, HARDWARE, "torch's threads; by the cores and the network's size if left out",
+        least=1, most=1024)
+    env_timeout: float = _setting(
+        300.0, HARDWARE, "fail when one call to an environment takes this long; 0 never does",
+        least=0, metavar="SECONDS")
+    device: str = _setting(
+        "auto", HARDWARE, "auto is CUDA when present, else the CPU", metavar="DEVICE",
+        pattern=(r"auto|cpu|cuda(:\d{1,2})?|mps", "auto, cpu, cuda, cuda:N or mps"))
+    no_cuda: bool = _setting(
+        False, HARDWARE, "the same as --device cpu")
+    # fmt: on
+
+    # The names that the caller chose. A field, so that `dataclasses.replace` carries it along.
+    _chosen: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+
+    def __new__(cls, **settings: Any) -> Self:
+        config = super().__new__(cls)
+        for name in settings.keys() - SETTINGS.keys() - {"_chosen"}:
+            raise unknown_setting(name)
+        # Only here can a value that equals its default be told from one that was left out.
+        vars(config)["_named"] = frozenset(settings.get("_chosen", settings))
+        return config
+
+    def __post_init__(self) -> None:
+        values = {name: setting.read(getattr(self, name)) for name, setting in SETTINGS.items()}
+        changed = {name for name, value in values.items() if value != SETTINGS[name].default}
+        vars(self).update(values, _chosen=vars(self).pop("_named") | changed)
+
+
+def _kind(annotation: Any) -> type:
+    first = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation
+    kind: type = get_origin(first) or first
+    return dict if kind is Mapping else kind
+
+
+SETTINGS = {
+    entry.name: Setting(entry.name, _kind(entry.type), **entry.metadata)
+    for entry in fields(Config)
+    if entry.metadata
+}
+
+
+def chosen_settings(config: Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in SETTINGS if name in config._chosen}
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    """What config.json and checkpoints hold: enough to repeat the run in another folder."""
+    return {name: getattr(config, name) for name, setting in SETTINGS.items() if setting.saved}
+
+
+def unknown_setting(name: str, *, as_flag: bool = False) -> UsageError:
+    spell = flag_of if as_flag else str
+    if name == "beta":
+        return UsageError(
+            f"{spell(name)} means different things in different scripts. Use "
+            f"{spell('entropy_coef')} for the entropy bonus, or {spell('curiosity_beta')} for "
+            "the weight of curiosity's forward model."
+        )
+    hint = suggestion(spell(name), map(spell, [*SETTINGS, *(["config"] if as_flag else [])]))
+    noun = "flag" if as_flag else "setting"
+    return UsageError(f"unknown {noun} {spell(name)}.{hint or ' --help lists them all.'}")

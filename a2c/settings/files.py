@@ -1,0 +1,82 @@
+"""Reads a TOML or JSON settings file, however an editor saved it."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from a2c.errors import UsageError
+from a2c.settings.config import SETTINGS, unknown_setting
+
+LARGEST_FILE_BYTES = 1 << 20
+ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LARGEST_FILE_BYTES + 1)
+        if len(raw) > LARGEST_FILE_BYTES:
+            raise UsageError("this is too large to be a settings file.")
+        return read_settings(_parse(_decode(raw)))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def read_settings(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in _flatten(pairs):
+        if name not in SETTINGS:
+            raise unknown_setting(name)
+        if name in settings:
+            raise UsageError(f"{name} is set twice. Keep one.")
+        settings[name] = SETTINGS[name].read(value)
+    return settings
+
+
+def _flatten(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for key, value in pairs:
+        name = str(key).strip().lstrip("-").lower().replace("-", "_")
+        name = ALIASES.get(name, name)
+        if isinstance(value, dict) and name not in SETTINGS:  # A [section] only groups settings.
+            yield from _flatten(value.items())
+        else:
+            yield name, value
+
+
+def _decode(raw: bytes) -> str:
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError:
+        raise UsageError("this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a\0")
+
+
+def _parse(text: str) -> Iterable[tuple[str, Any]]:
+    is_json = text.lstrip().startswith("{")
+    try:
+        if is_json:
+            return dict(json.loads(text, object_pairs_hook=_without_repeats)).items()
+        return tomllib.loads(_lower_case_booleans(text)).items()
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = "" if is_json else ' Write key = value, with text in quotes: key = "text".'
+        raise UsageError(f"not valid {'JSON' if is_json else 'TOML'}: {error}.{hint}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise UsageError(f"{key} is set twice. Keep one.")
+        table[key] = value
+    return table
+
+
+def _lower_case_booleans(text: str) -> str:
+    """Python's `True` is the commonest slip in a TOML file, and can only mean one thing."""
+    assignment = r"(?im)^(\s*[\w-]+\s*=\s*)(true|false)(?=\s*(#.*)?$)"
+    return re.sub(assignment, lambda match: match[1] + match[2].lower(), text)

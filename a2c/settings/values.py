@@ -1,0 +1,144 @@
+"""Reads one setting's value, the same way from a flag, a file or Python."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from a2c.errors import UsageError
+from envs.errors import suggestion
+
+TRUE_WORDS = {"true", "yes", "on", "1"}
+FALSE_WORDS = {"false", "no", "off", "0"}
+NONE_WORDS = {"none", "null", "auto"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: type
+    default: Any
+    help: str
+    group: str
+    least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    most: float | None = None
+    choices: tuple[str, ...] = ()
+    pattern: tuple[str, str] | None = None  # A regular expression, and how to say it.
+    aliases: tuple[str, ...] = ()
+    metavar: str | None = None
+    fixed: bool = False  # A resumed run cannot change it.
+    saved: bool = True  # Part of what the run is, and not of one launch.
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+    def read(self, value: Any) -> Any:
+        """The value in its proper type, or a `UsageError`."""
+        could_be_text = self.kind is str and not self.choices
+        is_none_word = isinstance(value, str) and value.lower() in NONE_WORDS and not could_be_text
+        if self.default is None and (value is None or is_none_word):
+            return None
+        try:
+            return self._convert(value)
+        except (ValueError, TypeError, ArithmeticError):
+            hint = suggestion(str(value), self.choices)
+            raise UsageError(f"{self.flag} must be {self.allowed}, not {value!r}.{hint}") from None
+
+    @property
+    def allowed(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        if self.pattern:
+            return self.pattern[1]
+        limits = {"at least": self.least, "above": self.above}
+        limits |= {"below": self.below, "at most": self.most}
+        said = [f"{word} {_short(limit)}" for word, limit in limits.items() if limit is not None]
+        return ", ".join(filter(None, [_NOUNS[self.kind], " and ".join(said)]))
+
+    def _convert(self, value: Any) -> Any:
+        result = _READERS[self.kind](value)
+        if self.choices:
+            result = result.lower().replace("_", "-")
+        valid = (
+            (self.least is None or result >= self.least)
+            and (self.above is None or result > self.above)
+            and (self.below is None or result < self.below)
+            and (self.most is None or result <= self.most)
+            and (not self.choices or result in self.choices)
+            and (not self.pattern or re.fullmatch(self.pattern[0], result))
+        )
+        if not valid:
+            raise ValueError
+        return result
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _short(limit: float) -> str:
+    return f"{limit:,}" if isinstance(limit, int) else f"{limit:g}"
+
+
+def _whole_number(value: Any) -> int:
+    number = Decimal(str(value))  # Exact for "10e6" and for a long seed alike.
+    if number.adjusted() > 30 or number != number.to_integral_value():
+        raise ValueError
+    return int(number)
+
+
+def _number(value: Any) -> float:
+    number = float(str(value))
+    if not math.isfinite(number):
+        raise ValueError
+    return number
+
+
+def _boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in TRUE_WORDS | FALSE_WORDS:
+        raise ValueError
+    return word in TRUE_WORDS
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value)
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ValueError
+    return text
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, [value] if isinstance(value, str) else value))
+
+
+def _json_object(value: Any) -> dict[str, Any]:
+    value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise ValueError
+    return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
+
+
+_READERS: dict[type, Any] = {
+    int: _whole_number,
+    float: _number,
+    bool: _boolean,
+    str: _text,
+    tuple: _texts,
+    dict: _json_object,
+}
+_NOUNS: dict[type, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    tuple: "one or more names",
+    dict: 'a JSON object such as {"key": 1}',
+}

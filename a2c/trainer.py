@@ -1,0 +1,86 @@
+"""The loop: collect, update, report, save."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from a2c.collector import Collector
+from a2c.errors import RunError
+from a2c.learner import Learner, Lesson
+from a2c.progress import Progress
+from a2c.runs.logbook import Logbook
+from a2c.runs.saver import Saver
+from a2c.scoreboard import Scoreboard
+from a2c.settings.config import Config
+from a2c.stopwatch import Stopwatch
+from envs.errors import EnvFailure
+
+
+@dataclass(frozen=True)
+class Trainer:
+    config: Config
+    collector: Collector
+    learner: Learner
+    progress: Progress
+    scoreboard: Scoreboard
+    logbook: Logbook
+    saver: Saver
+    stopwatch: Stopwatch
+
+    def run(self, asked_to_stop: Callable[[], bool]) -> None:
+        config, progress = self.config, self.progress
+        unreported = None
+        self._save()
+        progress.start_clock()
+        self.stopwatch.restart()
+        while not (progress.goal_met(self.scoreboard) or progress.out_of_time() or asked_to_stop()):
+            try:
+                rollout, record = self.collector.collect(progress.update)
+            except EnvFailure:
+                self._save()
+                raise
+            lesson = unreported = self.learner.update(rollout, progress.frames)
+            progress.advance()
+            self._check_finite(lesson)
+            self.scoreboard.add(record)
+            self.logbook.add_games(record.games, progress.seconds)
+            if progress.update == 1 or progress.update % config.log_interval == 0:
+                self._report(lesson)
+                unreported = None
+            if progress.update % config.save_interval == 0:
+                self._save()
+            self.stopwatch.lap("other")
+        # Saved first: an unbroken run has no such closing row, so a resume must drop it.
+        self._save()
+        if unreported is not None:
+            self._report(unreported)
+
+    def _check_finite(self, lesson: Lesson) -> None:
+        # Looking at a GPU's numbers would make it wait. NaN persists, so a later look finds it.
+        if lesson.values.is_cpu or self.progress.update % self.config.log_interval == 0:
+            for name, value in lesson.scalars.items():
+                if not math.isfinite(number := value.item()):
+                    raise RunError(
+                        f"the {name.replace('_', ' ')} is non-finite ({number}) at update "
+                        f"{self.progress.update}, so these weights were not saved. Try a lower "
+                        "--lr, --normalize-obs or --normalize-rewards."
+                    )
+
+    def _report(self, lesson: Lesson) -> None:
+        row = self.progress.metrics() | self.scoreboard.metrics() | lesson.metrics()
+        row["action_shares"] = self.scoreboard.take_action_shares()
+        self.logbook.write(self.progress.frames, row)
+
+    def _save(self) -> None:
+        training: dict[str, Any] = {
+            "progress": self.progress.state_dict(),
+            "collector": self.collector.state_dict(),
+            "optimizer": self.learner.rule.state_dict(),
+            "scoreboard": self.scoreboard.state_dict(),
+            "logs": self.logbook.state_dict(),
+            "threads": torch.get_num_threads(),
+        }
+        self.saver.save(training, self.scoreboard.mean())
