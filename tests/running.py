@@ -1,0 +1,90 @@
+"""Runs the trainer, in this process or as a user would, and reads what it leaves."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+import a2c
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, str(ROOT / "run_a2c.py")]
+TOY = "tests.toy_envs:"
+
+
+def train(folder, **settings):
+    a2c.train(a2c.Config(log_dir=folder, **{"no_cuda": True} | settings))
+    return folder
+
+
+def flags(**settings):
+    words = []
+    for name, value in settings.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        words += [f"--{name}"] if value is True else [f"--{name}", text]
+    return words
+
+
+def command(*words, cwd=None, **settings):
+    arguments = [*COMMAND, *map(str, words), *flags(**settings)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=200, cwd=cwd)
+
+
+@contextmanager
+def background(**settings):
+    """The command in a process group of its own, which never outlives the test."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *flags(**settings)], start_new_session=True, **pipes) as run:
+        try:
+            yield run
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(run.pid, 9)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def saved(folder, name="latest"):
+    return torch.load(folder / "checkpoints" / f"{name}.pt", weights_only=True)
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "progress.jsonl").read_text().splitlines()]
+
+
+def games(folder):
+    """The rows of monitor.csv, without their times."""
+    cells = [line.split(",") for line in (folder / "monitor.csv").read_text().splitlines()[2:]]
+    return [tuple(map(float, row[:2] + row[3:])) for row in cells]
+
+
+def same_weights(first, second):
+    one, other = saved(first)["model"], saved(second)["model"]
+    return one.keys() == other.keys() and all(torch.equal(one[k], other[k]) for k in one)
+
+
+def assert_same_run(first, second):
+    def timeless(folder):
+        return [row | {"seconds": None, "fps": None} for row in rows(folder)]
+
+    assert timeless(first) == timeless(second)
+    assert games(first) == games(second)
+    assert same_weights(first, second)

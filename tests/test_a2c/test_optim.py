@@ -1,0 +1,56 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from torch import nn
+
+from a2c.optim.flat import FlatParameters
+from a2c.optim.rules import Adam, RmsProp
+
+
+@pytest.mark.parametrize("like_tf", [False, True])
+@given(st.lists(st.floats(-3, 3), min_size=1, max_size=12), st.floats(0, 0.999))
+def test_rmsprop_equals_its_definition(like_tf, gradients, alpha):
+    lr, eps = 0.1, 1e-3
+    weight = nn.Parameter(torch.ones(1, dtype=torch.float64))
+    flat = FlatParameters([("weight", weight)])
+    rule = RmsProp(flat, alpha, eps, like_tf=like_tf)
+    w, v = 1.0, 1.0 if like_tf else 0.0
+    for g in gradients:
+        v = alpha * v + (1 - alpha) * g * g
+        w -= lr * g / (math.sqrt(v + eps) if like_tf else math.sqrt(v) + eps)
+        flat.differentiate((weight * g).sum())
+        rule.step(lr)
+        assert weight.item() == pytest.approx(w, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda flat: RmsProp(flat, 0.99, 1e-5, like_tf=False), torch.optim.RMSprop),
+        (lambda flat: RmsProp(flat, 0.99, 1e-5, like_tf=True), RMSpropTFLike),
+        (lambda flat: Adam(flat, 1e-5), torch.optim.Adam),
+    ],
+)
+@pytest.mark.parametrize("max_norm", [0.05, 1000])
+def test_clipping_and_stepping_equal_the_libraries(ours, theirs, max_norm):
+    def network():
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 1))
+        return layers.double().to(memory_format=torch.channels_last)
+
+    first, second = network(), network()
+    flat = FlatParameters(first.named_parameters())
+    rule, optimizer = ours(flat), theirs(second.parameters(), lr=0.01, eps=1e-5)
+    for x in torch.randn(10, 4, 2, 3, 3, dtype=torch.float64):
+        flat.differentiate(first(x).square().mean())
+        norm = flat.clip_grad_norm(max_norm)
+        rule.step(0.01)
+        optimizer.zero_grad()
+        second(x).square().mean().backward()
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(second.parameters(), max_norm))
+        optimizer.step()
+    torch.testing.assert_close(first.state_dict(), second.state_dict())

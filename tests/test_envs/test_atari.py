@@ -1,0 +1,131 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common import atari_wrappers as sb3
+from stable_baselines3.common.monitor import Monitor
+
+from envs.atari import AtariEnv
+from envs.make import make_env
+from envs.player import Position
+from envs.spec import EnvSpec
+from tests.fleets import opened
+
+NOOPS = 7
+
+
+def sb3_pipeline(name):
+    """SB3's wrappers in their usual order, less the reward clipping."""
+    monitor = Monitor(gym.make(name))
+    env = sb3.NoopResetEnv(monitor)
+    env.override_num_noops = NOOPS
+    env = sb3.EpisodicLifeEnv(sb3.MaxAndSkipEnv(env))
+    if "FIRE" in env.unwrapped.get_action_meanings():
+        env = sb3.FireResetEnv(env)
+    return sb3.WarpFrame(env), monitor
+
+
+# SB3 takes the maximum of each colour over two screens and then makes it grey. We take the
+# maximum of two grey screens. Where a pixel is the same in both, or dark in one, only rounding
+# differs. Where it changes hue, as under Pong's green paddle, the mixed colour is brighter than
+# either. So the bound is on how many pixels differ by more than rounding, and on the mean.
+ROUNDING, MOST_DIFFERENT_SHARE, LARGEST_MEAN_DIFFERENCE = 1, 0.01, 0.25
+
+
+def assert_alike(ours, theirs):
+    difference = np.abs(ours.astype(int) - theirs)
+    assert (difference > ROUNDING).mean() <= MOST_DIFFERENT_SHARE
+    assert difference.mean() <= LARGEST_MEAN_DIFFERENCE
+
+
+@pytest.mark.parametrize(("game", "lives"), [("Pong", 1), ("Breakout", 5), ("SpaceInvaders", 3)])
+def test_a_game_matches_sb3s_wrappers(game, lives):
+    name = f"{game}NoFrameskip-v4"
+    ours, (theirs, monitor) = make_env(EnvSpec(name)), sb3_pipeline(name)
+    assert_alike(ours.reset(seed=0, options={"noops": NOOPS})[0], theirs.reset(seed=0)[0])
+    random, episodes, info = np.random.default_rng(0), 0, {"game_continues": True}
+    while info["game_continues"]:
+        action = random.integers(ours.action_space.n)
+        frame, *outcome, info = ours.step(action)
+        their_frame, *their_outcome, _ = theirs.step(action)
+        assert outcome == their_outcome
+        if info["game_continues"]:  # After a game's last frame, SB3 shows stale screens.
+            assert_alike(frame, their_frame)
+        episodes += outcome[1]
+        if outcome[1] and info["game_continues"]:
+            assert_alike(ours.reset(options={"continue_game": True})[0], theirs.reset()[0])
+        assert ours._ale.lives() == theirs.unwrapped.ale.lives()
+    assert episodes == lives
+    assert [info["game_score"]] == monitor.get_episode_rewards()
+
+
+@pytest.mark.parametrize("name", ["PongNoFrameskip-v4", "Pong-v4", "ALE/Pong-v5"])
+def test_every_kind_of_id_skips_four_frames(name):
+    env = make_env(EnvSpec(name))
+    env.reset(seed=0)
+    before = env._ale.getEpisodeFrameNumber()
+    for _ in range(10):
+        env.step(0)
+    assert env._ale.getEpisodeFrameNumber() - before == 40
+
+
+@pytest.mark.parametrize(("name", "expected"), [("Pong-v4", 0), ("ALE/Pong-v5", 0.25)])
+def test_only_v5_repeats_the_previous_action(name, expected):
+    env = make_env(EnvSpec(name))
+    env.reset(seed=0)
+    played = []
+
+    class Recorder:
+        def __getattr__(self, attribute, ale=env._ale):
+            return getattr(ale, attribute)
+
+        def act(self, action):
+            played.append(action)
+            return 0
+
+    env._ale = Recorder()
+    for step in range(2000):
+        env.step(step % 2)
+    stuck = [played[4 * step] != env._actions[step % 2] for step in range(2000)]
+    assert np.mean(stuck) == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("game", ["Backgammon", "Freeway", "Skiing", "Pacman", "Carnival"])
+def test_games_with_odd_actions_or_screens_play(game):
+    env = make_env(EnvSpec(f"ALE/{game}-v5"))
+    assert env.reset(seed=0)[0] in env.observation_space
+    frames = [env.step(step % env.action_space.n)[0] for step in range(30)]
+    assert all(frame in env.observation_space and frame.any() for frame in frames)
+
+
+@pytest.mark.parametrize("game", ["Seaquest", "YarsRevenge", "Qbert"])
+def test_a_game_does_not_depend_on_the_one_before(game):
+    env = make_env(EnvSpec(f"ALE/{game}-v5"))
+
+    def play():
+        env.reset(seed=3)
+        return np.array([env.step(step % env.action_space.n)[0] for step in range(150)])
+
+    assert np.array_equal(play(), play())
+
+
+def test_the_frame_limit_truncates_and_the_next_game_starts_from_nothing():
+    with opened("PongNoFrameskip-v4", kwargs={"max_num_frames_per_episode": 600}) as envs:
+        step = envs.start([Position()])
+        while not step.game_over[0]:
+            envs.step(np.array([[0]]))
+        assert step.truncated[0] and not step.terminated[0] and step.scores[0] < 0
+        envs.step(np.array([[0]]))
+        assert (step.scores[0], step.lengths[0]) == (0, 1)
+
+
+def test_a_game_that_ends_in_the_moves_after_a_lost_life_is_over():
+    def first_ending(**options):
+        env = AtariEnv("breakout", **options)
+        env.reset(options={"noops": NOOPS})
+        while not (outcome := env.step(0))[2]:
+            last_frame = env._ale.getEpisodeFrameNumber()
+        return last_frame + 4, outcome[4]["game_continues"]
+
+    frame_of_lost_life, continues = first_ending()
+    assert continues
+    assert not first_ending(max_num_frames_per_episode=frame_of_lost_life + 2)[1]

@@ -1,0 +1,126 @@
+"""The contract of a vector environment, held on every back end."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+
+from envs.errors import EnvFailure
+from envs.player import Position
+from envs.vector.choose import best_back_end
+from tests.fleets import fleet_of, opened
+from tests.toy_envs import Counter
+
+TOY = "tests.toy_envs:"
+every_back_end = pytest.mark.parametrize("back_end", ["serial", "subproc", "sb3"])
+
+
+def zeros(size):
+    return np.zeros((size, 1), np.int64)
+
+
+@every_back_end
+def test_episodes_end_reset_and_replay(back_end):
+    with opened(TOY + "Counter-v0", back_end, 3, kwargs={"length": 2}) as envs:
+        step = envs.start([Position()] * 3)
+        assert step.frames[:, 0].tolist() == [1] * 3
+        assert len(set(step.frames[:, 1])) == 3
+
+        step = envs.step(zeros(3))
+        assert step.rewards.tolist() == [3] * 3
+        assert not (step.terminated | step.truncated | step.game_over).any()
+
+        step = envs.step(zeros(3))
+        assert (step.terminated & step.game_over & ~step.truncated).all()
+        assert (step.final_frames[:, 0].tolist(), step.frames[:, 0].tolist()) == ([3] * 3, [1] * 3)
+        assert (step.scores.tolist(), step.lengths.tolist()) == ([6] * 3, [2] * 3)
+
+        reached = envs.step(zeros(3)).frames.copy()
+        envs.step(zeros(3))
+        step = envs.start([Position(game=1, actions=zeros(1))] * 3)
+        assert np.array_equal(step.frames, reached)
+        assert step.scores.tolist() == [3] * 3
+
+
+@every_back_end
+def test_a_lost_life_is_not_a_finished_game(back_end):
+    with opened("BreakoutNoFrameskip-v4", back_end) as envs:
+        step, lives = envs.start([Position()]), 0
+        while not step.game_over[0]:
+            lives += envs.step(zeros(1)).terminated[0]
+    assert lives == 5
+
+
+@every_back_end
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("raise", "(?s)ZeroDivisionError: the toy broke.*toy_envs.py"), ("hang", "hung")],
+)
+def test_a_fault_names_the_environment_and_the_cause(back_end, fault, message):
+    kwargs = {"fault": fault, "at": 3}
+    with opened(TOY + "Faulty-v0", back_end, 2, workers=1, timeout=1.5, kwargs=kwargs) as envs:
+        envs.start([Position(), Position(actions=zeros(2))])
+        with pytest.raises(EnvFailure, match=message) as failure:
+            envs.step(zeros(2))
+    assert str(failure.value).startswith(f"environment 1 ({TOY}Faulty-v0)")
+
+
+@pytest.mark.parametrize("back_end", ["subproc", "sb3"])
+def test_a_death_names_the_environment(back_end):
+    with opened(
+        TOY + "Faulty-v0", back_end, 2, workers=1, kwargs={"fault": "die", "at": 3}
+    ) as envs:
+        envs.start([Position(), Position(actions=zeros(2))])
+        with pytest.raises(EnvFailure, match=r"environment 1 .*killed by SIGKILL"):
+            envs.step(zeros(2))
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(None, 7), (3, 3), (12, 12)])
+def test_the_users_time_limit_replaces_the_registered_one(limit, expected):
+    with opened(TOY + "PaysForEver-v0", max_episode_length=limit) as envs:
+        step = envs.start([Position()])
+        while not step.game_over[0]:
+            envs.step(zeros(1))
+    assert (step.lengths[0], step.truncated[0], step.terminated[0]) == (expected, True, False)
+
+
+def test_workers_share_the_environments_sleep_when_idle_and_have_no_torch():
+    with opened(TOY + "Inspector-v0", "subproc", 5, workers=2) as envs:
+        frames = envs.start([Position()] * 5).frames
+        assert not frames[:, 1].any()
+        pids, counts = np.unique(frames[:, 0], return_counts=True)
+        assert sorted(counts) == [2, 3]
+        workers = [psutil.Process(int(pid)) for pid in pids]
+        before = sum(sum(worker.cpu_times()) for worker in workers)
+        time.sleep(0.5)
+        assert sum(sum(worker.cpu_times()) for worker in workers) - before < 0.1
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_an_id_registered_only_in_the_parent_reaches_the_workers():
+    gym.register("OnlyHere-v0", lambda: Counter(length=1))
+    with opened("OnlyHere-v0", "subproc", 2) as envs:
+        envs.start([Position()] * 2)
+        assert envs.step(zeros(2)).game_over.all()
+
+
+def test_neighbouring_seeds_share_no_environment():
+    firsts = []
+    for seed in (1, 2):
+        with opened(TOY + "Counter-v0", size=8, seed=seed) as envs:
+            firsts += envs.start([Position()] * 8).frames[:, 1].tolist()
+    assert len(set(firsts)) == 16
+
+
+def test_the_default_back_end_follows_the_cost_of_a_step():
+    class Slow(Counter):
+        def play(self, action):
+            time.sleep(0.002)
+            return super().play(action)
+
+    gym.register("Slow-v0", Slow)
+    assert best_back_end(fleet_of("PongNoFrameskip-v4")) == "subproc"
+    assert best_back_end(fleet_of("Slow-v0")) == "subproc"
+    assert best_back_end(fleet_of(TOY + "Endless-v0")) == "serial"

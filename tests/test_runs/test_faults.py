@@ -1,0 +1,195 @@
+"""Signals and faults, on real processes."""
+
+import os
+import resource
+import shlex
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import a2c
+from tests.running import (
+    COMMAND,
+    TOY,
+    assert_same_run,
+    background,
+    command,
+    eventually,
+    is_gone,
+    rows,
+    saved,
+    train,
+)
+
+CARTPOLE = {"env_name": "CartPole-v1", "num_processes": 2, "no_cuda": True}
+FAULTY = {"env_name": TOY + "Faulty-v0", "num_processes": 2, "num_frames": 500, "no_cuda": True}
+
+
+def saved_frames(folder):
+    return saved(folder)["training"]["progress"]["frames"]
+
+
+def assert_continues_exactly(folder, **settings):
+    frames = saved_frames(folder) + 200
+    a2c.train(a2c.Config(resume=folder, num_frames=frames, vec_env="serial"))
+    assert_same_run(folder, train(folder / "unbroken", **settings, num_frames=frames))
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "back_end"),
+    [
+        (signal.SIGINT, os.kill, "serial"),
+        (signal.SIGINT, os.killpg, "subproc"),
+        (signal.SIGTERM, os.kill, "subproc"),
+        (signal.SIGTERM, os.killpg, "subproc"),
+        (signal.SIGTERM, os.killpg, "sb3"),
+    ],
+)
+def test_a_signal_saves_and_says_how_to_resume(tmp_path, number, send, back_end):
+    folder = tmp_path / "it's $HOME"
+    with background(**CARTPOLE, vec_env=back_end, log_dir=folder) as run:
+        run.stdout.readline()
+        send(run.pid, number)
+        _, notes = run.communicate(timeout=60)
+    assert run.returncode == 128 + number and "Traceback" not in notes
+    assert shlex.split(notes.split("Continue with: ")[1]) == [*COMMAND, "--resume", str(folder)]
+    assert saved_frames(folder) == rows(folder)[-1]["frames"]
+    assert_continues_exactly(folder, **CARTPOLE)
+
+
+def test_ctrl_c_while_the_workers_start(tmp_path):
+    with background(**CARTPOLE, vec_env="subproc", log_dir=tmp_path) as run:
+        eventually(lambda: len(psutil.Process(run.pid).children()) > 1)
+        os.killpg(run.pid, signal.SIGINT)
+        _, notes = run.communicate(timeout=60)
+    assert run.returncode == 130 and "Traceback" not in notes
+    assert saved_frames(tmp_path) == 0
+
+
+@pytest.mark.parametrize("back_end", ["serial", "subproc"])
+def test_a_second_ctrl_c_leaves_without_the_update(tmp_path, back_end):
+    with background(
+        **FAULTY, env_kwargs={"fault": "hang"}, vec_env=back_end, log_dir=tmp_path
+    ) as run:
+        eventually(lambda: "hanging" in run.stdout.readline())
+        os.killpg(run.pid, signal.SIGINT)
+        time.sleep(0.5)
+        assert run.poll() is None
+        os.killpg(run.pid, signal.SIGINT)
+        _, notes = run.communicate(timeout=30)
+    assert run.returncode == 130 and "Traceback" not in notes
+    assert saved_frames(tmp_path) == 0
+
+
+def test_sigkill_in_mid_save_loses_nothing_and_leaves_nothing(tmp_path):
+    settings = CARTPOLE | {"save_interval": 1, "hidden_size": 256}
+    draft = tmp_path / "checkpoints" / ".latest.pt.partial"
+    with background(**settings, vec_env="subproc", log_dir=tmp_path) as run:
+        eventually(lambda: "Updates 10," in run.stdout.readline())
+        trainer = psutil.Process(run.pid)
+        children = trainer.children(recursive=True)
+        shared = [m.path for m in trainer.memory_maps() if m.path.startswith("/dev/shm")]
+
+        def frozen_in_mid_save():
+            trainer.resume()
+            eventually(draft.exists)
+            trainer.suspend()
+            eventually(lambda: trainer.status() == psutil.STATUS_STOPPED)
+            return draft.exists()
+
+        eventually(frozen_in_mid_save)
+        run.kill()
+        eventually(lambda: all(map(is_gone, children)))
+    assert len(children) >= 2 and not any(Path(path).exists() for path in shared)
+    assert_continues_exactly(tmp_path, **settings)
+    assert not draft.exists()
+
+
+def test_a_hung_worker_dies_with_the_trainer(tmp_path):
+    with background(
+        **FAULTY, env_kwargs={"fault": "hang"}, vec_env="subproc", log_dir=tmp_path
+    ) as run:
+        eventually(lambda: "hanging" in run.stdout.readline())
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+        eventually(lambda: all(map(is_gone, children)), seconds=20)
+    assert children
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise", "raised ZeroDivisionError: the toy broke\nTraceback"),
+        ("die", "the worker process died"),
+        ("hang", "hung for more than 2 s"),
+        ("nan-reward", "non-finite reward (nan) at step 23"),
+        ("inf-observation", "non-finite observation (inf) at step 23"),
+    ],
+)
+def test_a_broken_environment_costs_no_update(tmp_path, fault, cause):
+    settings = FAULTY | {"env_kwargs": {"fault": fault, "cure": str(tmp_path / "cure")}}
+    done = command(**settings, num_workers=1, env_timeout=2, log_dir=tmp_path)
+    assert done.returncode == 1
+    assert f"error: environment 0 ({TOY}Faulty-v0)" in done.stderr and cause in done.stderr
+    assert saved_frames(tmp_path) == 40
+    (tmp_path / "cure").touch()
+    del settings["num_frames"]
+    assert_continues_exactly(tmp_path, **settings)
+
+
+def test_a_non_finite_loss_is_never_saved(tmp_path):
+    done = command(**FAULTY, env_kwargs={"fault": "huge-reward"}, save_interval=1, log_dir=tmp_path)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "value loss is non-finite (inf) at update 5" in done.stderr
+    assert saved_frames(tmp_path) == 40
+    assert all(weight.isfinite().all() for weight in saved(tmp_path)["model"].values())
+
+
+def test_a_write_that_runs_out_of_room_keeps_the_checkpoint(tmp_path):
+    with background(**CARTPOLE, save_interval=5, log_dir=tmp_path) as run:
+        eventually(lambda: "Updates 10," in run.stdout.readline())
+        psutil.Process(run.pid).rlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        _, notes = run.communicate(timeout=60)
+    assert run.returncode == 1 and "cannot write" in notes and "Traceback" not in notes
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "best.pt",
+        "latest.pt",
+    ]
+    assert_continues_exactly(tmp_path, **CARTPOLE)
+
+
+def test_a_read_only_folder_is_explained(tmp_path):
+    train(tmp_path, **CARTPOLE, num_frames=100)
+    before = (tmp_path / "checkpoints" / "latest.pt").read_bytes()
+    # Root may write anywhere, until it gives that power up.
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)
+    arguments = [*as_a_user, *COMMAND, "--resume", tmp_path, "--num-frames", "200"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
+    assert done.returncode == 2 and done.stderr.count("\n") == 1
+    assert "Permission denied" in done.stderr
+    assert (tmp_path / "checkpoints" / "latest.pt").read_bytes() == before
+
+
+def test_a_closed_stdout_saves_and_stops(tmp_path):
+    with background(**CARTPOLE, log_dir=tmp_path) as run:
+        run.stdout.readline()
+        run.stdout.close()
+        notes = run.stderr.read()
+        assert run.wait() == 1
+    assert "stdout was closed" in notes and "Traceback" not in notes and "Exception" not in notes
+    assert saved_frames(tmp_path) == rows(tmp_path)[-1]["frames"]
+
+
+def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
+    with background(**CARTPOLE, log_dir=tmp_path) as run:
+        run.stdout.readline()
+        for way in ({"resume": tmp_path}, {"auto_resume": True}, {}):
+            with pytest.raises(a2c.UsageError, match=r"another run is using|already holds"):
+                train(tmp_path, **CARTPOLE, **way)
+        assert run.poll() is None

@@ -1,0 +1,122 @@
+"""Small environments with known answers and known faults. Name them as tests.toy_envs:Id."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gym.Env):
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def observe(self):
+        return np.array([1, 0], np.float32)
+
+    def step(self, action):
+        self.t += 1
+        reward, terminated = self.play(action)
+        return self.observe(), reward, terminated, False, {}
+
+    def play(self, action):
+        return 1.0, False
+
+
+class Counter(Toy):
+    """Shows the step's number and a random one, pays 3 a step, and ends after `length` steps."""
+
+    def __init__(self, length=4):
+        self.length = length
+
+    def observe(self):
+        return np.array([self.t + 1, self.np_random.random()], np.float32)
+
+    def play(self, action):
+        return 3.0, self.t == self.length
+
+
+class BrightSide(Toy):
+    """Pays for naming the half of the picture that holds a bright spot."""
+
+    def __init__(self, side=36):
+        self.side = side
+        self.observation_space = spaces.Box(0, 255, (side, side, 1), np.uint8)
+
+    def observe(self):
+        self.half = int(self.np_random.integers(2))
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        size = self.side // 4
+        top, left = self.np_random.integers(size + 1, size=2)
+        left += self.half * 2 * size
+        image[top : top + size, left : left + size] = 255
+        return image
+
+    def play(self, action):
+        return float(action == self.half), self.t == 10
+
+
+class Recall(Toy):
+    """Shows a cue at the first step only, and pays for naming it at the fourth."""
+
+    def observe(self):
+        if self.t == 0:
+            self.cue = int(self.np_random.integers(2))
+        return np.array([(2 * self.cue - 1) * (self.t == 0), self.t == 3], np.float32)
+
+    def play(self, action):
+        return float(self.t == 4 and action == self.cue), self.t == 4
+
+
+class Unseeded(Toy):
+    def observe(self):
+        return np.random.default_rng().random(2, np.float32)
+
+
+class Inspector(Toy):
+    """Shows its process's id, and whether that has imported torch."""
+
+    def observe(self):
+        return np.array([os.getpid(), "torch" in sys.modules], np.float32)
+
+
+class Faulty(Counter):
+    """Goes wrong at step `at` of a game, unless the file `cure` exists."""
+
+    def __init__(self, fault, at=23, cure=""):
+        super().__init__(length=40)
+        self.fault, self.at, self.cure = fault, at, Path(cure)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if self.t == self.at and not self.cure.is_file():
+            match self.fault:
+                case "raise":
+                    raise ZeroDivisionError("the toy broke")
+                case "die":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "hang":
+                    print("hanging", flush=True)
+                    time.sleep(600)
+                case "nan-reward":
+                    reward = float("nan")
+                case "inf-observation":
+                    observation[1] = np.inf
+                case "huge-reward":
+                    reward = 1e30
+        return observation, reward, *rest
+
+
+gym.register("PaysForEver-v0", Toy, max_episode_steps=7)
+gym.register("Endless-v0", Toy)
+for toy in (Counter, BrightSide, Recall, Unseeded, Inspector, Faulty):
+    gym.register(f"{toy.__name__}-v0", toy)
