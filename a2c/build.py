@@ -12,6 +12,7 @@ from a2c.learner import Learner
 from a2c.networks.actor_critic import ActorCritic
 from a2c.optim.flat import FlatParameters
 from a2c.optim.rules import Adam, RmsProp, UpdateRule
+from a2c.optim.soap import Soap
 from a2c.plan import Plan
 from a2c.progress import Progress
 from a2c.runs.atomic import writing
@@ -32,6 +33,8 @@ def build_learner(config: Config, model: ActorCritic, stopwatch: Stopwatch) -> L
     rule: UpdateRule
     if config.optimizer == "adam":
         rule = Adam(flat, config.eps)
+    elif config.optimizer == "soap":
+        rule = Soap(flat, config.eps)
     else:
         rule = RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
     return Learner(config, model, flat, rule, stopwatch)

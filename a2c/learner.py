@@ -73,7 +73,7 @@ class Learner:
         self._stopwatch.lap("learn")
 
         grad_norm = self._parameters.clip_grad_norm(config.max_grad_norm)
-        lr = config.lr * SCHEDULES[config.lr_schedule](frames_before / config.num_frames)
+        lr = config.lr * SCHEDULES[config.lr_schedule](frames_before, config.num_frames)
         self.rule.step(lr)
         self._stopwatch.lap("optimise")
 

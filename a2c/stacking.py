@@ -1,6 +1,5 @@
 """Frame stacks: the last few frames side by side on the last axis, oldest first."""
 
-import torch
 from torch import Tensor
 
 
@@ -10,8 +9,9 @@ def push_frames(stacks: Tensor, frames: Tensor, starts: Tensor, out: Tensor) -> 
     if channels < stacks.shape[-1]:
         # Shifting each whole stack by one frame's channels is one contiguous pass. The only
         # elements that it gets wrong are the new frame's, which are written next.
-        keep = (~starts).to(stacks.dtype)[:, None]
-        torch.mul(stacks.flatten(1)[:, channels:], keep, out=out.flatten(1)[:, :-channels])
+        older = out.flatten(1)[:, :-channels].copy_(stacks.flatten(1)[:, channels:])
+        if not starts.is_cpu or starts.any():  # Asking a GPU would cost more than it saves.
+            older.masked_fill_(starts[:, None], 0)
         out[..., -channels:] = frames
     else:
         out.copy_(frames)

@@ -50,8 +50,8 @@ def _keep_idle_threads_off_the_cores() -> None:
     """OpenMP's threads spin for milliseconds after their work, just when the workers need the
     cores. They read these variables once, when torch is imported."""
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        os.environ.setdefault("KMP_BLOCKTIME", "0")
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
 
 
 def _complain(message: str) -> None:

@@ -6,54 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from a2c.matmul import suits_onednn, times_transposed
+
 RELU_GAIN = sqrt(2)
-# torch multiplies matrices with MKL, which leaves AVX-512 unused on AMD. oneDNN uses it.
-HAS_ONEDNN_AVX512 = (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and torch.backends.mkldnn.is_available()
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
-# Below this many weights, oneDNN's set-up costs more than it saves.
-FEWEST_WEIGHTS_FOR_ONEDNN = 100_000
 
 
 class Dense(nn.Linear):
     def __init__(self, inputs: int, outputs: int, gain: float = RELU_GAIN) -> None:
         self._gain = gain
         super().__init__(inputs, outputs)
-        self._suits_onednn = HAS_ONEDNN_AVX512 and inputs * outputs >= FEWEST_WEIGHTS_FOR_ONEDNN
 
     def reset_parameters(self) -> None:
         nn.init.orthogonal_(self.weight, self._gain)
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._suits_onednn and _is_plain_cpu_matrix(input):
+        if input.ndim == 2 and suits_onednn(self.weight):
+            if not torch.is_grad_enabled():
+                return times_transposed(input, self.weight, self.bias)
             output: Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
             return output
         return nn.functional.linear(input, self.weight, self.bias)
-
-
-def _is_plain_cpu_matrix(input: Tensor) -> bool:
-    return type(input) is Tensor and input.is_cpu and input.dtype == torch.float32
-
-
-def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-    return product
 
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return _times_transposed(input, weight, bias)
+        return times_transposed(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         input, weight = ctx.saved_tensors
-        input_grad = _times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None
-        return input_grad, _times_transposed(grad.T, input.T), grad.sum(0)
+        input_grad = times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return input_grad, times_transposed(grad.T, input.T), grad.sum(0)
 
 
 class Conv(nn.Conv2d):

@@ -25,6 +25,12 @@ class FlatParameters:
             offset += parameter.numel()
         return views
 
+    def matrices(self, flat: Tensor) -> dict[str, Tensor]:
+        """The same pieces, each as [outputs, all else] in the order of its memory."""
+        pieces = flat.split([parameter.numel() for parameter in self._parameters])
+        named = zip(self._named.items(), pieces, strict=True)
+        return {name: piece.view(len(parameter), -1) for (name, parameter), piece in named}
+
     def fill(self, flat: Tensor, by_name: dict[str, Tensor]) -> None:
         for name, view in self.views(flat).items():
             view.copy_(by_name[name])

@@ -1,8 +1,12 @@
-"""Learning rates, as a share of --lr, by the share of --num-frames already played."""
+"""The share of --lr to use, from the frames played so far and --num-frames."""
 
 from collections.abc import Callable
 
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1.0 - done,
+FRAMES_TO_HALVE = 500_000
+
+SCHEDULES: dict[str, Callable[[int, int], float]] = {
+    "constant": lambda played, total: 1.0,
+    "linear": lambda played, total: 1 - played / total,
+    # It ignores the total, so a run follows one curve however long it is meant to be.
+    "inverse": lambda played, total: 1 / (1 + played / FRAMES_TO_HALVE),
 }

@@ -69,12 +69,13 @@ class Config:
     value_loss_coef: float = _setting(
         0.5, LEARN, "weight of the value loss", least=0)
     optimizer: str = _setting(
-        "rmsprop", LEARN, "the update rule", choices=("rmsprop", "rmsprop-tf", "adam"),
+        "rmsprop", LEARN, "the update rule", choices=("rmsprop", "rmsprop-tf", "adam", "soap"),
         fixed=True)
     lr: float = _setting(
         7e-4, LEARN, "learning rate", least=0, most=1e30)
     lr_schedule: str = _setting(
-        "constant", LEARN, "linear falls to 0 at --num-frames", choices=("constant", "linear"))
+        "constant", LEARN, "linear is 0 at --num-frames; inverse is half at 500,000 steps",
+        choices=("constant", "linear", "inverse"))
     eps: float = _setting(
         1e-5, LEARN, "the optimiser's epsilon", least=1e-30, most=1e30)
     alpha: float = _setting(

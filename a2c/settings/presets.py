@@ -15,7 +15,16 @@ FAMILY_DEFAULTS: dict[str, Layer] = {
 
 PRESETS: dict[str, dict[str, Layer]] = {
     "fast": {
-        "any": {"optimizer": "adam", "lr": 1e-3},
+        "any": {
+            "optimizer": "soap",
+            "lr": 1e-3,
+            "eps": 1e-8,
+            "lr_schedule": "inverse",
+            "gae_lambda": 0.8,
+            "entropy_coef": 0.002,
+            "normalize_obs": True,
+        },
+        "image": {"network": "small", "hidden_size": 256},
         "atari": {"frame_size": 42},
     },
 }

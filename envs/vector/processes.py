@@ -53,8 +53,13 @@ def become_worker() -> None:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    if sys.platform == "linux":  # This works even if an emulator hangs while holding the GIL.
+    if sys.platform == "linux":
+        # Unlike the thread below, this works if an emulator hangs while holding the GIL.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Or the first worker to be woken takes the trainer's core before it has woken the rest.
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     cv2.setNumThreads(0)  # The workers already fill the cores.
 

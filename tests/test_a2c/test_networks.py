@@ -4,6 +4,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from a2c import Config
+from a2c.matmul import HAS_ONEDNN_AVX512
 from a2c.networks import layers
 from a2c.networks.cores import Lstm
 from a2c.networks.encoders import ConvEncoder
@@ -24,7 +25,7 @@ def test_the_default_network_is_initialised_as_published():
             assert not layer.bias.any()
 
 
-@pytest.mark.skipif(not layers.HAS_ONEDNN_AVX512, reason="this CPU uses torch's plain product")
+@pytest.mark.skipif(not HAS_ONEDNN_AVX512, reason="this CPU uses torch's plain product")
 def test_the_onednn_product_equals_the_plain_one():
     dense, x = layers.Dense(400, 300), torch.randn(7, 400, requires_grad=True)
     nn.init.normal_(dense.bias)

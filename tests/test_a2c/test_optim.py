@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +10,7 @@ from torch import nn
 
 from a2c.optim.flat import FlatParameters
 from a2c.optim.rules import Adam, RmsProp
+from a2c.optim.soap import Soap
 
 
 @pytest.mark.parametrize("like_tf", [False, True])
@@ -54,3 +56,34 @@ def test_clipping_and_stepping_equal_the_libraries(ours, theirs, max_norm):
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(second.parameters(), max_norm))
         optimizer.step()
     torch.testing.assert_close(first.state_dict(), second.state_dict())
+
+
+def slow_soap(gradients, lr, eps):
+    """The paper's algorithm, with eigenvectors in columns and the momentum kept unrotated."""
+    w = m = v = np.zeros_like(gradients[0])
+    covariances, q = [0, 0], [None, None]
+    for t, g in enumerate(gradients):
+        if t % 2 == 0:
+            covariances = [0.98 * covariances[0] + g @ g.T, 0.98 * covariances[1] + g.T @ g]
+        for side, covariance in enumerate(covariances):
+            if t == 0:
+                q[side] = np.linalg.eigh(covariance).eigenvectors[:, ::-1]
+            elif t % 20 == 0:
+                order = np.argsort(-np.diag(q[side].T @ covariance @ q[side]))
+                q[side], v = np.linalg.qr(covariance @ q[side][:, order]).Q, v.take(order, side)
+        m = 0.9 * m + 0.1 * g
+        v = 0.99 * v + 0.01 * (q[0].T @ g @ q[1]) ** 2
+        m_hat, v_hat = q[0].T @ m @ q[1] / (1 - 0.9 ** (t + 1)), v / (1 - 0.99 ** (t + 1))
+        w = w - lr * min(1, (t + 1) / 50) * q[0] @ (m_hat / (np.sqrt(v_hat) + eps)) @ q[1].T
+    return w
+
+
+def test_soap_equals_its_definition():
+    gradients = np.random.default_rng(0).normal(size=(70, 4, 5)) * [1, 2, 0.5, 3, 1]
+    weight = nn.Parameter(torch.zeros(4, 5, dtype=torch.float64))
+    flat = FlatParameters([("weight", weight)])
+    rule = Soap(flat, eps=1e-6)
+    for gradient in gradients:
+        flat.differentiate((weight * torch.tensor(gradient)).sum())
+        rule.step(0.1)
+    np.testing.assert_allclose(weight.detach(), slow_soap(gradients, 0.1, 1e-6), atol=1e-8)

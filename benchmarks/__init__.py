@@ -1,0 +1,1 @@
+"""Timed measurements. Run each from the project root, as `python -m benchmarks.NAME`."""

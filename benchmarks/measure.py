@@ -1,0 +1,88 @@
+"""Times a trainer from outside, by when its log lines arrive, so that all are measured alike."""
+
+import os
+import platform
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from a2c.machine import usable_cores
+
+ROOT = Path(__file__).parent.parent
+TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]
+PONG = "PongNoFrameskip-v4"
+WARM_UP_UPDATES = 10
+
+
+class Measurement(NamedTuple):
+    rate: float  # Agent steps a second, after the warm-up.
+    first_line: float  # Seconds from the start of the process.
+    memory: float  # MB of PSS over all processes, at the end.
+
+    def __str__(self) -> str:
+        return f"{self.rate:7,.0f} steps/s {self.first_line:6.1f} s {self.memory:6,.0f} MB"
+
+
+def hardware() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{usable_cores()} cores of {names[0] if names else platform.machine()}"
+
+
+@contextmanager
+def running(command: list[str]) -> Iterator[subprocess.Popen[str]]:
+    """Kills the whole process group on the way out."""
+    with tempfile.TemporaryFile("w+") as notes:
+        options = {"stdout": subprocess.PIPE, "stderr": notes, "text": True, "cwd": ROOT}
+        with subprocess.Popen(command, start_new_session=True, **options) as process:
+            try:
+                yield process
+            finally:
+                if process.poll():
+                    notes.seek(0)
+                    print(notes.read(), file=sys.stderr)
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def memory_of(pid: int) -> float:
+    root = psutil.Process(pid)
+    return sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)]) / 2**20
+
+
+def measure(command: list[str], seconds: float) -> Measurement:
+    began = time.perf_counter()
+    first_line = steady = None
+    with running(command) as process:
+        for line in process.stdout:
+            now = time.perf_counter()
+            updates, frames = map(int, re.findall(r"\d+", line)[:2])
+            first_line = first_line or now - began
+            if steady is None and updates >= WARM_UP_UPDATES:
+                steady = now, frames
+            if steady and now - steady[0] >= seconds:
+                rate = (frames - steady[1]) / (now - steady[0])
+                return Measurement(rate, first_line, memory_of(process.pid))
+        raise SystemExit(f"{command} ended early, with status {process.wait()}")
+
+
+def ours(seconds: float, *flags: str) -> Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        return measure([*TRAINER, "--no-cuda", "--log-dir", folder, *flags], seconds)
+
+
+def sb3(seconds: float, name: str, back_end: str) -> Measurement:
+    return measure([sys.executable, "-m", "benchmarks.sb3_a2c", name, back_end], seconds)
+
+
+def median(measurements: list[Measurement]) -> Measurement:
+    return Measurement(*map(statistics.median, zip(*measurements, strict=True)))

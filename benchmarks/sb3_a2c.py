@@ -1,0 +1,41 @@
+"""Stable-Baselines3's A2C as its manual sets it up, with our defaults. It logs when we would."""
+
+import sys
+
+# SB3 would import the old `gym` that the Mario extra brings, which is no cost of its own.
+sys.modules["gym"] = None
+
+from stable_baselines3 import A2C
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
+
+NUM_ENVS, NUM_STEPS = 16, 5
+BACK_ENDS = {"subproc": SubprocVecEnv, "dummy": DummyVecEnv}
+
+
+class LogLine(BaseCallback):
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_start(self) -> None:
+        updates = self.model.num_timesteps // (self.model.n_envs * NUM_STEPS)
+        if updates == 1 or (updates and updates % 10 == 0):
+            print(f"Updates {updates}, num frames {self.model.num_timesteps},", flush=True)
+
+
+def atari_envs(name: str, back_end: str) -> VecEnv:
+    return make_atari_env(f"ale_py:{name}", NUM_ENVS, seed=1, vec_env_cls=BACK_ENDS[back_end])
+
+
+def main(name: str, back_end: str) -> None:
+    if "NoFrameskip" in name:
+        policy, envs = "CnnPolicy", VecFrameStack(atari_envs(name, back_end), 4)
+    else:
+        policy, envs = "MlpPolicy", make_vec_env(name, NUM_ENVS, vec_env_cls=BACK_ENDS[back_end])
+    model = A2C(policy, envs, n_steps=NUM_STEPS, ent_coef=0.01, vf_coef=0.5, seed=1, device="cpu")
+    model.learn(10**9, callback=LogLine())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
