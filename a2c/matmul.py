@@ -1,6 +1,7 @@
-"""A matrix product that is about twice as fast as torch's on AMD's AVX-512 processors.
+"""A matrix product that is faster than torch's on processors with AVX-512.
 
-torch multiplies with MKL, which leaves AVX-512 unused there. oneDNN, which it also ships, does not.
+torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, and is slow for the few
+rows of an acting step on Intel's. oneDNN, which torch also ships, has neither fault.
 """
 
 import torch

@@ -5,10 +5,11 @@ A stack of wrappers converts all four frames of a step to colour. This reads two
 
 from typing import Any
 
-import cv2
 import gymnasium as gym
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
+
+from envs.shrink import Shrinker
 
 FRAME_SKIP = 4
 NOOP_MAX = 30
@@ -50,7 +51,7 @@ class AtariEnv(gym.Env):
         # Some games wait for FIRE, and some for any move after it.
         self._opening = self._actions[1:3] if self._actions[1] == Action.FIRE else []
         self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
-        self._frame_size = frame_size
+        self._shrink = Shrinker(ale.getScreenDims(), frame_size)
         self._held = Action.NOOP
         self._score = 0.0
         self._lives = 0
@@ -115,7 +116,4 @@ class AtariEnv(gym.Env):
 
     def _frame(self) -> np.ndarray:
         # Sprites flicker, so take the brighter of the last two screens.
-        screen = np.maximum(self._screens[0], self._screens[1])
-        size = (self._frame_size, self._frame_size)
-        frame: np.ndarray = cv2.resize(screen, size, interpolation=cv2.INTER_AREA)
-        return frame[..., None]
+        return self._shrink(np.maximum(self._screens[0], self._screens[1]))[..., None]

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from a2c.cli.tuning import tune_process
 from a2c.errors import RunError, UsageError, check_envs_is_ours
 from a2c.interrupts import StopRequest
 
@@ -32,7 +33,7 @@ def _train(arguments: Sequence[str]) -> int:
         from a2c.cli.flags import parse_training_flags
 
         config = parse_training_flags(arguments, _program())
-        _keep_idle_threads_off_the_cores()
+        tune_process()
         from a2c.launch import launch
 
         launch(config, stop, _program())
@@ -44,14 +45,6 @@ def _program() -> str:
     if not script.endswith(".py"):
         return shlex.quote(script)
     return shlex.join([sys.executable, script])
-
-
-def _keep_idle_threads_off_the_cores() -> None:
-    """OpenMP's threads spin for milliseconds after their work, just when the workers need the
-    cores. They read these variables once, when torch is imported."""
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
-        os.environ.setdefault("KMP_BLOCKTIME", "1")
 
 
 def _complain(message: str) -> None:

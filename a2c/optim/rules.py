@@ -5,6 +5,9 @@ from typing import Any, Protocol
 import torch
 
 from a2c.optim.flat import FlatParameters
+from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible
+
+LONG_AFTER_BIAS_CORRECTION = 1e30
 
 
 class UpdateRule(Protocol):
@@ -24,22 +27,29 @@ class RmsProp:
     def __init__(self, flat: FlatParameters, alpha: float, eps: float, *, like_tf: bool) -> None:
         self._flat, self._alpha, self._eps, self._like_tf = flat, alpha, eps, like_tf
         self._mean_square = torch.full_like(flat.values, float(like_tf))
-        self._divisor = torch.empty_like(flat.values)
+        self._steps = 0
 
     def step(self, lr: float) -> None:
-        grads = self._flat.grads
-        self._mean_square.mul_(self._alpha).addcmul_(grads, grads, value=1 - self._alpha)
+        values, grads, mean_square = self._flat.values, self._flat.grads, self._mean_square
+        self._steps += 1
         if self._like_tf:
-            torch.add(self._mean_square, self._eps, out=self._divisor).sqrt_()
+            mean_square.mul_(self._alpha).addcmul_(grads, grads, value=1 - self._alpha)
+            values.addcdiv_(grads, (mean_square + self._eps).sqrt_(), value=-lr)
         else:
-            torch.sqrt(self._mean_square, out=self._divisor).add_(self._eps)
-        self._flat.values.addcdiv_(grads, self._divisor, value=-lr)
+            # Adam without momentum is RMSprop, and only Adam has a fused kernel.
+            steps, betas = LONG_AFTER_BIAS_CORRECTION, (0.0, self._alpha)
+            adam_step(
+                values, grads, grads, mean_square, steps=steps, lr=lr, betas=betas, eps=self._eps
+            )
+        if self._steps % SWEEP_INTERVAL == 0:
+            drop_negligible(mean_square)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean_square": self._flat.views(self._mean_square)}
+        return {"mean_square": self._flat.views(self._mean_square), "steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._flat.fill(self._mean_square, state["mean_square"])
+        self._steps = state.get("steps", 0)
 
 
 class Adam:
@@ -51,19 +61,14 @@ class Adam:
         self._flat, self._eps = flat, eps
         self._mean = torch.zeros_like(flat.values)
         self._mean_square = torch.zeros_like(flat.values)
-        self._divisor = torch.empty_like(flat.values)
         self._steps = 0
 
     def step(self, lr: float) -> None:
-        grads, (beta1, beta2) = self._flat.grads, self.BETAS
         self._steps += 1
-        self._mean.lerp_(grads, 1 - beta1)
-        self._mean_square.mul_(beta2).addcmul_(grads, grads, value=1 - beta2)
-        # Both bias corrections are folded into scalars.
-        root_correction = (1 - beta2**self._steps) ** 0.5
-        torch.sqrt(self._mean_square, out=self._divisor).add_(self._eps * root_correction)
-        size = lr * root_correction / (1 - beta1**self._steps)
-        self._flat.values.addcdiv_(self._mean, self._divisor, value=-size)
+        vectors = self._flat.values, self._flat.grads, self._mean, self._mean_square
+        adam_step(*vectors, steps=self._steps, lr=lr, betas=self.BETAS, eps=self._eps)
+        if self._steps % SWEEP_INTERVAL == 0:
+            drop_negligible(self._mean, self._mean_square)
 
     def state_dict(self) -> dict[str, Any]:
         return {

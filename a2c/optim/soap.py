@@ -11,6 +11,7 @@ from torch import Tensor
 
 from a2c.matmul import times_transposed
 from a2c.optim.flat import FlatParameters
+from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible
 
 BETAS = (0.9, 0.99)
 COVARIANCE_INTERVAL = 2
@@ -20,6 +21,8 @@ BASIS_INTERVAL = 20
 WARM_UP_STEPS = 50
 # A longer side keeps its own axes: its basis would cost more than the rest of the update.
 LONGEST_ROTATED_SIDE = 1024
+# Of a unit vector. Smaller ones would make denormal products.
+SMALLEST_COMPONENT = 1e-10
 
 
 class Soap:
@@ -42,7 +45,6 @@ class Soap:
         self._layers = {name: _Layer(*(each[name] for each in matrices)) for name in matrices[0]}
 
     def step(self, lr: float) -> None:
-        beta1, beta2 = BETAS
         for layer in self._layers.values():
             if self._steps % COVARIANCE_INTERVAL == 0:
                 layer.observe_gradient()
@@ -51,13 +53,13 @@ class Soap:
             layer.rotated_gradient.copy_(layer.rotate(layer.gradient))
         self._steps += 1
 
-        self._mean.lerp_(self._gradient, 1 - beta1)
-        self._mean_square.lerp_(self._gradient.square_(), 1 - beta2)
-        root_correction = (1 - beta2**self._steps) ** 0.5
-        torch.sqrt(self._mean_square, out=self._step).add_(self._eps * root_correction)
-        torch.div(self._mean, self._step, out=self._step)
+        # From zero weights and at a rate of -1, Adam leaves its direction in their place.
+        vectors = self._step.zero_(), self._gradient, self._mean, self._mean_square
+        adam_step(*vectors, steps=self._steps, lr=-1.0, betas=BETAS, eps=self._eps)
+        if self._steps % SWEEP_INTERVAL == 0:
+            drop_negligible(self._mean, self._mean_square)
 
-        size = lr * min(1, self._steps / WARM_UP_STEPS) * root_correction / (1 - beta1**self._steps)
+        size = lr * min(1, self._steps / WARM_UP_STEPS)
         for layer in self._layers.values():
             layer.weights.sub_(layer.unrotate(layer.rotated_step), alpha=size)
 
@@ -118,6 +120,8 @@ class _Layer:
             order = (pushed * basis).sum(1).argsort(descending=True, stable=True)
             basis.copy_(torch.linalg.qr(pushed[order].T).Q.T)
             self._mean_square.copy_(self._mean_square.index_select(side, order))
+        drop_negligible(*self._covariances.values())
+        drop_negligible(*self._bases.values(), below=SMALLEST_COMPONENT)
         self._mean.copy_(self.rotate(mean))
 
     def state(self) -> dict[str, Tensor]:

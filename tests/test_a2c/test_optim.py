@@ -87,3 +87,16 @@ def test_soap_equals_its_definition():
         flat.differentiate((weight * torch.tensor(gradient)).sum())
         rule.step(0.1)
     np.testing.assert_allclose(weight.detach(), slow_soap(gradients, 0.1, 1e-6), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda flat: RmsProp(flat, 0.9, 1e-5, like_tf=False), lambda flat: Adam(flat, 1e-5)]
+)
+def test_a_dead_weight_leaves_no_denormal_in_the_state(make):
+    flat = FlatParameters(torch.nn.Linear(2, 2).named_parameters())
+    rule = make(flat)
+    for step in range(1000):
+        flat.grads.fill_(step == 0)
+        rule.step(1e-3)
+        state = [part["weight"] for part in rule.state_dict().values() if isinstance(part, dict)]
+        assert not any(((part > 0) & (part < torch.finfo().tiny)).any() for part in state)
