@@ -5,12 +5,16 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import torch
+from torch import nn
 
 from a2c.collector import Collector
 from a2c.hardware import wait_for
 from a2c.learner import Learner
 from a2c.networks.actor_critic import ActorCritic
+from a2c.objectives.curiosity import Curiosity
+from a2c.objectives.rank import RankRegulariser, SpectrumLog
 from a2c.optim.flat import FlatParameters
+from a2c.optim.kfac import Kfac
 from a2c.optim.rules import Adam, RmsProp, UpdateRule
 from a2c.optim.soap import Soap
 from a2c.plan import Plan
@@ -22,22 +26,41 @@ from a2c.runs.logbook import Logbook
 from a2c.runs.reporters import tell
 from a2c.runs.saver import Saver
 from a2c.scoreboard import Scoreboard
+from a2c.seeds import Stream, initialising
 from a2c.settings.config import Config
 from a2c.stopwatch import Profiler, Stopwatch
 from a2c.trainer import Trainer
+from envs.interface import Interface
 from envs.vector.protocol import VectorEnv
 
 
-def build_learner(config: Config, model: ActorCritic, stopwatch: Stopwatch) -> Learner:
-    flat = FlatParameters(model.named_parameters())
+def build_objectives(config: Config, interface: Interface, model: ActorCritic) -> nn.ModuleDict:
+    objectives = nn.ModuleDict()
+    with initialising(config.seed, Stream.OBJECTIVES):
+        if config.curiosity:
+            objectives["curiosity"] = Curiosity(config, model.prepared, interface.actions)
+        if config.rank_reg_type:
+            objectives["rank"] = RankRegulariser(config.rank_reg_type, config.rank_reg_coef)
+        if config.save_sigmas:
+            objectives["sigmas"] = SpectrumLog()
+    return objectives.to(model.critic.weight.device)
+
+
+def build_learner(
+    config: Config, interface: Interface, model: ActorCritic, stopwatch: Stopwatch
+) -> Learner:
+    objectives = build_objectives(config, interface, model)
+    flat = FlatParameters([*model.named_parameters(), *objectives.named_parameters("objectives")])
     rule: UpdateRule
     if config.optimizer == "adam":
         rule = Adam(flat, config.eps)
     elif config.optimizer == "soap":
         rule = Soap(flat, config.eps)
+    elif config.optimizer == "kfac":
+        rule = Kfac(flat, model, config.seed)
     else:
         rule = RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
-    return Learner(config, model, flat, rule, stopwatch)
+    return Learner(config, model, objectives, flat, rule, stopwatch)
 
 
 def build_trainer(
@@ -46,8 +69,9 @@ def build_trainer(
     config, interface = plan.config, plan.fleet.interface
     device = model.critic.weight.device
     stopwatch = Profiler(partial(wait_for, device)) if config.profile else Stopwatch()
-    learner = build_learner(config, model, stopwatch)
-    collector = Collector(config, interface, envs, model, stopwatch)
+    learner = build_learner(config, interface, model, stopwatch)
+    with_finals = any(each.needs_final_observations for each in learner.objectives.values())
+    collector = Collector(config, interface, envs, model, stopwatch, with_finals=with_finals)
     scoreboard = Scoreboard(interface, config.num_processes, config.score_window)
     progress, logs, best_score = Progress(config), None, None
 
@@ -57,7 +81,7 @@ def build_trainer(
         saved = plan.resumed.training or {}
         with reading(plan.resumed.path):
             progress, logs = Progress(config, **saved["progress"]), saved["logs"]
-            learner.rule.load_state_dict(saved["optimizer"])
+            learner.load_state_dict(saved)
             obstacle = collector.resume(saved["collector"])
             scoreboard.load_state_dict(saved["scoreboard"], same_games=obstacle is None)
             if plan.own_folder:

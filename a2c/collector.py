@@ -8,10 +8,11 @@ from torch import Tensor
 
 from a2c.errors import RunError
 from a2c.journal import LONGEST_REPLAY, Journal
-from a2c.networks.actor_critic import ActorCritic, PolicyOutput
+from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.normalisers import RewardNormaliser
 from a2c.record import Game, Record
 from a2c.rollout import Rollout
+from a2c.seeds import Stream, seed_of
 from a2c.settings.config import Config
 from a2c.stacking import push_frames
 from a2c.stopwatch import Stopwatch
@@ -19,8 +20,6 @@ from envs.errors import EnvFailure
 from envs.interface import Interface
 from envs.vector.protocol import VectorEnv
 from envs.vector.step import Step
-
-ACTION_STREAM = 1
 
 
 class Collector:
@@ -33,6 +32,8 @@ class Collector:
         envs: VectorEnv,
         model: ActorCritic,
         stopwatch: Stopwatch,
+        *,
+        with_finals: bool = False,
     ) -> None:
         self._config, self._interface = config, interface
         self._envs, self._model, self._stopwatch = envs, model, stopwatch
@@ -40,10 +41,12 @@ class Collector:
         self._device = device = self._core_state.device
         self._generator = torch.Generator(device)
         self._journal = Journal(config.num_processes, interface.actions)
-        dtype = torch.float32 if config.normalize_obs else getattr(torch, interface.frames.dtype)
-        self._rollout = Rollout.allocate(
-            interface, config.num_steps, config.num_stack, self._core_state, dtype
-        )
+        self._rollout = Rollout.allocate(config, interface, model, with_finals=with_finals)
+        # Cut once: with a small network, indexing a tensor costs as much as a layer.
+        self._stacks = self._rollout.observations.unbind()
+        self._starts = self._rollout.starts.unbind()
+        masks = self._rollout.action_masks
+        self._masks = [None] * len(self._starts) if masks is None else masks.unbind()
         self._reward_normaliser = None
         if config.normalize_rewards:
             self._reward_normaliser = RewardNormaliser(config.num_processes, config.gamma)
@@ -54,16 +57,16 @@ class Collector:
         """Opens a new game in every environment."""
         step = self._envs.start(self._journal.start_afresh(first_game))
         self._check_finite(step.frames, "observation")
-        frames, normaliser = self._upload(step.frames), self._model.normaliser
+        frames, normaliser = self._model.encode(self._upload(step.frames)), self._model.normaliser
         if normaliser is not None and not normaliser.count:
             normaliser.update(frames)
         self._observe(self._config.num_steps, frames, np.ones_like(step.terminated), step)
         self._journal.mark(step)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def collect(self, update: int) -> tuple[Rollout, Record]:
         rollout, model = self._rollout, self._model
-        steps, n = shape = rollout.rewards.shape
+        shape = rollout.rewards.shape
         record = Record(
             np.empty(rollout.actions.shape, self._interface.actions.dtype),
             np.empty(shape),
@@ -75,22 +78,26 @@ class Collector:
             array[0] = array[-1]
         state = rollout.first_state.copy_(self._core_state)
         rollout.cut_off_values.zero_()
-        noise = model.actor.noise((steps, 1, n), self._generator_for(update))
+        self._generator.manual_seed(seed_of(self._config.seed, Stream.ACTIONS, update))
+        noise = model.actor.noise(shape, self._generator).unbind()
         raw_frames = []
 
-        for t in range(steps):
-            output = self._forward(t, state)
-            state = output.state
-            record.actions[t] = output.distribution.sample(noise[t]).numpy(force=True)
+        for t in range(shape[0]):
+            distribution, state = model.act(self._stacks[t], state, self._starts[t], self._masks[t])
+            actions = distribution.exploring(self._config.epsilon).sample(noise[t])
+            record.actions[t] = actions.cpu().numpy()
             step = self._play(t, record)
-            if step.truncated.any():
-                self._value_cut_off_episodes(t, step, state)
-            frames = self._upload(step.frames)
-            self._observe(t + 1, frames, record.ended[t], step)
+            if np.count_nonzero(record.ended[t]):
+                self._note_endings(t, step, record, state)
+            if rollout.void is not None:
+                rollout.void[t] = self._upload(step.void)
+            frames = model.encode(self._upload(step.frames))
+            self._observe(t + 1, frames, record.ended[t] | step.void, step)
             if model.normaliser is not None:
                 raw_frames.append(frames.clone())
 
-        rollout.last_value.copy_(self._forward(steps, state).values[0])
+        last = model(rollout.observations[-1:], state, rollout.starts[-1:])
+        rollout.last_value.copy_(last.values[0])
         rollout.actions.copy_(torch.from_numpy(record.actions))
         rollout.rewards.copy_(torch.from_numpy(record.rewards))
         if self._reward_normaliser is not None:
@@ -139,18 +146,6 @@ class Collector:
             return f"{self._config.env_name} does not repeat itself from the same seed and actions"
         return None
 
-    def _generator_for(self, update: int) -> torch.Generator:
-        # Reseeded for each rollout, so it has no state to save or to move between devices.
-        sequence = np.random.SeedSequence(self._config.seed, spawn_key=(ACTION_STREAM, update))
-        return self._generator.manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
-
-    def _forward(self, t: int, state: Tensor) -> PolicyOutput:
-        rollout, now = self._rollout, slice(t, t + 1)
-        output: PolicyOutput = self._model(
-            rollout.observations[now], state, rollout.starts[now], rollout.masks_at(now)
-        )
-        return output
-
     def _play(self, t: int, record: Record) -> Step:
         actions = record.actions[t]
         if actions.dtype.kind == "f" and not np.isfinite(actions).all():
@@ -163,39 +158,43 @@ class Collector:
         record.rewards[t] = np.sign(step.rewards) if self._config.clip_rewards else step.rewards
         record.ended[t] = step.terminated | step.truncated
         record.game_over[t] = step.game_over
-        for env in step.game_over.nonzero()[0].tolist():
-            stats = zip(self._interface.game_stats, step.game_stats[env].tolist(), strict=True)
-            record.games.append(Game(step.scores.item(env), step.lengths.item(env), dict(stats)))
-        if record.ended[t].any():
-            self._check_finite(step.final_frames, "final observation", step)
         return step
 
     def _observe(self, t: int, frames: Tensor, starts: np.ndarray, step: Step) -> None:
-        rollout = self._rollout
-        stacks = rollout.observations
-        starts_on_device = rollout.starts[t].copy_(torch.from_numpy(starts))
-        push_frames(stacks[t - 1], self._model.prepare(frames), starts_on_device, out=stacks[t])
-        if rollout.action_masks is not None:
-            rollout.action_masks[t].copy_(torch.from_numpy(step.action_masks))
+        starts_on_device = self._starts[t].copy_(torch.from_numpy(starts))
+        frames = self._model.normalise(frames)
+        push_frames(self._stacks[t - 1], frames, starts_on_device, out=self._stacks[t])
+        if (masks := self._masks[t]) is not None:
+            masks.copy_(torch.from_numpy(step.action_masks))
 
-    def _value_cut_off_episodes(self, t: int, step: Step, state: Tensor) -> None:
-        """A time limit is no terminal state: the return goes on with the critic's estimate."""
-        cut_off = np.flatnonzero(step.truncated & ~step.terminated)
-        if not cut_off.size:
-            return
-        rows = self._upload(cut_off)
-        before = self._rollout.observations[t, rows]
-        same_episode = torch.zeros_like(rows, dtype=torch.bool)
-        frames = self._model.prepare(self._upload(step.final_frames[cut_off]))
-        final = push_frames(before, frames, same_episode, out=torch.empty_like(before))
-        output = self._model(final[None], state[rows], same_episode[None])
-        self._rollout.cut_off_values[t, rows] = output.values[0]
+    def _note_endings(self, t: int, step: Step, record: Record, state: Tensor) -> None:
+        rollout = self._rollout
+        self._check_finite(step.final_frames, "final observation", step)
+        for env in step.game_over.nonzero()[0].tolist():
+            stats = zip(self._interface.game_stats, step.game_stats[env].tolist(), strict=True)
+            record.games.append(Game(step.scores.item(env), step.lengths.item(env), dict(stats)))
+        if rollout.final_observations is not None:
+            rows, finals = self._final_observations(t, step, record.ended[t])
+            rollout.final_observations[t, rows] = finals
+        # A time limit is no terminal state: the return goes on with the critic's estimate.
+        if np.count_nonzero(cut_off := step.truncated & ~step.terminated):
+            rows, finals = self._final_observations(t, step, cut_off)
+            same_episode = torch.zeros_like(rows, dtype=torch.bool)[None]
+            output = self._model(finals[None], state[rows], same_episode)
+            rollout.cut_off_values[t, rows] = output.values[0]
+
+    def _final_observations(self, t: int, step: Step, wanted: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The rows where `wanted`, and the stacks on which their episodes ended."""
+        rows = self._upload(np.flatnonzero(wanted))
+        before, same_episode = self._rollout.observations[t, rows], torch.zeros_like(rows).bool()
+        frames = self._model.prepare(self._upload(step.final_frames[wanted]))
+        return rows, push_frames(before, frames, same_episode, out=torch.empty_like(before))
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
     def _check_finite(self, array: np.ndarray, what: str, step: Step | None = None) -> None:
-        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        if array.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(array)) < array.size:
             env = int(np.argwhere(~finite)[0, 0])
             when = f"at step {step.lengths[env]} of its game" if step else "from its reset"
             cause = f"gave a non-finite {what} ({array[~finite][0]}) {when}."

@@ -27,12 +27,14 @@ def estimate_bytes(config: Config, frames: FrameFormat, *, workers: int, emulate
     features = inputs if config.network == "mlp" else prod(frames.shape) // 2
     square_layers = 8 * config.recurrent_policy + 2 * (config.network == "mlp")
     weights = config.hidden_size * (features + square_layers * config.hidden_size)
+    # K-FAC holds the widest layer's factor, its eigenvectors and the solver's workspace.
+    factor_floats = 5 * max(features, 4 * config.hidden_size) ** 2 * (config.optimizer == "kfac")
     return (
         TRAINER_BYTES
         + workers * WORKER_BYTES[config.vec_env or "serial"]
         + config.num_processes * EMULATOR_BYTES * emulated
-        + samples * (inputs * stored_bytes + floats * 4)
-        + weights * FLOATS_PER_WEIGHT * 4
+        + samples * (inputs * stored_bytes + floats * 4) * (1 + config.curiosity)
+        + (weights * FLOATS_PER_WEIGHT + factor_floats) * 4
     )
 
 

@@ -9,6 +9,7 @@ from a2c.interrupts import StopRequest
 from a2c.plan import Plan, make_plan, refuse_if_taken
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.reporters import Console, tell
+from a2c.scoreboard import metric_name
 from a2c.settings.config import Config
 from envs.errors import EnvFailure, EnvSetupError
 from envs.vector.choose import open_back_end
@@ -69,16 +70,11 @@ def _train(
         tell(f"The run in {folder.path} has reached its {flag}. Raise that to train it further.")
         return agent
 
-    workers = f" with {plan.num_workers} workers" if config.vec_env == "subproc" else ""
-    tell(
-        f"Training {config.env_name} on {device}: {config.num_processes} environments, "
-        f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
-    )
-    if config.num_workers and not workers:
-        tell(f"--num-workers applies to the subproc back end only, not to {config.vec_env}.")
+    _announce(plan, str(device), folder)
     trainer = build_trainer(plan, model, envs, folder, held)
     progress = trainer.progress
-    console = Console(progress.frames, progress.last_frame, interface.game_stats)
+    extras = tuple(map(metric_name, interface.game_stats))
+    console = Console(progress.frames, progress.last_frame, extras)
     trainer.logbook.reporters.append(console)
     resume = f"Continue with: {program} --resume {shlex.quote(str(folder.path.absolute()))}"
     try:
@@ -97,3 +93,18 @@ def _train(
         tell(f"Stopped by {stop.signal.name if stop.signal else '--max-time'} after {summary}")
         tell(resume)
     return agent
+
+
+def _announce(plan: Plan, device: str, folder: RunFolder) -> None:
+    config = plan.config
+    workers = f" with {plan.num_workers} workers" if config.vec_env == "subproc" else ""
+    tell(
+        f"Training {config.env_name} on {device}: {config.num_processes} environments, "
+        f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
+    )
+    if config.num_workers and not workers:
+        tell(f"--num-workers applies to the subproc back end only, not to {config.vec_env}.")
+    if plan.donor:
+        tell(f"Starting from the weights of {plan.donor.path}.")
+    if config.mario_emulator == "nes-py" and plan.resumed is None:
+        tell("nes-py will slow this run. --mario-emulator retro is several times as fast.")

@@ -1,12 +1,16 @@
 """One A2C update."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from a2c import losses
 from a2c.networks.actor_critic import ActorCritic
+from a2c.objectives.objective import Contribution
 from a2c.optim.flat import FlatParameters
 from a2c.optim.rules import UpdateRule
 from a2c.optim.schedules import SCHEDULES
@@ -24,15 +28,17 @@ class Lesson:
     values: Tensor
     returns: Tensor
     lr: float
+    details: Sequence[Callable[[], dict[str, Any]]] = ()
 
     @torch.no_grad()
-    def metrics(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, Any]:
         scalars = self.scalars | {
             "mean_value": self.values.mean(),
             "explained_variance": losses.explained_variance(self.values, self.returns),
         }
         numbers = torch.stack(list(scalars.values())).tolist()
-        return dict(zip(scalars, numbers, strict=True)) | {"lr": self.lr}
+        details = {name: value for detail in self.details for name, value in detail().items()}
+        return dict(zip(scalars, numbers, strict=True)) | {"lr": self.lr} | details
 
 
 class Learner:
@@ -40,12 +46,13 @@ class Learner:
         self,
         config: Config,
         model: ActorCritic,
+        objectives: nn.ModuleDict,
         parameters: FlatParameters,
         rule: UpdateRule,
         stopwatch: Stopwatch,
     ) -> None:
         self._config, self._model, self._stopwatch = config, model, stopwatch
-        self._parameters, self.rule = parameters, rule
+        self.objectives, self._parameters, self.rule = objectives, parameters, rule
 
     def update(self, rollout: Rollout, frames_before: int) -> Lesson:
         config, steps = self._config, slice(0, -1)
@@ -55,27 +62,46 @@ class Learner:
             rollout.starts[steps],
             rollout.masks_at(steps),
         )
-        log_probs, entropies = output.distribution.log_prob_and_entropy(rollout.actions)
+        distribution = output.distribution.exploring(config.epsilon)
+        log_probs, entropies = distribution.log_prob_and_entropy(rollout.actions)
+        extras: list[Contribution] = [each(rollout, output) for each in self.objectives.values()]
 
         values = output.values.detach()
-        rewards = rollout.rewards.add(rollout.cut_off_values, alpha=config.gamma)
+        advantages = self._advantages(rollout, values, extras)
+        returns = advantages + values
+
+        entropy = rollout.only_real(entropies).mean()
+        value_loss = losses.value_loss(output.values, returns)
+        policy_loss = losses.policy_loss(log_probs, advantages)
+        loss = config.value_loss_coef * value_loss + policy_loss - config.entropy_coef * entropy
+        scalars = {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
+        if extras:
+            loss = loss * prod(each.a2c_weight for each in extras)
+            loss = loss + sum(each.loss for each in extras)
+            scalars |= {name: value for each in extras for name, value in each.scalars.items()}
+        self.rule.study(log_probs, output.values)
+        self._parameters.differentiate(loss)
+        self._stopwatch.lap("learn")
+
+        scalars["grad_norm"] = self._parameters.clip_grad_norm(config.max_grad_norm)
+        lr = config.lr * SCHEDULES[config.lr_schedule](frames_before, config.num_frames)
+        self.rule.step(lr)
+        self._stopwatch.lap("optimise")
+        return Lesson(scalars, values, returns, lr, [each.details for each in extras])
+
+    def _advantages(self, rollout: Rollout, values: Tensor, extras: list[Contribution]) -> Tensor:
+        config = self._config
+        rewards = sum((each.bonus for each in extras), config.extrinsic_coef * rollout.rewards)
+        rewards = torch.add(rewards, rollout.cut_off_values, alpha=config.gamma)
         discounts = config.gamma * ~rollout.starts[1:]
         advantages = generalised_advantages(
             rewards, discounts, values, rollout.last_value, config.gae_lambda
         )
-        returns = advantages + values
+        return rollout.only_real(advantages)
 
-        entropy = entropies.mean()
-        value_loss = losses.value_loss(output.values, returns)
-        policy_loss = losses.policy_loss(log_probs, advantages)
-        loss = config.value_loss_coef * value_loss + policy_loss - config.entropy_coef * entropy
-        self._parameters.differentiate(loss)
-        self._stopwatch.lap("learn")
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.rule.state_dict(), "objectives": self.objectives.state_dict()}
 
-        grad_norm = self._parameters.clip_grad_norm(config.max_grad_norm)
-        lr = config.lr * SCHEDULES[config.lr_schedule](frames_before, config.num_frames)
-        self.rule.step(lr)
-        self._stopwatch.lap("optimise")
-
-        scalars = {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
-        return Lesson(scalars | {"grad_norm": grad_norm}, values, returns, lr)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rule.load_state_dict(state["optimizer"])
+        self.objectives.load_state_dict(state.get("objectives", {}))

@@ -9,11 +9,12 @@ from a2c.errors import UsageError
 from a2c.footprint import check_fits, estimate_bytes
 from a2c.machine import usable_cores
 from a2c.runs.folder import RunFolder, as_path
+from a2c.runs.stages import previous_stage_run
 from a2c.settings.config import SETTINGS, Config, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.presets import Layer
 from a2c.settings.resolve import resolve
-from envs.make import emulator_family
+from envs.families import emulator_family, needs_own_process
 from envs.vector.choose import best_back_end
 from envs.vector.protocol import Fleet
 
@@ -45,8 +46,8 @@ def make_plan(requested: Config, held: ExitStack) -> Plan:
     resumed, earlier_settings = _read_earlier(source)
     config, spec, interface = resolve(chosen_settings(requested), earlier_settings)
     fleet = Fleet(spec, interface, config.num_processes, config.seed, config.env_timeout or None)
-    workers = min(config.num_workers or usable_cores(), config.num_processes)
     config = _with_back_end(config, fleet, chosen_settings(requested))
+    workers = _count_workers(config, fleet)
     processes = config.num_processes if config.vec_env == "sb3" else workers
     emulated = emulator_family(spec) is not None
     check_fits(estimate_bytes(config, interface.frames, workers=processes, emulated=emulated))
@@ -54,8 +55,9 @@ def make_plan(requested: Config, held: ExitStack) -> Plan:
     donor = None
     if resumed is not None:
         _check_same_spaces(resumed, fleet)
-    elif config.init_from:
-        donor = _read_checkpoint(as_path(config.init_from))
+    elif config.init_from or config.load_from_previous_stage:
+        config = replace(config, init_from=config.init_from or previous_stage_run(config))
+        donor = _read_checkpoint(as_path(config.init_from or ""))
         _check_donor(donor, config, fleet)
     if config.device not in ("auto", "cpu"):
         from a2c.hardware import choose_device
@@ -112,6 +114,18 @@ def _with_back_end(config: Config, fleet: Fleet, chosen: Layer) -> Config:
     if chosen.get("num_workers") and not chosen.get("vec_env"):  # Asking for workers gets them.
         return replace(config, vec_env="subproc")
     return replace(config, vec_env=config.vec_env or best_back_end(fleet))
+
+
+def _count_workers(config: Config, fleet: Fleet) -> int:
+    if not needs_own_process(fleet.spec):
+        return min(config.num_workers or usable_cores(), fleet.size)
+    processes = {"serial": 1, "subproc": config.num_workers}.get(config.vec_env or "")
+    if (processes or fleet.size) < fleet.size:
+        raise UsageError(
+            f"{config.env_name} is scored by a Lua script, so each environment needs a process of "
+            "its own. Drop --num-workers and --vec-env."
+        )
+    return fleet.size
 
 
 def _check_same_spaces(saved: "Checkpoint", fleet: Fleet) -> None:

@@ -38,6 +38,8 @@ class Progress:
         """The flag that a finished run would have to raise to go on."""
         if scoreboard.reaches(self._config.target_score):
             return "--target-score"
+        if scoreboard.reaches(self._config.target_flag_rate, "flag"):
+            return "--target-flag-rate"
         return "--num-frames" if self.frames + self._batch > self._config.num_frames else None
 
     def out_of_time(self) -> bool:

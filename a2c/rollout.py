@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from a2c.networks.actor_critic import ActorCritic
+from a2c.settings.config import Config
 from envs.interface import Interface
 
 
@@ -20,27 +22,36 @@ class Rollout:
     rewards: Tensor  # [T, N] Clipped or normalised, as the settings ask.
     cut_off_values: Tensor  # [T, N] V of the final observation where a time limit struck, or 0.
     last_value: Tensor  # [N] V of observation T.
+    final_observations: Tensor | None = None  # [T, N, ...] Valid where step t ended an episode.
+    void: Tensor | None = None  # [T, N] Step t only reset its environment: it is no transition.
 
     @classmethod
     def allocate(
-        cls, interface: Interface, steps: int, num_stack: int, state: Tensor, dtype: torch.dtype
+        cls, config: Config, interface: Interface, model: ActorCritic, *, with_finals: bool
     ) -> "Rollout":
-        n, actions = len(state), interface.actions
+        steps, n, actions = config.num_steps, config.num_processes, interface.actions
+        state, stack = model.initial_state(n), model.prepared.stacked_shape(config.num_stack)
 
-        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=state.device)
+        def zeros(*shape: int, dtype: str = "float32") -> Tensor:
+            return torch.zeros(shape, dtype=getattr(torch, dtype), device=state.device)
 
-        masks = zeros(steps + 1, n, sum(actions.choices), dtype=torch.bool)
+        masks = zeros(steps + 1, n, sum(actions.choices), dtype="bool")
         return cls(
-            zeros(steps + 1, n, *interface.frames.stacked_shape(num_stack), dtype=dtype),
-            zeros(steps + 1, n, dtype=torch.bool),
+            zeros(steps + 1, n, *stack, dtype=model.prepared.dtype),
+            zeros(steps + 1, n, dtype="bool"),
             masks if interface.has_action_masks else None,
-            state.clone(),
-            zeros(steps, n, actions.width, dtype=getattr(torch, actions.dtype)),
+            state,
+            zeros(steps, n, actions.width, dtype=actions.dtype),
             zeros(steps, n),
             zeros(steps, n),
             zeros(n),
+            zeros(steps, n, *stack, dtype=model.prepared.dtype) if with_finals else None,
+            zeros(steps, n, dtype="bool") if interface.has_void_steps else None,
         )
+
+    def only_real(self, per_step: Tensor) -> Tensor:
+        """Zeroes the void steps of [T, N] numbers."""
+        return per_step if self.void is None else per_step.masked_fill(self.void, 0)
 
     def masks_at(self, steps: slice) -> Tensor | None:
         return None if self.action_masks is None else self.action_masks[steps]

@@ -10,6 +10,11 @@ from a2c.record import Record
 from envs.interface import Interface
 
 
+def metric_name(stat: str) -> str:
+    """What the mean of one of a game's stats is logged as."""
+    return "flag_rate" if stat == "flag" else f"mean_{stat}"
+
+
 class Scoreboard:
     def __init__(self, interface: Interface, num_envs: int, window: int) -> None:
         self.games_played = 0
@@ -52,7 +57,7 @@ class Scoreboard:
             "mean_score": self.mean(),
             "mean_clipped_reward": fsum(latest) / len(latest),
             "max_clipped_reward": max(latest),
-            **{name: self.mean(name) for name in self._stat_names},
+            **{metric_name(name): self.mean(name) for name in self._stat_names},
         }
 
     def take_action_shares(self) -> list[float]:

@@ -78,7 +78,7 @@ class Trainer:
         training: dict[str, Any] = {
             "progress": self.progress.state_dict(),
             "collector": self.collector.state_dict(),
-            "optimizer": self.learner.rule.state_dict(),
+            **self.learner.state_dict(),
             "scoreboard": self.scoreboard.state_dict(),
             "logs": self.logbook.state_dict(),
             "threads": torch.get_num_threads(),

@@ -29,6 +29,7 @@ class Actions:
 
     def __init__(self, space: spaces.Space) -> None:
         self._space = space
+        self._first_choice = int(space.start) if isinstance(space, spaces.Discrete) else None
         if isinstance(space, spaces.Box):
             low, high = space.low.astype(np.float64), space.high.astype(np.float64)
             bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
@@ -52,9 +53,9 @@ class Actions:
         self.format = ActionFormat(len(choices), tuple(choices))
 
     def to_env(self, row: list[Any]) -> Any:
+        if self._first_choice is not None:
+            return row[0] + self._first_choice
         space = self._space
-        if isinstance(space, spaces.Discrete):
-            return row[0] + int(space.start)
         action = np.reshape(row, space.shape or ())
         if isinstance(space, spaces.Box):
             action = self._centre + self._half_range * action

@@ -9,19 +9,21 @@ import gymnasium as gym
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
-from envs.shrink import Shrinker
+from envs.screens import FRAME_SKIP, RENDER_METADATA, Lens
 
-FRAME_SKIP = 4
 NOOP_MAX = 30
+# The rows that the A3C scripts keep: Pong's court, without its score.
+CROPPED_ROWS = slice(34, 194)
 
 
 class AtariEnv(gym.Env):
-    """Grey frames and raw rewards. A lost life terminates the episode, and the game goes on.
+    """Raw rewards. A lost life terminates the episode, and the game goes on.
 
-    The keyword arguments are ale-py's, so that its registered ids describe this class too.
+    From `repeat_action_probability` on, the arguments are ale-py's, so that its registered ids
+    describe this class too.
     """
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
+    metadata = RENDER_METADATA
     render_mode = "rgb_array"
 
     def __init__(
@@ -29,6 +31,8 @@ class AtariEnv(gym.Env):
         game: str,
         *,
         frame_size: int = 84,
+        colour: bool = False,
+        crop: bool = False,
         repeat_action_probability: float = 0.0,
         full_action_space: bool = False,
         max_num_frames_per_episode: int = 108_000,
@@ -50,13 +54,15 @@ class AtariEnv(gym.Env):
         self._actions = ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet()
         # Some games wait for FIRE, and some for any move after it.
         self._opening = self._actions[1:3] if self._actions[1] == Action.FIRE else []
-        self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
-        self._shrink = Shrinker(ale.getScreenDims(), frame_size)
+        self._read_screen = ale.getScreenRGB if colour else ale.getScreenGrayscale
+        self._screens = np.stack([self._read_screen()] * 2)
+        self._rows = CROPPED_ROWS if crop else slice(None)
+        self._lens = Lens(frame_size, colour)
         self._held = Action.NOOP
         self._score = 0.0
         self._lives = 0
         self.action_space = gym.spaces.Discrete(len(self._actions))
-        self.observation_space = gym.spaces.Box(0, 255, (frame_size, frame_size, 1), np.uint8)
+        self.observation_space = self._lens.space
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -98,7 +104,7 @@ class AtariEnv(gym.Env):
         self._ale.reset_game()
         self._held = Action.NOOP
         self._score = float(sum(self._ale.act(Action.NOOP) for _ in range(noops)))
-        self._ale.getScreenGrayscale(self._screens[0])
+        self._read_screen(self._screens[0])
         self._screens[1] = self._screens[0]
         for move in self._opening:
             self._repeat(move)
@@ -110,10 +116,10 @@ class AtariEnv(gym.Env):
                 self._held = action
             reward += ale.act(self._held)  # Does nothing once the game is over.
             if frame >= FRAME_SKIP - 2:
-                ale.getScreenGrayscale(self._screens[frame % 2])
+                self._read_screen(self._screens[frame % 2])
         self._score += reward
         return reward
 
     def _frame(self) -> np.ndarray:
         # Sprites flicker, so take the brighter of the last two screens.
-        return self._shrink(np.maximum(self._screens[0], self._screens[1]))[..., None]
+        return self._lens(np.maximum(self._screens[0], self._screens[1])[self._rows])

@@ -25,5 +25,12 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def missing_extra(purpose: str, package: str, extra: str) -> str:
+    return (
+        f"{purpose} needs {package}, which is not installed. In the trainer's source folder, "
+        f"run: pip install '.[{extra}]'"
+    )
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())

@@ -24,6 +24,7 @@ class Interface:
     has_action_masks: bool = False
     # The numbers that the environment reports about each game, beside its score.
     game_stats: tuple[str, ...] = ()
+    has_void_steps: bool = False  # It spends a step on each reset. See `Step.void`.
 
     @cached_property
     def frames(self) -> FrameFormat:

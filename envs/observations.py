@@ -33,6 +33,11 @@ class FrameFormat:
     def is_image(self) -> bool:
         return len(self.shape) == 3
 
+    @property
+    def scale(self) -> float:
+        """What a network multiplies these frames by."""
+        return 1 / 255 if self.dtype == "uint8" else 1.0
+
     def stacked_shape(self, num_stack: int) -> tuple[int, ...]:
         return (*self.shape[:-1], self.shape[-1] * num_stack)
 
@@ -151,5 +156,7 @@ class _Vector:
     def __call__(self, observation: Any) -> np.ndarray:
         if self._one_hot is not None:
             observation = spaces.flatten(self._one_hot, np.asarray(observation))
-        vector = np.asarray(observation, np.float32).reshape(self.format.shape)
+        vector = np.asarray(observation, np.float32)
+        if vector.shape != self.format.shape:
+            vector = vector.reshape(self.format.shape)
         return vector / 255 if self._is_bytes else vector

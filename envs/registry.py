@@ -10,20 +10,31 @@ import ale_py
 import gymnasium as gym
 
 from envs.errors import EnvSetupError, one_line, suggestion
-from envs.spec import EnvSpec
+from envs.families import own_registration
+from envs.mario.ids import KNOWN_IDS
+from envs.spec import FROM_PYTHON, EnvSpec
 
 gym.register_envs(ale_py)
 
 
 def locate(spec: EnvSpec) -> EnvSpec:
     """The same spec with its module imported and its registration attached."""
+    if spec.given is not None:
+        return spec
+    if spec.name == FROM_PYTHON:
+        raise EnvSetupError(
+            "this run's environment came from Python, so it cannot be rebuilt. Pass it to "
+            "a2c.train again as env, or give eval and play an --env-name."
+        )
     module, _, env_id = spec.name.rpartition(":")
     if module:
         import_named_module(module)
     if spec.registration is not None:
         return spec
+    if registration := own_registration(env_id):
+        return replace(spec, registration=registration)
     if env_id not in gym.registry:
-        hint = _newest_version(env_id) or suggestion(env_id, gym.registry)
+        hint = _newest_version(env_id) or suggestion(env_id, [*gym.registry, *KNOWN_IDS])
         hint = hint or " Give a Gymnasium id, or module:Id for one that your module registers."
         raise EnvSetupError(f"unknown environment {env_id!r}.{hint}")
     return replace(spec, registration=gym.registry[env_id])

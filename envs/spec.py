@@ -6,6 +6,9 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec as Registration
 
+# The name of an environment that the caller hands over, and that no id could rebuild.
+FROM_PYTHON = "from-python"
+
 
 @dataclass(frozen=True)
 class EnvSpec:
@@ -17,3 +20,8 @@ class EnvSpec:
     # Filled in by `registry.locate`. It travels to the workers, whose own registries know
     # nothing of what the caller registered.
     registration: Registration | None = None
+    given: Any = None  # In place of an id: a factory, or a vector environment.
+
+    @property
+    def is_vector(self) -> bool:
+        return hasattr(self.given, "num_envs")

@@ -16,9 +16,9 @@ from envs.vector.serial import SerialVecEnv
 def parts(**settings):
     config, spec, interface = resolve(settings)
     model = build_model(config, interface)
-    learner = build_learner(config, model, Stopwatch())
+    learner = build_learner(config, interface, model, Stopwatch())
     with closing(SerialVecEnv(Fleet(spec, interface, config.num_processes, config.seed))) as envs:
-        collector = Collector(config, interface, envs, model, Stopwatch())
+        collector = Collector(config, interface, envs, model, Stopwatch(), with_finals=True)
         collector.start()
         yield SimpleNamespace(
             config=config, interface=interface, model=model, learner=learner, collector=collector

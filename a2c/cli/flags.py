@@ -54,8 +54,9 @@ def _add_flag(group: Any, setting: Setting) -> None:
         negative = setting.name.startswith("no_")
         opposite = flag_of(setting.name[3:] if negative else f"no_{setting.name}")
         group.add_argument(*names, action="store_true", help=setting.help)
+        opposites = [opposite, *(flag_of(f"no_{alias}") for alias in setting.aliases)]
         group.add_argument(
-            opposite, dest=setting.name, action="store_false", help=argparse.SUPPRESS
+            *opposites, dest=setting.name, action="store_false", help=argparse.SUPPRESS
         )
         return
     default = f" (default: {setting.default})" if setting.default not in (None, (), {}) else ""

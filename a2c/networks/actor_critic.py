@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from a2c.networks.autoencoder import FrameCoder
 from a2c.networks.cores import FeedForward, Lstm
 from a2c.networks.distributions import Distribution
 from a2c.networks.encoders import Encoder
 from a2c.networks.heads import CategoricalHead, GaussianHead
 from a2c.networks.layers import Dense
 from a2c.networks.normalisers import FrameNormaliser
+from envs.observations import FrameFormat
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,15 @@ class ActorCritic(nn.Module):
         core: FeedForward | Lstm,
         actor: CategoricalHead | GaussianHead,
         critic: Dense,
+        coder: FrameCoder | None,
         normaliser: FrameNormaliser | None,
+        prepared: FrameFormat,
     ) -> None:
         super().__init__()
         self.encoder, self.core, self.actor, self.critic = encoder, core, actor, critic
-        # Held here so that the statistics go wherever the weights go.
-        self.normaliser = normaliser
+        # Held here so that they go wherever the weights go.
+        self.coder, self.normaliser = coder, normaliser
+        self.prepared = prepared  # The format of what `prepare` returns.
         self._has_towers = encoder.has_towers
 
     def forward(
@@ -43,7 +48,7 @@ class ActorCritic(nn.Module):
         starts: Tensor,
         action_masks: Tensor | None = None,
     ) -> PolicyOutput:
-        """`observations` are [T, N, ...] stacks of prepared frames. Acting is T = 1.
+        """`observations` are [T, N, ...] stacks of prepared frames.
 
         `starts[t, n]` says that observation t opens an episode of environment n.
         """
@@ -53,9 +58,34 @@ class ActorCritic(nn.Module):
         values = self.critic(for_critic).squeeze(-1)
         return PolicyOutput(self.actor(for_actor, action_masks), values, features, state)
 
+    def act(
+        self, observations: Tensor, state: Tensor, starts: Tensor, action_masks: Tensor | None
+    ) -> tuple[Distribution, Tensor]:
+        """The distribution and the next state for one step [N, ...], without the critic's work."""
+        features, state = self.core.step(self.encoder.for_actor(observations), state, starts)
+        return self.actor.forward(features, action_masks), state
+
     def prepare(self, frames: Tensor) -> Tensor:
         """Single frames, as they enter a stack."""
+        return self.normalise(self.encode(frames))
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return frames if self.coder is None else self.coder(frames)
+
+    def normalise(self, frames: Tensor) -> Tensor:
         return frames if self.normaliser is None else self.normaliser(frames)
+
+    def prepare_stacks(self, stacks: Tensor, num_stack: int) -> Tensor:
+        """For frames that someone else has stacked."""
+        if self.coder is None and self.normaliser is None:
+            return stacks
+        *older, newest = stacks.chunk(num_stack, dim=-1)
+        prepared = []
+        for frames in older:
+            # The zeros before an episode's first frame are padding, and stay zero as in training.
+            is_real = (frames.flatten(1) != 0).any(1).view(-1, *[1] * len(self.prepared.shape))
+            prepared.append(self.prepare(frames) * is_real)
+        return torch.cat([*prepared, self.prepare(newest)], -1)
 
     def initial_state(self, num_envs: int) -> Tensor:
         return torch.zeros(num_envs, self.core.state_size, device=self.critic.weight.device)

@@ -16,6 +16,8 @@ class FeedForward(nn.Module):
     def forward(self, features: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         return features, state
 
+    step = forward
+
 
 class Lstm(nn.Module):
     """An LSTM whose state is zeroed, for each environment, before an episode's first step.
@@ -42,3 +44,8 @@ class Lstm(nn.Module):
             hidden = read.sigmoid() * cell.tanh()
             outputs.append(hidden)
         return torch.stack(outputs), torch.cat([hidden, cell], 1)
+
+    def step(self, features: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """One step, without the axis T."""
+        outputs, state = self.forward(features[None], state, starts[None])
+        return outputs[0], state

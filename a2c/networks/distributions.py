@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+# Finite, so that a forbidden action adds 0 to the entropy and not NaN.
+FORBIDDEN_LOGIT = -1e9
 
 
 class Distribution(Protocol):
     def sample(self, noise: Tensor) -> Tensor: ...
     def mode(self) -> Tensor: ...
     def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]: ...
+    def exploring(self, epsilon: float) -> "Distribution": ...
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Categorical:
         chosen = log_probs.gather(-1, actions[..., None])
         return chosen.sum((-2, -1)), -(log_probs.exp() * log_probs).sum((-2, -1))
 
+    def exploring(self, epsilon: float) -> "Categorical":
+        """The mixture that picks uniformly among the allowed actions with probability epsilon."""
+        if not epsilon:
+            return self
+        own = self.logits.log_softmax(-1)
+        uniform = torch.where(own > FORBIDDEN_LOGIT / 2, 0, own.detach()).log_softmax(-1)
+        own_weight = math.log1p(-epsilon) if epsilon < 1 else FORBIDDEN_LOGIT
+        return Categorical(torch.logaddexp(own + own_weight, uniform + math.log(epsilon)))
+
 
 @dataclass(frozen=True)
 class Gaussian:
@@ -57,3 +69,7 @@ class Gaussian:
         log_normaliser = (self.log_std + HALF_LOG_TWO_PI).expand_as(self.mean)
         squared_distance = ((actions - self.mean) * torch.exp(-self.log_std)).square()
         return -(0.5 * squared_distance + log_normaliser).sum(-1), (0.5 + log_normaliser).sum(-1)
+
+    def exploring(self, epsilon: float) -> "Gaussian":
+        assert not epsilon, "the settings refuse it: there is no uniform choice among real numbers"
+        return self

@@ -24,6 +24,11 @@ class Encoder(nn.Module):
     # If so, the first half of the features is the actor's and the second the critic's.
     has_towers = False
 
+    def for_actor(self, observations: Tensor) -> Tensor:
+        """Only the features that acting needs."""
+        features: Tensor = self.forward(observations)
+        return features
+
 
 class ConvEncoder(Encoder):
     """Convolutions over [B, H, W, C], then a dense layer unless `hidden_size` is None."""
@@ -75,13 +80,20 @@ class MlpEncoder(Encoder):
         self._input_scale = input_scale
         self.first = nn.ModuleList(Dense(inputs, hidden_size) for _ in range(towers))
         self.second = nn.ModuleList(Dense(hidden_size, hidden_size) for _ in range(towers))
+        self._towers = list(zip(self.first, self.second, strict=True))
 
     def forward(self, observations: Tensor) -> Tensor:
-        x = observations.flatten(1)
-        if self._input_scale != 1:
-            x = x * self._input_scale
-        layers = zip(self.first, self.second, strict=True)
-        return torch.cat([second(first(x).tanh()) for first, second in layers], 1).tanh()
+        x = self._as_rows(observations)
+        return torch.cat([second(first(x).tanh()) for first, second in self._towers], 1).tanh()
+
+    def for_actor(self, observations: Tensor) -> Tensor:
+        first, second = self._towers[0]
+        features: Tensor = second(first(self._as_rows(observations)).tanh()).tanh()
+        return features
+
+    def _as_rows(self, observations: Tensor) -> Tensor:
+        rows = observations.flatten(1) if observations.ndim > 2 else observations
+        return rows if self._input_scale == 1 else rows * self._input_scale
 
 
 class NestedEncoder(Encoder):

@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from a2c.networks.distributions import Categorical, Gaussian
+from a2c.networks.distributions import FORBIDDEN_LOGIT, Categorical, Gaussian
 from a2c.networks.layers import Dense
 
 # Small, so that the first policy is close to uniform.
 POLICY_GAIN = 0.01
-# Finite, so that a forbidden action adds 0 to the entropy and not NaN.
-FORBIDDEN_LOGIT = -1e9
 
 
 class CategoricalHead(nn.Module):

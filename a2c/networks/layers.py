@@ -21,12 +21,14 @@ class Dense(nn.Linear):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim == 2 and suits_onednn(self.weight):
+        weight, bias = self._parameters["weight"], self._parameters["bias"]  # Faster than getattr.
+        assert weight is not None
+        if input.ndim == 2 and suits_onednn(weight):
             if not torch.is_grad_enabled():
-                return times_transposed(input, self.weight, self.bias)
-            output: Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
+                return times_transposed(input, weight, bias)
+            output: Tensor = _OneDnnLinear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
             return output
-        return nn.functional.linear(input, self.weight, self.bias)
+        return nn.functional.linear(input, weight, bias)
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -1,8 +1,10 @@
 """RMSprop of both kinds, and Adam."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible
@@ -10,15 +12,21 @@ from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible
 LONG_AFTER_BIAS_CORRECTION = 1e30
 
 
-class UpdateRule(Protocol):
+class UpdateRule(ABC):
     """Moves the flat parameters against the gradient that they hold."""
 
+    def study(self, log_probs: Tensor, values: Tensor) -> None:  # noqa: B027
+        """Sees the forward pass before its graph is used up. Most rules have no need to."""
+
+    @abstractmethod
     def step(self, lr: float) -> None: ...
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
+    @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class RmsProp:
+class RmsProp(UpdateRule):
     """v <- alpha v + (1 - alpha) g^2, then w <- w - lr g / (sqrt(v) + eps), from v = 0.
 
     TensorFlow's kind divides by sqrt(v + eps) and starts from v = 1, so its first steps are small.
@@ -52,7 +60,7 @@ class RmsProp:
         self._steps = state.get("steps", 0)
 
 
-class Adam:
+class Adam(UpdateRule):
     """Kingma and Ba (2015), with their betas."""
 
     BETAS = (0.9, 0.999)

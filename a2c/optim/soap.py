@@ -12,6 +12,7 @@ from torch import Tensor
 from a2c.matmul import times_transposed
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible
+from a2c.optim.rules import UpdateRule
 
 BETAS = (0.9, 0.99)
 COVARIANCE_INTERVAL = 2
@@ -25,7 +26,7 @@ LONGEST_ROTATED_SIDE = 1024
 SMALLEST_COMPONENT = 1e-10
 
 
-class Soap:
+class Soap(UpdateRule):
     def __init__(self, flat: FlatParameters, eps: float) -> None:
         self._flat, self._eps = flat, eps
         self._steps = 0

@@ -12,6 +12,7 @@ from a2c.settings.values import Setting, flag_of
 from envs.errors import suggestion
 
 ENV, LEARN, NET, RUN, HARDWARE = "environments", "learning", "network", "runs", "hardware"
+MARIO, ADD_ONS = "Super Mario Bros.", "add-ons"
 PathLike = str | os.PathLike[str]
 
 
@@ -45,14 +46,40 @@ class Config:
     frame_size: int | None = _setting(
         None, ENV, "resize images to this side; 84 for emulators and large images",
         least=8, most=512, fixed=True)
+    colour: bool = _setting(
+        False, ENV, "keep an emulator's frames in colour", aliases=("color",), fixed=True,
+        families=("atari", "mario", "retro"))
+    crop: bool = _setting(
+        False, ENV, "keep only the middle 160 rows of an Atari screen", fixed=True,
+        families=("atari",))
+    button_combos: tuple[str, ...] = _setting(
+        (), ENV, "a stable-retro game's actions, such as NOOP,LEFT,DOWN+B", metavar="LIST",
+        fixed=True, families=("retro",))
     max_episode_length: int | None = _setting(
         None, ENV, "steps at which a game is cut off, in place of its registered limit", least=1)
     clip_rewards: bool = _setting(
-        False, ENV, "learn from the sign of each reward; on for Atari")
+        False, ENV, "learn from the sign of each reward; on for Atari and stable-retro")
     normalize_obs: bool = _setting(
         False, ENV, "standardise observations by running statistics", fixed=True)
     normalize_rewards: bool = _setting(
         False, ENV, "divide rewards by the running deviation of the return", fixed=True)
+
+    world: int | None = _setting(
+        None, MARIO, "play a stage of this world, in place of --env-name", least=1, most=8,
+        saved=False)
+    stage: int | None = _setting(
+        None, MARIO, "play this stage of the world", least=1, most=4, saved=False)
+    action_type: str | None = _setting(
+        None, MARIO, "5, 7 or 12 actions; simple if left out",
+        choices=("right", "simple", "complex"), fixed=True, families=("mario",))
+    mario_emulator: str | None = _setting(
+        None, MARIO, "nes-py if left out; retro is several times as fast",
+        choices=("nes-py", "retro"), fixed=True, families=("mario",))
+    load_from_previous_stage: bool = _setting(
+        False, MARIO, "start from the weights of the previous stage's latest run", fixed=True)
+    target_flag_rate: float | None = _setting(
+        None, MARIO, "stop when this share of a full score window reaches the flag", above=0,
+        most=1)
 
     preset: str | None = _setting(
         None, LEARN, "a named group of settings", choices=tuple(PRESETS), fixed=True)
@@ -69,8 +96,8 @@ class Config:
     value_loss_coef: float = _setting(
         0.5, LEARN, "weight of the value loss", least=0)
     optimizer: str = _setting(
-        "rmsprop", LEARN, "the update rule", choices=("rmsprop", "rmsprop-tf", "adam", "soap"),
-        fixed=True)
+        "rmsprop", LEARN, "the update rule", fixed=True,
+        choices=("rmsprop", "rmsprop-tf", "adam", "soap", "kfac"))
     lr: float = _setting(
         7e-4, LEARN, "learning rate", least=0, most=1e30)
     lr_schedule: str = _setting(
@@ -82,6 +109,8 @@ class Config:
         0.99, LEARN, "RMSprop's smoothing constant", least=0, below=1)
     max_grad_norm: float = _setting(
         0.5, LEARN, "clip the gradient to this norm; 0 turns clipping off", least=0)
+    epsilon: float = _setting(
+        0.0, LEARN, "share of training's actions that are drawn uniformly", least=0, most=1)
     seed: int = _setting(
         1, LEARN, "seeds the weights, the actions and every game", least=0, most=2**63 - 1,
         fixed=True)
@@ -94,6 +123,27 @@ class Config:
         fixed=True)
     recurrent_policy: bool = _setting(
         False, NET, "put an LSTM between the encoder and the heads", fixed=True)
+
+    curiosity: bool = _setting(
+        False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
+    curiosity_eta: float = _setting(
+        0.2, ADD_ONS, "size of the curiosity bonus", least=0)
+    curiosity_beta: float = _setting(
+        0.2, ADD_ONS, "the forward model's share of curiosity's loss", least=0, most=1)
+    curiosity_lambda: float = _setting(
+        0.1, ADD_ONS, "weight of the A2C loss beside curiosity's", above=0)
+    extrinsic_coef: float = _setting(
+        1.0, ADD_ONS, "weight of the game's reward; 0 leaves curiosity alone", least=0)
+    rank_reg_type: str | None = _setting(
+        None, ADD_ONS, "penalise the spread of the features' singular values",
+        choices=("maxminusmin", "maxdividemin"))
+    rank_reg_coef: float = _setting(
+        1e-4, ADD_ONS, "weight of that penalty", least=0)
+    save_sigmas: bool = _setting(
+        False, ADD_ONS, "log the features' singular values")
+    encoder_from: PathLike | None = _setting(
+        None, ADD_ONS, "see through this frozen encoder, from pretrain-encoder", metavar="FILE",
+        fixed=True)
 
     log_dir: PathLike | None = _setting(
         None, RUN, "the run folder; a new one under results/runs/ if left out", metavar="DIR",
@@ -108,6 +158,10 @@ class Config:
         False, RUN, "continue the run in --log-dir, or start it if there is none", saved=False)
     init_from: PathLike | None = _setting(
         None, RUN, "start a new run from this one's weights", metavar="RUN", fixed=True)
+    eval_interval: int | None = _setting(
+        None, RUN, "updates between evaluations, which then choose best.pt", least=1)
+    eval_episodes: int = _setting(
+        10, RUN, "games in each of those evaluations", least=1, most=100_000)
     target_score: float | None = _setting(
         None, RUN, "stop when the mean of a full score window reaches this")
     score_window: int = _setting(

@@ -1,46 +1,100 @@
 """Stacks the layers of settings, and refuses combinations that cannot work."""
 
+from dataclasses import replace
 from typing import Any
 
 from a2c.errors import UsageError
+from a2c.settings.combinations import (
+    SMALLEST_SIDE_FOR_NATURE,
+    check_combination,
+    check_family_settings,
+)
 from a2c.settings.config import SETTINGS, Config
-from a2c.settings.presets import FAMILY_DEFAULTS, PRESETS, Layer, layer_for
+from a2c.settings.presets import FAMILY_DEFAULTS, PRESET_GAMES, PRESETS, Layer, layer_for
+from envs.families import emulator_family
 from envs.interface import Interface, probe
-from envs.make import emulator_family
+from envs.mario.ids import MarioId
 from envs.registry import locate
-from envs.spec import EnvSpec
+from envs.spec import FROM_PYTHON, EnvSpec
+from envs.vector.foreign import probe_foreign
 
-SMALLEST_SIDE_FOR_NATURE = 36
+NEED_OUR_OWN_ENVIRONMENTS = (
+    "env_kwargs",
+    "env_wrapper",
+    "max_episode_length",
+    "num_workers",
+    "eval_interval",
+)
 
 
-def resolve(chosen: Layer, resumed: Layer | None = None) -> tuple[Config, EnvSpec, Interface]:
-    """Lowest first: defaults, the family's, the preset, the resumed run's, the chosen ones."""
+def resolve(
+    chosen: Layer, resumed: Layer | None = None, given: Any = None
+) -> tuple[Config, EnvSpec, Interface]:
+    """Lowest first: defaults, the family's, the preset, the resumed run's, the chosen ones.
+
+    `given` is an environment from Python, in place of --env-name.
+    """
+    if given is not None:
+        chosen = _with_given(chosen, given)
+    chosen = _with_game_named(chosen, resumed or {})
     if resumed is not None:
         _check_can_change(chosen, resumed)
         chosen = _without_stale_device(resumed, chosen) | chosen
     config = Config(**chosen)
     # The family sets the frame size and the frames show the family, so this may take two rounds.
-    spec = env_spec(config)
-    family = emulator_family(spec)
-    traits = {family, "image"} if family else _traits(probe(spec))
-    config = _stack(traits, chosen)
-    spec = env_spec(config)
-    interface = probe(spec)
+    spec = env_spec(config, given)
+    family, look = emulator_family(spec), probe_foreign if spec.is_vector else probe
+    check_family_settings(config, family)
+    config = _stack({family, "image"} if family else _traits(look(spec)), chosen)
+    spec = env_spec(config, given)
+    interface = look(spec)
     config = _stack({family or "", *_traits(interface)}, chosen)
-    _check_combination(config, interface, family)
+    check_combination(config, interface)
     return config, spec, interface
 
 
-def env_spec(config: Config) -> EnvSpec:
+def env_spec(config: Config, given: Any = None) -> EnvSpec:
+    options = {name: getattr(config, name) for name in SETTINGS if SETTINGS[name].families}
     return locate(
         EnvSpec(
             config.env_name,
-            config.env_kwargs,
+            {name: value for name, value in options.items() if value} | dict(config.env_kwargs),
             config.env_wrapper,
             config.max_episode_length,
             config.frame_size,
+            given=given,
         )
     )
+
+
+def _with_given(chosen: Layer, given: Any) -> Layer:
+    implied: Layer = {"env_name": FROM_PYTHON}
+    if hasattr(given, "num_envs"):
+        implied |= {name: SETTINGS[name].default for name in NEED_OUR_OWN_ENVIRONMENTS}
+        implied |= {"num_processes": given.num_envs, "vec_env": "serial"}
+    elif not callable(given):
+        raise UsageError(
+            "env must be a function that makes an environment, a Stable-Baselines3 VecEnv or a "
+            f"Gymnasium VectorEnv, not a {type(given).__name__}."
+        )
+    for name, value in implied.items():
+        if chosen.get(name, value) != value:
+            raise UsageError(f"{name}={chosen[name]!r} cannot apply to the env that was given.")
+    return chosen | implied
+
+
+def _with_game_named(chosen: Layer, resumed: Layer) -> Layer:
+    """--world, --stage and some presets are other ways to give --env-name."""
+    preset_game = PRESET_GAMES.get(chosen.get("preset") or "")
+    name = chosen.get("env_name") or resumed.get("env_name") or preset_game
+    if chosen.get("world") or chosen.get("stage"):
+        mario = MarioId.parse(name) if name else MarioId()
+        if mario is None:
+            raise UsageError(f"--world and --stage are for Super Mario Bros., not for {name}.")
+        world, stage = mario.target or (1, 1)
+        target = chosen.get("world") or world, chosen.get("stage") or stage
+        name = str(replace(mario, target=target))
+    return chosen | {"env_name": name} if name else chosen
 
 
 def _traits(interface: Interface) -> set[str]:
@@ -50,6 +104,8 @@ def _traits(interface: Interface) -> set[str]:
         return traits | {"nested-image" if frames.inner_images else "vector"}
     if min(frames.shape[:2]) < SMALLEST_SIDE_FOR_NATURE:
         traits.add("tiny-image")
+    if frames.shape[2] > 3 and frames.dtype == "uint8":
+        traits.add("stacked-image")
     return traits | {"image"}
 
 
@@ -75,31 +131,3 @@ def _without_stale_device(resumed: Layer, chosen: Layer) -> Layer:
     device_settings = {"device", "no_cuda"}
     stale = device_settings if device_settings & chosen.keys() else set()
     return {name: value for name, value in resumed.items() if name not in stale}
-
-
-def _check_combination(config: Config, interface: Interface, family: str | None) -> None:
-    frames, batch = interface.frames, config.num_steps * config.num_processes
-    images = [frames.shape] if frames.is_image else frames.inner_images
-    smallest_side = min((min(shape[:2]) for shape in images), default=0)
-    problems = {
-        f"--num-frames {config.num_frames} is less than one update of --num-steps x "
-        f"--num-processes = {batch} steps.": config.num_frames < batch,
-        f"--no-cuda contradicts --device {config.device}.": (
-            config.no_cuda and config.device not in ("auto", "cpu")
-        ),
-        f"--network {config.network} needs images, and {config.env_name} gives vectors. "
-        "Use --network mlp.": not images and config.network != "mlp",
-        f"--frame-size needs images, and {config.env_name} gives vectors.": (
-            not images and not family and config.frame_size is not None
-        ),
-        f"--network nature needs images of {SMALLEST_SIDE_FOR_NATURE} pixels a side or more. "
-        "Use --network small.": (
-            config.network == "nature" and 0 < smallest_side < SMALLEST_SIDE_FOR_NATURE
-        ),
-        "--alpha is RMSprop's, and does nothing with this --optimizer.": (
-            not config.optimizer.startswith("rmsprop") and config.alpha != SETTINGS["alpha"].default
-        ),
-    }
-    for message, applies in problems.items():
-        if applies:
-            raise UsageError(message)

@@ -34,6 +34,7 @@ class Setting:
     metavar: str | None = None
     fixed: bool = False  # A resumed run cannot change it.
     saved: bool = True  # Part of what the run is, and not of one launch.
+    families: tuple[str, ...] = ()  # If any, only these take it, as a keyword of the same name.
 
     @property
     def flag(self) -> str:

@@ -7,20 +7,23 @@ from dataclasses import replace
 import numpy as np
 
 from envs.errors import EnvFailure
-from envs.make import emulator_family
+from envs.families import emulator_family
 from envs.player import Position
+from envs.vector.foreign import ForeignVecEnv
 from envs.vector.protocol import Fleet, VectorEnv
 from envs.vector.serial import SerialVecEnv
 from envs.vector.subproc import SubprocVecEnv
 
-# About what it costs to send a step to a worker and hear back.
-ROUND_TRIP_SECONDS = 100e-6
+# What it costs to send a step to the workers and hear back, with the caches that they cool.
+ROUND_TRIP_SECONDS = 200e-6
 TRIAL_STEPS = 9
 TRIAL_SECONDS = 0.1
 
 
 def best_back_end(fleet: Fleet) -> str:
     """`subproc` for emulators, and wherever a step costs more than the round trip."""
+    if fleet.spec.is_vector:
+        return "serial"
     if multiprocessing.current_process().daemon:  # As in a Pool, which forbids children.
         return "serial"
     if emulator_family(fleet.spec):
@@ -33,6 +36,8 @@ def best_back_end(fleet: Fleet) -> str:
 
 
 def open_back_end(name: str, fleet: Fleet, num_workers: int) -> VectorEnv:
+    if fleet.spec.is_vector:
+        return ForeignVecEnv(fleet)
     if name == "sb3":
         from envs.vector.sb3 import Sb3VecEnv  # Imports torch.
 

@@ -4,22 +4,23 @@ import atexit
 import ctypes
 import multiprocessing
 import os
+import select
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from types import ModuleType
 from typing import Any
 
 import cv2
 import numpy as np
 
+from envs import old_gym
 from envs.errors import EnvFailure
 from envs.vector.protocol import Fleet
 from envs.vector.watchdog import TICK_SECONDS, Watchdog
@@ -28,6 +29,7 @@ SPAWN = multiprocessing.get_context("spawn")
 STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
 SECONDS_TO_CLOSE = 2.0
 PR_SET_PDEATHSIG = 1
+SELECT_LIMIT = 1024
 
 
 @contextmanager
@@ -35,7 +37,8 @@ def starting_workers() -> Iterator[None]:
     """Workers spawned in here neither run the caller's script again nor die of an early Ctrl-C."""
     main = sys.modules["__main__"]
     # Spawn imports the main script in each child: torch with it, and an unguarded train() too.
-    sys.modules["__main__"] = ModuleType("__main__")
+    # The stand-in is what a child must import before anything else.
+    sys.modules["__main__"] = old_gym
     if sys.platform != "win32":
         resource_tracker.ensure_running()  # First, because its start unblocks the signals.
         blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -78,6 +81,14 @@ class Worker:
     rows: range
 
 
+def _waiter(pipes: list[Connection]) -> Callable[[list[Connection]], list[Any]]:
+    """A function that gives those of some pipes that can be read, waiting a tick at most."""
+    if sys.platform == "win32" or max(pipe.fileno() for pipe in pipes) >= SELECT_LIMIT:
+        return lambda some: wait(some, TICK_SECONDS)
+    # `wait` builds a selector at every call, and the last worker needs our core meanwhile.
+    return lambda some: select.select(some, [], [], TICK_SECONDS)[0]
+
+
 class Crew:
     """Waits for workers without spinning, and turns a death or a hang into an `EnvFailure`."""
 
@@ -86,6 +97,7 @@ class Crew:
         self._workers = {worker.pipe: worker for worker in workers}
         self._watchdog = Watchdog(fleet, calls)
         self._awaited: list[Connection] = []
+        self._wait = _waiter(list(self._workers))
         # Or Python would wait at exit for workers that ignore its SIGTERM.
         atexit.register(self._kill)
 
@@ -93,7 +105,7 @@ class Crew:
         """Yields each worker once its pipe has something to read. `patient` allows any delay."""
         self._awaited = list(self._workers)
         while self._awaited:
-            ready: list[Any] = wait(self._awaited, TICK_SECONDS)
+            ready = self._wait(self._awaited)
             if not ready:
                 self._check_alive()  # A process that an environment forked can hold a pipe open.
                 if not patient:

@@ -46,6 +46,8 @@ class Fleet:
             "rewards": ((n,), "float64"),
             "terminated": ((n,), "bool"),
             "truncated": ((n,), "bool"),
+            "idle": ((n,), "bool"),
+            "void": ((n,), "bool"),
             "game_over": ((n,), "bool"),
             "scores": ((n,), "float64"),
             "lengths": ((n,), "int64"),

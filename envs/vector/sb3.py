@@ -16,7 +16,7 @@ from envs.vector.processes import SPAWN, Crew, Worker, become_worker, starting_w
 from envs.vector.protocol import Fleet
 from envs.vector.step import Step
 
-STEP_ARRAYS = [field.name for field in fields(Step) if field.name not in ("actions", "calls")]
+STEP_ARRAYS = {field.name for field in fields(Step)} - {"actions", "idle", "calls"}
 
 
 class Sb3VecEnv:

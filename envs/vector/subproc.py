@@ -1,5 +1,6 @@
 """Our SubprocVecEnv: several environments a worker, and frames through shared memory."""
 
+import pickle
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import pairwise
@@ -16,7 +17,9 @@ from envs.vector.processes import SPAWN, Crew, Worker, become_worker, starting_w
 from envs.vector.protocol import Fleet
 from envs.vector.step import Step, size_in_bytes
 
-STEP, CLOSE = "step", "close"
+CLOSE = "close"
+# A step and its reply are sent as no bytes at all, and everything else is pickled.
+STEP = DONE = b""
 
 
 class SubprocVecEnv:
@@ -34,8 +37,9 @@ class SubprocVecEnv:
         self._crew = Crew(fleet, self._workers, self._step.calls)
 
     def start(self, positions: Sequence[Position]) -> Step:
-        self._ask(None)  # Wait until they listen, or a long message could block on a hung one.
-        return self._ask(positions)
+        # Wait until they listen, or a long message could block on a hung one.
+        self._ask(pickle.dumps(None))
+        return self._ask(pickle.dumps(positions))
 
     def step(self, actions: np.ndarray) -> Step:
         self._step.actions[:] = actions
@@ -44,13 +48,13 @@ class SubprocVecEnv:
     def close(self) -> None:
         self._crew.close(CLOSE)
 
-    def _ask(self, command: Any) -> Step:
+    def _ask(self, message: bytes) -> Step:
         with self._crew.talking():
             for worker in self._workers:
-                worker.pipe.send(command)
+                worker.pipe.send_bytes(message)
             for worker in self._crew.replying():
-                if failure := worker.pipe.recv():
-                    raise failure
+                if (reply := worker.pipe.recv_bytes()) != DONE:
+                    raise pickle.loads(reply)
         return self._step
 
 
@@ -70,13 +74,17 @@ def _serve(pipe: Connection, pickled_fleet: bytes, rows: range, memory: Any) -> 
     with closing(group), suppress(EOFError, OSError):  # Either means that the trainer is gone.
         try:
             group.prepare()
-            while (command := pipe.recv()) != CLOSE:
+            while (command := _receive(pipe)) != CLOSE:
                 if command == STEP:
                     group.step()
                 elif command is not None:
                     group.start(command)
-                pipe.send(None)
+                pipe.send_bytes(DONE)
         except EnvFailure as failure:
             pipe.send(failure)
-            while pipe.recv() != CLOSE:  # Leaving now could reset the pipe and lose the message.
+            while _receive(pipe) != CLOSE:  # Leaving now could reset the pipe and lose the message.
                 pass
+
+
+def _receive(pipe: Connection) -> Any:
+    return STEP if (message := pipe.recv_bytes()) == STEP else pickle.loads(message)

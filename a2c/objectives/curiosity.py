@@ -1,0 +1,109 @@
+"""The intrinsic curiosity module of Pathak et al. (2017)."""
+
+from math import prod, sqrt
+
+import torch
+from torch import Tensor, nn
+
+from a2c.networks.actor_critic import PolicyOutput
+from a2c.networks.encoders import ConvEncoder, Encoder, MlpEncoder
+from a2c.networks.heads import CategoricalHead
+from a2c.networks.layers import Dense
+from a2c.objectives.objective import Contribution, Objective
+from a2c.rollout import Rollout
+from a2c.settings.config import Config
+from envs.actions import ActionFormat
+from envs.observations import FrameFormat
+
+HIDDEN_SIZE = 256
+VECTOR_FEATURES = 64
+# The typical error is a mean over about this many updates.
+ERROR_MEMORY = 100
+
+
+class Curiosity(Objective):
+    """Pays for transitions that a forward model predicts badly, in features that an inverse
+    model keeps relevant to the actions."""
+
+    needs_final_observations = True
+    typical_error: Tensor
+    updates: Tensor
+
+    def __init__(self, config: Config, frames: FrameFormat, actions: ActionFormat) -> None:
+        super().__init__()
+        self._config, self._choices = config, actions.choices
+        shape = frames.stacked_shape(config.num_stack)
+        self.encoder: Encoder
+        if frames.is_image:
+            self.encoder = ConvEncoder("a3c-elu", shape, None, frames.scale)
+        else:
+            self.encoder = MlpEncoder(prod(shape), VECTOR_FEATURES, frames.scale, towers=1)
+        size = self.encoder.features
+        self.inverse_hidden = Dense(2 * size, HIDDEN_SIZE)
+        self.inverse_head: CategoricalHead | Dense
+        if actions.choices:
+            self.inverse_head = CategoricalHead(HIDDEN_SIZE, actions.choices)
+        else:
+            self.inverse_head = Dense(HIDDEN_SIZE, actions.width, gain=0.01)
+        self.forward_model = nn.Sequential(
+            Dense(size + (sum(actions.choices) or actions.width), HIDDEN_SIZE),
+            nn.ReLU(),
+            Dense(HIDDEN_SIZE, size, gain=1.0),
+        )
+        self.register_buffer("typical_error", torch.zeros(()))
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
+        before, after = self._features(rollout)
+        # What lies beyond the bounds never reached the environment.
+        actions = rollout.actions if self._choices else rollout.actions.clamp(-1, 1)
+        predicted = self.forward_model(torch.cat([before, self._as_input(actions)], -1))
+        errors = rollout.only_real(0.5 * (predicted - after).square().mean(-1))
+        forward_loss = errors.mean()
+        inverse_loss = rollout.only_real(self._inverse_losses(before, after, actions)).mean()
+        bonus, beta = self._bonus(errors.detach()), self._config.curiosity_beta
+        return Contribution(
+            loss=(1 - beta) * inverse_loss + beta * forward_loss,
+            bonus=bonus,
+            a2c_weight=self._config.curiosity_lambda,
+            scalars={
+                "curiosity_bonus": bonus.mean(),
+                "forward_loss": forward_loss,
+                "inverse_loss": inverse_loss,
+            },
+        )
+
+    def _features(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Of each step's s and s'. Where an episode ended, s' is its final observation."""
+        finals, ended = rollout.final_observations, rollout.starts[1:]
+        assert finals is not None
+        features = self.encoder(rollout.observations.flatten(0, 1)).view(*rollout.starts.shape, -1)
+        before, after = features[:-1], features[1:]
+        if not ended.is_cpu:  # Asking a GPU which episodes ended would make it wait.
+            encoded = self.encoder(finals.flatten(0, 1)).view_as(after)
+            after = torch.where(ended[..., None], encoded, after)
+        elif ended.any():
+            after = after.index_put((ended,), self.encoder(finals[ended]))
+        return before, after
+
+    def _as_input(self, actions: Tensor) -> Tensor:
+        if not self._choices:
+            return actions
+        columns = zip(actions.split(1, -1), self._choices, strict=True)
+        return torch.cat([a == torch.arange(n, device=a.device) for a, n in columns], -1).float()
+
+    def _inverse_losses(self, before: Tensor, after: Tensor, actions: Tensor) -> Tensor:
+        hidden = self.inverse_hidden(torch.cat([before, after], -1)).relu()
+        if isinstance(self.inverse_head, CategoricalHead):
+            return -self.inverse_head.forward(hidden, None).log_prob_and_entropy(actions)[0]
+        return 0.5 * (self.inverse_head.forward(hidden) - actions).square().mean(-1)
+
+    def _bonus(self, errors: Tensor) -> Tensor:
+        """The error's own scale differs by orders of magnitude between games, and drifts.
+
+        The root makes the bonus's share of a return's noise about eta, whatever the discount.
+        """
+        self.updates += 1
+        self.typical_error.lerp_(errors.mean(), 1 / self.updates.clamp(max=ERROR_MEMORY))
+        scale = self._config.curiosity_eta * sqrt(1 - min(self._config.gamma, 0.999) ** 2)
+        return scale * errors / (self.typical_error + 1e-12)

@@ -1,0 +1,72 @@
+"""Settings that are each valid, and cannot work together."""
+
+from a2c.errors import UsageError
+from a2c.settings.config import SETTINGS, Config
+from envs.interface import Interface
+
+SMALLEST_SIDE_FOR_NATURE = 36
+
+
+def check_family_settings(config: Config, family: str | None) -> None:
+    mario_only = dict.fromkeys(("load_from_previous_stage", "target_flag_rate"), ("mario",))
+    for name, setting in SETTINGS.items():
+        families = mario_only.get(name, setting.families)
+        if families and getattr(config, name) and family not in families:
+            raise UsageError(
+                f"{setting.flag} is for {' and '.join(families)} games only, not for "
+                f"{config.env_name}."
+            )
+
+
+def check_combination(config: Config, interface: Interface) -> None:
+    frames, batch = interface.frames, config.num_steps * config.num_processes
+    images = [frames.shape] if frames.is_image else frames.inner_images
+    smallest_side = min((min(shape[:2]) for shape in images), default=0)
+    problems = {
+        f"--num-frames {config.num_frames} is less than one update of --num-steps x "
+        f"--num-processes = {batch} steps.": config.num_frames < batch,
+        f"--no-cuda contradicts --device {config.device}.": (
+            config.no_cuda and config.device not in ("auto", "cpu")
+        ),
+        f"--network {config.network} needs images, and {config.env_name} gives vectors. "
+        "Use --network mlp.": not images and config.network != "mlp",
+        f"--frame-size needs images, and {config.env_name} gives vectors.": (
+            not images and config.frame_size is not None
+        ),
+        f"--network nature needs images of {SMALLEST_SIDE_FOR_NATURE} pixels a side or more. "
+        "Use --network small.": (
+            config.network == "nature" and 0 < smallest_side < SMALLEST_SIDE_FOR_NATURE
+        ),
+        f"--epsilon needs discrete actions, and those of {config.env_name} are continuous.": (
+            config.epsilon and not interface.actions.choices
+        ),
+        "--encoder-from needs observations that are one image, and a convolutional --network.": (
+            config.encoder_from and (not frames.is_image or config.network == "mlp")
+        ),
+        "--optimizer kfac cannot train curiosity's networks, which the policy's Fisher matrix "
+        "says nothing about. Use another --optimizer.": (
+            config.curiosity and config.optimizer == "kfac"
+        ),
+        "--extrinsic-coef 0 leaves no reward to learn from. Add --curiosity.": (
+            not config.extrinsic_coef and not config.curiosity
+        ),
+    }
+    for message, applies in problems.items():
+        if applies:
+            raise UsageError(message)
+    _check_nothing_is_ignored(config)
+
+
+def _check_nothing_is_ignored(config: Config) -> None:
+    needs = {
+        "alpha": ("an RMSprop --optimizer", config.optimizer.startswith("rmsprop")),
+        "eps": ("an --optimizer other than kfac", config.optimizer != "kfac"),
+        "curiosity_eta": ("--curiosity", config.curiosity),
+        "curiosity_beta": ("--curiosity", config.curiosity),
+        "curiosity_lambda": ("--curiosity", config.curiosity),
+        "rank_reg_coef": ("--rank-reg-type", config.rank_reg_type),
+        "eval_episodes": ("--eval-interval", config.eval_interval),
+    }
+    for name, (companion, is_there) in needs.items():
+        if not is_there and getattr(config, name) != SETTINGS[name].default:
+            raise UsageError(f"{SETTINGS[name].flag} does nothing without {companion}.")

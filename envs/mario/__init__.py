@@ -1,0 +1,1 @@
+"""Super Mario Bros., with one set of rules on either of two emulators."""

@@ -1,0 +1,108 @@
+"""Two NES emulators behind one small interface. Neither knows anything of the game."""
+
+from enum import IntFlag
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from envs import old_gym  # noqa: F401
+from envs.errors import EnvSetupError, missing_extra
+from envs.retro.seat import Seat
+
+OVERSCAN = 8
+RAM_SIZE = 0x800
+
+
+class Pad(IntFlag):
+    """The bits of the NES's controller."""
+
+    NOOP = 0
+    A, B, SELECT, START, UP, DOWN, LEFT, RIGHT = (1 << bit for bit in range(8))
+
+
+class Console(Protocol):
+    def advance(self, buttons: int) -> None:
+        """Runs one frame."""
+
+    def screen(self) -> np.ndarray:
+        """RGB [224, 240, 3], valid only straight after `advance`."""
+
+    def ram(self) -> bytes: ...
+    def write(self, address: int, value: int) -> None: ...
+    def remember(self) -> None: ...
+    def rewind(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class NesPy:
+    def __init__(self, rom: Path) -> None:
+        if not find_spec("nes_py"):
+            raise EnvSetupError(missing_extra("Super Mario Bros.", "nes-py", "mario"))
+        module = import_module("nes_py.nes_env")
+        _widen_rom_header(module.ROM)
+        self._nes = module.NESEnv(str(rom))
+        self._nes.reset()
+
+    def advance(self, buttons: int) -> None:
+        self._nes._frame_advance(buttons)
+
+    def screen(self) -> np.ndarray:
+        whole: np.ndarray = self._nes.screen
+        return whole[OVERSCAN:-OVERSCAN, OVERSCAN:-OVERSCAN].copy()
+
+    def ram(self) -> bytes:
+        return bytes(self._nes.ram)
+
+    def write(self, address: int, value: int) -> None:
+        self._nes.ram[address] = value
+
+    def remember(self) -> None:
+        self._nes._backup()
+
+    def rewind(self) -> None:
+        self._nes._restore()
+
+    def close(self) -> None:
+        self._nes.close()
+
+
+def _widen_rom_header(rom_class: Any) -> None:
+    """nes-py 8 multiplies the header's bytes into sizes, which overflows under NumPy 2."""
+    rom_class.header = property(lambda rom: rom.raw_data[:16].astype(int))
+
+
+class Retro:
+    _BUTTONS = (Pad.B, 0, Pad.SELECT, Pad.START, Pad.UP, Pad.DOWN, Pad.LEFT, Pad.RIGHT, Pad.A)
+
+    def __init__(self, rom: Path) -> None:
+        self._seat = Seat(rom)
+        self._bits = np.array(self._BUTTONS, np.uint8)
+        self._remembered = b""
+
+    def advance(self, buttons: int) -> None:
+        self._seat.advance(self._bits & buttons > 0)
+
+    def screen(self) -> np.ndarray:
+        return self._seat.screen()
+
+    def ram(self) -> bytes:
+        blocks = self._seat.memory().blocks
+        return b"".join(blocks[start] for start in sorted(blocks) if start < RAM_SIZE)
+
+    def write(self, address: int, value: int) -> None:
+        self._seat.memory().assign(address, "|u1", value)
+
+    def remember(self) -> None:
+        self._remembered = self._seat.state()
+
+    def rewind(self) -> None:
+        self._seat.restore(self._remembered)
+
+    def close(self) -> None:
+        self._seat.close()
+
+
+CONSOLES: dict[str, type[NesPy | Retro]] = {"nes-py": NesPy, "retro": Retro}

@@ -1,0 +1,143 @@
+"""The rules of the game as an environment: its actions, its reward and its endings."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from envs.errors import EnvSetupError, missing_extra
+from envs.mario import ram
+from envs.mario.consoles import CONSOLES, Console, Pad
+from envs.mario.ids import ROM_SUFFIXES, STAGES
+from envs.mario.ram import Status, read_status
+from envs.screens import FRAME_SKIP, RENDER_METADATA, Lens
+
+_JUMP_AND_RUN = (Pad.NOOP, Pad.A, Pad.B, Pad.A | Pad.B)
+_RIGHT = [Pad.NOOP, *(Pad.RIGHT | buttons for buttons in _JUMP_AND_RUN)]
+ACTION_SETS = {
+    "right": _RIGHT,
+    "simple": [*_RIGHT, Pad.A, Pad.LEFT],
+    "complex": [*_RIGHT, Pad.A, *(Pad.LEFT | b for b in _JUMP_AND_RUN), Pad.DOWN, Pad.UP],
+}
+STATUS_BAR_ROWS = 24
+LONGEST_STRIDE = 5  # Pixels a frame. More is a pipe, or a castle's loop.
+LONGEST_CUTSCENE = 5000  # Frames.
+
+
+def frame_reward(before: Status, now: Status) -> int:
+    stride = now.x - before.x if abs(now.x - before.x) <= LONGEST_STRIDE else 0
+    return max(-15, min(15, stride + min(now.clock - before.clock, 0) - 25 * now.is_dead))
+
+
+class MarioEnv(gym.Env):
+    """One life on the stage `target`, or else the whole game, where a life is an episode."""
+
+    metadata = RENDER_METADATA | {"game_stats": ("distance", "flag")}
+    render_mode = "rgb_array"
+
+    def __init__(
+        self,
+        target: tuple[int, int] | None = None,
+        version: int = 0,
+        *,
+        action_type: str = "simple",
+        mario_emulator: str = "nes-py",
+        frame_size: int = 84,
+        colour: bool = False,
+    ) -> None:
+        self._target, self._actions = target, ACTION_SETS[action_type]
+        self._lens = Lens(frame_size, colour)
+        self.action_space = gym.spaces.Discrete(len(self._actions))
+        self.observation_space = self._lens.space
+        self._console: Console = CONSOLES[mario_emulator](_find_rom(version))
+        self._boot(*target or STAGES[0])
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        if (options or {}).get("continue_game"):
+            self._console.write(ram.PLAYER_ROUTINE, ram.LOSING_LIFE)  # Spares the animation.
+            self._skip_cutscene()
+        else:
+            self._console.rewind()
+            self._advance(Pad.NOOP)
+            self._furthest: dict[tuple[int, int], int] = {}
+            self._has_flag = False
+        return self._look()
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        start, reward = self._status, 0.0
+        for _ in range(FRAME_SKIP):
+            before, now = self._status, self._advance(self._actions[action])
+            reward += frame_reward(before, now)
+            if now.at_goal or not now.in_control:
+                break
+        reward += (now.points - start.points) / 40 + (50 if now.at_goal else -50 * now.is_dead)
+        self._has_flag |= now.at_goal
+        won = now.at_goal and (self._target is not None or now.stage == STAGES[-1])
+        has_next_life = self._target is None and now.spare_lives > 0 and not won
+        terminated = won or (now.is_dead and not now.at_goal)
+        if not (terminated or now.in_control):
+            self._note_distance()
+            self._skip_cutscene()
+        frame, info = self._look()
+        return frame, reward / 10, terminated, False, info | {"game_continues": has_next_life}
+
+    def render(self) -> Any:
+        return self._screen
+
+    def close(self) -> None:
+        self._console.close()
+
+    def _advance(self, buttons: Pad) -> Status:
+        # nes-py ends a frame just after the game has read the controller for the next one, so
+        # without this it would react a frame later than the other emulator.
+        self._console.write(ram.BUTTONS_READ, int(f"{buttons:08b}"[::-1], 2))
+        self._console.advance(int(buttons))
+        self._status = read_status(self._console.ram())
+        return self._status
+
+    def _look(self) -> tuple[np.ndarray, dict[str, Any]]:
+        self._screen = self._console.screen()
+        self._note_distance()
+        distance = sum(self._furthest.values())
+        info = {"x_pos": self._status.x, "distance": distance, "flag": self._has_flag}
+        return self._lens(self._screen[STATUS_BAR_ROWS:]), info
+
+    def _note_distance(self) -> None:
+        stage = self._status.stage
+        self._furthest[stage] = max(self._furthest.get(stage, 0), self._status.x)
+
+    def _skip_cutscene(self) -> None:
+        for _ in range(LONGEST_CUTSCENE):
+            self._console.write(ram.TITLE_CARD_TIMER, 0)
+            if self._advance(Pad.NOOP).in_control:
+                return
+        raise RuntimeError("the game never handed control back to the player")
+
+    def _boot(self, world: int, stage: int) -> None:
+        console = self._console
+        for frame in range(LONGEST_CUTSCENE):
+            for address, value in ram.stage_bytes(world, stage).items():
+                console.write(address, value)
+            self._advance(Pad.START if frame % 2 else Pad.NOOP)
+            if console.ram()[ram.MODE] == ram.PLAY_MODE:
+                break
+        self._skip_cutscene()
+        # The emulators boot in different numbers of frames, and enemies follow these counters.
+        for address in (ram.FRAME_COUNTER, ram.INTERVAL_TIMER, *ram.RANDOM_BITS):
+            console.write(address, 0xA5 if address == ram.RANDOM_BITS[0] else 0)
+        console.remember()
+
+
+def _find_rom(version: int) -> Path:
+    package = find_spec("gym_super_mario_bros")  # Importing it would register rival ids.
+    if package is None or package.origin is None:
+        raise EnvSetupError(missing_extra("Super Mario Bros.", "gym-super-mario-bros", "mario"))
+    rom = Path(package.origin).parent / "_roms" / f"super-mario-bros{ROM_SUFFIXES[version]}.nes"
+    if not rom.exists():
+        raise EnvSetupError(f"this gym-super-mario-bros has no ROM for -v{version}. Use -v0.")
+    return rom

@@ -1,0 +1,1 @@
+"""Console and arcade games, on stable-retro."""

@@ -1,0 +1,115 @@
+"""A stable-retro game, with the preprocessing that Atari gets."""
+
+import gzip
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from envs.errors import EnvSetupError
+from envs.retro.catalogue import Cartridge
+from envs.retro.seat import Seat
+from envs.screens import FRAME_SKIP, RENDER_METADATA, Lens
+
+LONGEST_GAME = 108_000 // FRAME_SKIP
+
+
+class RetroEnv(gym.Env):
+    """The reward and the ending are those of the game's `scenario` file."""
+
+    metadata = RENDER_METADATA
+    render_mode = "rgb_array"
+
+    def __init__(
+        self,
+        game: str,
+        *,
+        state: str | None = None,
+        scenario: str = "scenario",
+        button_combos: Sequence[str] = (),
+        frame_size: int = 84,
+        colour: bool = False,
+    ) -> None:
+        cartridge = Cartridge(game)
+        self._seat = seat = Seat(cartridge.rom())
+        try:
+            files = cartridge.file("data.json"), cartridge.file(f"{scenario}.json")
+            if not seat.data.load(*map(str, files)):
+                raise EnvSetupError(f"stable-retro cannot read {files[0]} or {files[1]}.")
+            self._start = seat.state()
+            if state := state or cartridge.default_state():
+                saved = cartridge.file(state.removesuffix(".state") + ".state")
+                self._start = gzip.decompress(saved.read_bytes())
+            buttons = cartridge.buttons()
+            if button_combos:
+                self._actions = _parse_combos(button_combos, buttons)
+            else:
+                self._actions = _all_combos(seat.data.valid_actions(), len(buttons))
+        except BaseException:
+            seat.close()
+            raise
+        self._lens = Lens(frame_size, colour)
+        self.action_space = gym.spaces.Discrete(len(self._actions))
+        self.observation_space = self._lens.space
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._seat.restore(self._start)
+        self._seat.advance(np.zeros_like(self._actions[0]))
+        self._seat.data.reset()
+        self._seat.data.update_ram()
+        self._steps, self._screen = 0, self._visible()
+        return self._lens(self._screen), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        data, reward, screens = self._seat.data, 0.0, []
+        for frame in range(FRAME_SKIP):
+            self._seat.advance(self._actions[action])
+            data.update_ram()
+            reward += data.current_reward()
+            if (terminated := data.is_done()) or frame >= FRAME_SKIP - 2:
+                screens.append(self._visible())
+            if terminated:
+                break
+        self._steps, self._screen = self._steps + 1, screens[-1]
+        # Sprites flicker, so take the brighter of the last two screens.
+        brighter = np.maximum(*screens) if screens[1:] and _same_shape(*screens) else screens[-1]
+        return self._lens(brighter), reward, terminated, self._steps >= LONGEST_GAME, {}
+
+    def render(self) -> Any:
+        return self._screen
+
+    def close(self) -> None:
+        self._seat.close()
+
+    def _visible(self) -> np.ndarray:
+        x, y, width, height = self._seat.data.crop_info()
+        return self._seat.screen()[y:, x:][: height or None, : width or None]
+
+
+def _same_shape(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.shape == other.shape
+
+
+def _parse_combos(combos: Sequence[str], buttons: list[str | None]) -> np.ndarray:
+    """[combinations, buttons] from text such as "NOOP,LEFT,DOWN+RIGHT+B"."""
+    rows = []
+    for combo in ",".join(combos).split(","):
+        pressed = {name.strip().upper() for name in combo.split("+")} - {"NOOP"}
+        if unknown := pressed - set(buttons):
+            raise EnvSetupError(
+                f"--button-combos names {min(unknown)!r}, and this console has NOOP, "
+                f"{', '.join(filter(None, buttons))}."
+            )
+        rows.append([button in pressed for button in buttons])
+    return np.array(rows)
+
+
+def _all_combos(groups: list[list[int]], num_buttons: int) -> np.ndarray:
+    """One choice from each of the scenario's groups of bit masks, in stable-retro's order."""
+    masks = [np.bitwise_or.reduce(choice) for choice in product(*reversed(groups))]
+    return np.array(masks)[:, None] >> np.arange(num_buttons) & 1
