@@ -7,10 +7,14 @@ from functools import partial
 import torch
 from torch import nn
 
+from a2c.actor import Actor
 from a2c.collector import Collector
-from a2c.hardware import wait_for
+from a2c.evaluation import evaluation_fleet
+from a2c.examiner import Examiner
+from a2c.hardware import choose_device, choose_threads, using_threads, wait_for
 from a2c.learner import Learner
 from a2c.networks.actor_critic import ActorCritic
+from a2c.networks.factory import build_model
 from a2c.objectives.curiosity import Curiosity
 from a2c.objectives.rank import RankRegulariser, SpectrumLog
 from a2c.optim.flat import FlatParameters
@@ -20,7 +24,7 @@ from a2c.optim.soap import Soap
 from a2c.plan import Plan
 from a2c.progress import Progress
 from a2c.runs.atomic import writing
-from a2c.runs.checkpoint import Checkpoint, reading
+from a2c.runs.checkpoint import Checkpoint, load_weights, reading
 from a2c.runs.folder import RunFolder
 from a2c.runs.logbook import Logbook
 from a2c.runs.reporters import tell
@@ -31,7 +35,22 @@ from a2c.settings.config import Config
 from a2c.stopwatch import Profiler, Stopwatch
 from a2c.trainer import Trainer
 from envs.interface import Interface
+from envs.vector.choose import open_for_games
 from envs.vector.protocol import VectorEnv
+
+
+def build_actor(plan: Plan, held: ExitStack) -> Actor:
+    """With its first weights, on its device. `held` keeps torch's thread count."""
+    config, interface = plan.config, plan.fleet.interface
+    device = choose_device(config)
+    held.enter_context(using_threads(choose_threads(config, device)))
+    model = build_model(config, interface)
+    if source := plan.resumed or plan.donor:
+        load_weights(model, source)
+    if plan.encoder and model.coder:
+        with reading(plan.encoder.path):
+            model.coder.load_state_dict(plan.encoder.coder)
+    return Actor(config, interface, model.to(device))
 
 
 def build_objectives(config: Config, interface: Interface, model: ActorCritic) -> nn.ModuleDict:
@@ -93,7 +112,19 @@ def build_trainer(
     folder.write_config(config)
     logbook = held.enter_context(closing(Logbook(folder, config, interface.game_stats, logs)))
     saver = Saver(folder, config, interface, model, best_score)
-    return Trainer(config, collector, learner, progress, scoreboard, logbook, saver, stopwatch)
+    examiner = _build_examiner(plan, model, held) if config.eval_interval else None
+    return Trainer(
+        config, collector, learner, progress, scoreboard, logbook, saver, stopwatch, examiner
+    )
+
+
+def _build_examiner(plan: Plan, model: ActorCritic, held: ExitStack) -> Examiner:
+    config = plan.config
+    fleet = evaluation_fleet(plan.fleet, config.eval_episodes)
+    envs = held.enter_context(closing(open_for_games(fleet, config.vec_env, plan.num_workers)))
+    saved = (plan.resumed and plan.resumed.training) or {}
+    actor = Actor(config, fleet.interface, model)
+    return Examiner(actor, envs, fleet, saved.get("evaluated_at", 0))
 
 
 def finished_goal(plan: Plan) -> str | None:
@@ -110,9 +141,9 @@ def finished_goal(plan: Plan) -> str | None:
 def _copy_logs(resumed: Checkpoint, folder: RunFolder) -> None:
     """A run that goes on in a new folder takes its history along."""
     if source := RunFolder.holding(resumed.path):
-        for old, new in ((source.progress, folder.progress), (source.monitor, folder.monitor)):
+        for old in (source.progress, source.monitor, source.evaluations):
             if old.exists():
-                with writing(new):
+                with writing(new := folder.path / old.name):
                     shutil.copyfile(old, new)
 
 

@@ -10,7 +10,7 @@ from a2c.errors import RunError
 from a2c.journal import LONGEST_REPLAY, Journal
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.normalisers import RewardNormaliser
-from a2c.record import Game, Record
+from a2c.record import Record, finished_game
 from a2c.rollout import Rollout
 from a2c.seeds import Stream, seed_of
 from a2c.settings.config import Config
@@ -171,8 +171,7 @@ class Collector:
         rollout = self._rollout
         self._check_finite(step.final_frames, "final observation", step)
         for env in step.game_over.nonzero()[0].tolist():
-            stats = zip(self._interface.game_stats, step.game_stats[env].tolist(), strict=True)
-            record.games.append(Game(step.scores.item(env), step.lengths.item(env), dict(stats)))
+            record.games.append(finished_game(step, env, self._interface.game_stats))
         if rollout.final_observations is not None:
             rows, finals = self._final_observations(t, step, record.ended[t])
             rollout.final_observations[t, rows] = finals

@@ -38,9 +38,9 @@ def estimate_bytes(config: Config, frames: FrameFormat, *, workers: int, emulate
     )
 
 
-def check_fits(needed: int) -> None:
+def check_fits(needed: int, fix: str) -> None:
     if needed > (usable := usable_memory()):
         raise UsageError(
             f"this run needs about {needed / GB:,.1f} GB of memory, and {usable / GB:,.1f} GB can "
-            "be used. Lower --num-processes, --num-steps, --num-workers or --hidden-size."
+            f"be used. {fix}"
         )

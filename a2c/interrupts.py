@@ -32,6 +32,9 @@ class StopRequest:
         for number, handler in self._handlers_before.items():
             signal.signal(number, handler)
 
+    def requested(self) -> bool:
+        return self.signal is not None
+
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self.signal is None:
             self.signal, self._received_at = signal.Signals(number), time.monotonic()

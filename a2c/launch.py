@@ -2,38 +2,52 @@
 
 import shlex
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from a2c.errors import RunError, UsageError
+from a2c.errors import RunError
+from a2c.failures import as_our_errors
 from a2c.interrupts import StopRequest
 from a2c.plan import Plan, make_plan, refuse_if_taken
 from a2c.runs.folder import RunFolder, as_path
-from a2c.runs.reporters import Console, tell
+from a2c.runs.reporters import Callback, CallbackReporter, Console, tell
 from a2c.scoreboard import metric_name
 from a2c.settings.config import Config
-from envs.errors import EnvFailure, EnvSetupError
+from envs.errors import EnvFailure
 from envs.vector.choose import open_back_end
-from envs.vector.protocol import VectorEnv
 
 if TYPE_CHECKING:
     from a2c.agent import Agent
+    from a2c.trainer import Trainer
 
 
-def launch(config: Config, stop: StopRequest, program: str) -> "Agent":
+def launch(
+    config: Config,
+    stop: StopRequest,
+    program: str,
+    env: Any = None,
+    callback: Callback | None = None,
+) -> "Agent":
     """`program` is how the user would start us again."""
-    try:
-        with ExitStack() as held:
-            plan = make_plan(config, held)
-            folder = plan.own_folder or _claim_new_folder(plan, held)
-            envs = open_back_end(plan.config.vec_env or "", plan.fleet, plan.num_workers)
-            held.enter_context(closing(envs))
-            return _train(plan, envs, folder, stop, program, held)
-    except EnvSetupError as error:
-        raise UsageError(str(error)) from error
-    except EnvFailure as error:
-        raise RunError(str(error)) from error
-    except MemoryError as error:
-        raise RunError("out of memory. Lower --num-processes or --num-steps.") from error
+    listener = CallbackReporter(callback)
+    with as_our_errors(), ExitStack() as held:
+        plan = make_plan(config, held, env)
+        folder = plan.own_folder or _claim_new_folder(plan, held)
+        envs = open_back_end(plan.config.vec_env or "", plan.fleet, plan.num_workers)
+        held.enter_context(closing(envs))
+        # torch is imported only now, while the workers are loading their games.
+        from a2c.agent import Agent
+        from a2c.build import build_actor, build_trainer, finished_goal
+
+        actor = build_actor(plan, held)
+        if flag := finished_goal(plan):
+            tell(f"The run in {folder.path} has reached its {flag}. Raise that to train further.")
+        else:
+            _announce(plan, str(actor.device), folder)
+            trainer = build_trainer(plan, actor.model, envs, folder, held)
+            _train(trainer, plan, folder, stop, listener, program)
+    if listener.error is not None:
+        raise listener.error
+    return Agent(actor)
 
 
 def _claim_new_folder(plan: Plan, held: ExitStack) -> RunFolder:
@@ -50,35 +64,23 @@ def _claim_new_folder(plan: Plan, held: ExitStack) -> RunFolder:
 
 
 def _train(
-    plan: Plan, envs: VectorEnv, folder: RunFolder, stop: StopRequest, program: str, held: ExitStack
-) -> "Agent":
-    # torch is imported only now, while the workers are loading their games.
-    from a2c.agent import Agent
-    from a2c.build import build_trainer, finished_goal
-    from a2c.hardware import choose_device, choose_threads, using_threads
-    from a2c.networks.factory import build_model
-    from a2c.runs.checkpoint import load_weights
-
-    config, interface = plan.config, plan.fleet.interface
-    device = choose_device(config)
-    held.enter_context(using_threads(choose_threads(config, device)))
-    model = build_model(config, interface)
-    if source := plan.resumed or plan.donor:
-        load_weights(model, source)
-    agent = Agent(config, interface, model.to(device))
-    if flag := finished_goal(plan):
-        tell(f"The run in {folder.path} has reached its {flag}. Raise that to train it further.")
-        return agent
-
-    _announce(plan, str(device), folder)
-    trainer = build_trainer(plan, model, envs, folder, held)
+    trainer: "Trainer",
+    plan: Plan,
+    folder: RunFolder,
+    stop: StopRequest,
+    listener: CallbackReporter,
+    program: str,
+) -> None:
     progress = trainer.progress
-    extras = tuple(map(metric_name, interface.game_stats))
+    extras = tuple(map(metric_name, plan.fleet.interface.game_stats))
     console = Console(progress.frames, progress.last_frame, extras)
-    trainer.logbook.reporters.append(console)
-    resume = f"Continue with: {program} --resume {shlex.quote(str(folder.path.absolute()))}"
+    trainer.logbook.reporters += [console, listener]
+    where = str(folder.path.absolute())
+    resume = f"Continue with: {program} --resume {shlex.quote(where)}"
+    if plan.fleet.spec.given is not None:
+        resume = f"Continue with: a2c.train(a2c.Config(resume={where!r}), env)"
     try:
-        trainer.run(lambda: stop.signal is not None or console.reader_left)
+        trainer.run(lambda: stop.requested() or console.reader_left or listener.wants_stop)
     except (EnvFailure, RunError) as error:
         raise RunError(f"{error}\n{resume}") from error
 
@@ -90,9 +92,9 @@ def _train(
     elif console.reader_left and stop.signal is None:
         raise RunError(f"stdout was closed, so training stopped after {summary}\n{resume}")
     else:
-        tell(f"Stopped by {stop.signal.name if stop.signal else '--max-time'} after {summary}")
+        cause = "the callback" if listener.wants_stop else "--max-time"
+        tell(f"Stopped by {stop.signal.name if stop.signal else cause} after {summary}")
         tell(resume)
-    return agent
 
 
 def _announce(plan: Plan, device: str, folder: RunFolder) -> None:

@@ -3,14 +3,15 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from a2c.compatibility import ENCODER_SETTINGS, check_donor, check_encoder, check_same_spaces
 from a2c.errors import UsageError
 from a2c.footprint import check_fits, estimate_bytes
 from a2c.machine import usable_cores
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.stages import previous_stage_run
-from a2c.settings.config import SETTINGS, Config, chosen_settings
+from a2c.settings.config import Config, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.presets import Layer
 from a2c.settings.resolve import resolve
@@ -21,8 +22,6 @@ from envs.vector.protocol import Fleet
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
 
-NETWORK_SETTINGS = ("network", "hidden_size", "recurrent_policy", "num_stack", "normalize_obs")
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -32,10 +31,11 @@ class Plan:
     own_folder: RunFolder | None  # Already claimed, if the run continues where it is.
     resumed: "Checkpoint | None"
     donor: "Checkpoint | None"  # Of the first weights.
+    encoder: "Checkpoint | None"
 
 
-def make_plan(requested: Config, held: ExitStack) -> Plan:
-    """`held` keeps the lock of a folder that is continued."""
+def make_plan(requested: Config, held: ExitStack, env: Any = None) -> Plan:
+    """`held` keeps the lock of a folder that is continued. `env` is one given from Python."""
     source = _run_to_resume(requested)
     folder = _folder_continued_in_place(source, requested)
     if folder:
@@ -44,26 +44,33 @@ def make_plan(requested: Config, held: ExitStack) -> Plan:
         refuse_if_taken(RunFolder(as_path(requested.log_dir)))
 
     resumed, earlier_settings = _read_earlier(source)
-    config, spec, interface = resolve(chosen_settings(requested), earlier_settings)
+    chosen = chosen_settings(requested)
+    encoder = None if resumed else _read_encoder((earlier_settings or {}) | chosen)
+    if encoder:
+        chosen = {k: v for k, v in encoder.settings.items() if k in ENCODER_SETTINGS} | chosen
+    config, spec, interface = resolve(chosen, earlier_settings, env)
     fleet = Fleet(spec, interface, config.num_processes, config.seed, config.env_timeout or None)
-    config = _with_back_end(config, fleet, chosen_settings(requested))
+    config = _with_back_end(config, fleet, chosen)
     workers = _count_workers(config, fleet)
     processes = config.num_processes if config.vec_env == "sb3" else workers
     emulated = emulator_family(spec) is not None
-    check_fits(estimate_bytes(config, interface.frames, workers=processes, emulated=emulated))
+    needed = estimate_bytes(config, interface.frames, workers=processes, emulated=emulated)
+    check_fits(needed, "Lower --num-processes, --num-steps, --num-workers or --hidden-size.")
 
     donor = None
     if resumed is not None:
-        _check_same_spaces(resumed, fleet)
+        check_same_spaces(resumed.path, resumed.interface, interface, config.env_name)
     elif config.init_from or config.load_from_previous_stage:
         config = replace(config, init_from=config.init_from or previous_stage_run(config))
         donor = _read_checkpoint(as_path(config.init_from or ""))
-        _check_donor(donor, config, fleet)
+        check_donor(donor, config, interface)
+    if encoder:
+        check_encoder(encoder, config, interface)
     if config.device not in ("auto", "cpu"):
         from a2c.hardware import choose_device
 
         choose_device(config)
-    return Plan(config, fleet, workers, folder, resumed, donor)
+    return Plan(config, fleet, workers, folder, resumed, donor, encoder)
 
 
 def refuse_if_taken(folder: RunFolder) -> None:
@@ -110,6 +117,14 @@ def _read_checkpoint(run: Path) -> "Checkpoint":
     return checkpoint.read(run)
 
 
+def _read_encoder(settings: Layer) -> "Checkpoint | None":
+    if not settings.get("encoder_from"):
+        return None
+    from a2c.runs import checkpoint
+
+    return checkpoint.read_encoder(as_path(settings["encoder_from"]))
+
+
 def _with_back_end(config: Config, fleet: Fleet, chosen: Layer) -> Config:
     if chosen.get("num_workers") and not chosen.get("vec_env"):  # Asking for workers gets them.
         return replace(config, vec_env="subproc")
@@ -126,25 +141,3 @@ def _count_workers(config: Config, fleet: Fleet) -> int:
             "its own. Drop --num-workers and --vec-env."
         )
     return fleet.size
-
-
-def _check_same_spaces(saved: "Checkpoint", fleet: Fleet) -> None:
-    then, now = saved.interface, fleet.interface
-    if (then.frames, then.actions) != (now.frames, now.actions):
-        raise UsageError(
-            f"{saved.path} is of a different game or preprocessing: "
-            f"{saved.settings.get('env_name')} had frames of {then.frames.shape} and the actions "
-            f"{then.action_space}, but {fleet.spec.name} has {now.frames.shape} and "
-            f"{now.action_space}."
-        )
-
-
-def _check_donor(donor: "Checkpoint", config: Config, fleet: Fleet) -> None:
-    _check_same_spaces(donor, fleet)
-    for name in NETWORK_SETTINGS:
-        theirs = donor.settings.get(name, SETTINGS[name].default)
-        if theirs != getattr(config, name):
-            raise UsageError(
-                f"{donor.path} is of a different network: it has {SETTINGS[name].flag} {theirs}, "
-                f"and this run has {getattr(config, name)}. Give the same."
-            )

@@ -1,6 +1,8 @@
 """How far a run has come, and whether that is far enough."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from a2c.scoreboard import Scoreboard
@@ -26,13 +28,20 @@ class Progress:
         return self.frames + (self._config.num_frames - self.frames) // self._batch * self._batch
 
     def start_clock(self) -> None:
-        self._began = time.perf_counter()
+        self._began, self._paused_seconds = time.perf_counter(), 0.0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time that is not training. It still counts for --max-time, which guards a job's limit."""
+        began = time.perf_counter()
+        yield
+        self._paused_seconds += time.perf_counter() - began
 
     def advance(self) -> None:
         self.update += 1
         self.launch_updates += 1
         self.frames += self._batch
-        self._launch_seconds = time.perf_counter() - self._began
+        self._launch_seconds = time.perf_counter() - self._began - self._paused_seconds
 
     def goal_met(self, scoreboard: Scoreboard) -> str | None:
         """The flag that a finished run would have to raise to go on."""
@@ -43,7 +52,8 @@ class Progress:
         return "--num-frames" if self.frames + self._batch > self._config.num_frames else None
 
     def out_of_time(self) -> bool:
-        return self._config.max_time is not None and self._launch_seconds >= self._config.max_time
+        limit = self._config.max_time
+        return limit is not None and self._launch_seconds + self._paused_seconds >= limit
 
     def metrics(self) -> dict[str, Any]:
         fps = self.launch_updates * self._batch / self._launch_seconds

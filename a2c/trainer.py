@@ -9,6 +9,7 @@ import torch
 
 from a2c.collector import Collector
 from a2c.errors import RunError
+from a2c.examiner import Examiner
 from a2c.learner import Learner, Lesson
 from a2c.progress import Progress
 from a2c.runs.logbook import Logbook
@@ -29,12 +30,14 @@ class Trainer:
     logbook: Logbook
     saver: Saver
     stopwatch: Stopwatch
+    examiner: Examiner | None
 
     def run(self, asked_to_stop: Callable[[], bool]) -> None:
         config, progress = self.config, self.progress
         unreported = None
         self._save()
         progress.start_clock()
+        self._evaluate_if_due(asked_to_stop)
         self.stopwatch.restart()
         while not (progress.goal_met(self.scoreboard) or progress.out_of_time() or asked_to_stop()):
             try:
@@ -53,6 +56,7 @@ class Trainer:
             if progress.update % config.save_interval == 0:
                 self._save()
             self.stopwatch.lap("other")
+            self._evaluate_if_due(asked_to_stop)
         # Saved first: an unbroken run has no such closing row, so a resume must drop it.
         self._save()
         if unreported is not None:
@@ -74,7 +78,22 @@ class Trainer:
         row["action_shares"] = self.scoreboard.take_action_shares()
         self.logbook.write(self.progress.frames, row)
 
-    def _save(self) -> None:
+    def _evaluate_if_due(self, asked_to_stop: Callable[[], bool]) -> None:
+        if self.examiner is None or not self.examiner.is_due(self.progress.update):
+            return
+        with self.progress.paused():
+            try:
+                result = self.examiner.examine(self.progress.update, asked_to_stop)
+            except EnvFailure:
+                self._save()
+                raise
+        if result is not None:
+            row = self.progress.state_dict() | result.to_plain()
+            self.logbook.add_evaluation(self.progress.frames, row, str(result))
+            self._save(evaluated=row["mean"])
+        self.stopwatch.restart()
+
+    def _save(self, evaluated: float | None = None) -> None:
         training: dict[str, Any] = {
             "progress": self.progress.state_dict(),
             "collector": self.collector.state_dict(),
@@ -82,5 +101,6 @@ class Trainer:
             "scoreboard": self.scoreboard.state_dict(),
             "logs": self.logbook.state_dict(),
             "threads": torch.get_num_threads(),
+            "evaluated_at": self.examiner.last_update if self.examiner else 0,
         }
-        self.saver.save(training, self.scoreboard.mean())
+        self.saver.save(training, evaluated if self.examiner else self.scoreboard.mean())

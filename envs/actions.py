@@ -35,8 +35,8 @@ class Actions:
             bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
             # The policy works in [-1, 1] wherever there are bounds, whatever their units.
             low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-            self._half_range = (high - low) / 2
-            self._centre = np.clip((high + low) / 2, space.low, space.high)
+            self.half_range = (high - low) / 2
+            self.centre = np.clip((high + low) / 2, space.low, space.high)
             self.format = ActionFormat(low.size)
             return
         if isinstance(space, spaces.Discrete):
@@ -58,7 +58,7 @@ class Actions:
         space = self._space
         action = np.reshape(row, space.shape or ())
         if isinstance(space, spaces.Box):
-            action = self._centre + self._half_range * action
+            action = self.centre + self.half_range * action
             if not np.issubdtype(space.dtype, np.floating):
                 action = np.rint(action)
             action = np.clip(action, space.low, space.high)

@@ -57,6 +57,9 @@ class AtariEnv(gym.Env):
         self._read_screen = ale.getScreenRGB if colour else ale.getScreenGrayscale
         self._screens = np.stack([self._read_screen()] * 2)
         self._rows = CROPPED_ROWS if crop else slice(None)
+        height = len(self._screens[0])
+        # The top and the bottom of what the agent sees, as shares of the screen's height.
+        self.seen_part = [row / height for row in self._rows.indices(height)[:2]]
         self._lens = Lens(frame_size, colour)
         self._held = Action.NOOP
         self._score = 0.0

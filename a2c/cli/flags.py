@@ -4,25 +4,29 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from a2c.cli.commands import COMMANDS
 from a2c.cli.parser import Parser
 from a2c.errors import UsageError
 from a2c.settings.config import SETTINGS, Config, unknown_setting
 from a2c.settings.files import read_settings_file
-from a2c.settings.values import Setting, flag_of
+from envs.errors import suggestion
 
-DESCRIPTION = "Trains a synchronous, vectorised A2C agent."
+DESCRIPTION = "Trains a synchronous, vectorised A2C agent.\n\nother commands:\n" + "\n".join(
+    f"  {name:<22}{command.summary}" for name, command in COMMANDS.items()
+)
 EPILOG = (
-    "Counts accept 10e6 and 1_000_000. Every flag also takes underscores. A switch such as "
-    "--clip-rewards is turned off by --no-clip-rewards."
+    "Counts accept 10e6 and 1_000_000. Every flag also takes underscores.\n"
+    "A switch such as --clip-rewards is turned off by --no-clip-rewards."
 )
 
 
 def parse_training_flags(arguments: Sequence[str], program: str) -> Config:
     flags, unknown = _parser(program).parse_leniently(arguments)
     if unknown and not unknown[0].startswith("-"):
-        raise UsageError(f"unexpected {unknown[0]!r}. To name a game, write --env-name before it.")
+        hint = suggestion(unknown[0], COMMANDS) or " To name a game, write --env-name before it."
+        hint = " A command comes first, before any flag." if unknown[0] in COMMANDS else hint
+        raise UsageError(f"unexpected {unknown[0]!r}.{hint}")
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
         raise unknown_setting(name, as_flag=True)
@@ -33,9 +37,11 @@ def parse_training_flags(arguments: Sequence[str], program: str) -> Config:
 
 def _parser(program: str) -> Parser:
     parser = Parser(
-        usage=f"{Path(program.split()[-1]).name.replace('%', '%%')} [flags]",
+        prog=program,
+        usage="%(prog)s [flags]\n       %(prog)s COMMAND --help",
         description=DESCRIPTION,
         epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument(
@@ -44,22 +50,5 @@ def _parser(program: str) -> Parser:
     titles = dict.fromkeys(setting.group for setting in SETTINGS.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
     for setting in SETTINGS.values():
-        _add_flag(groups[setting.group], setting)
+        parser.add_setting(setting, groups[setting.group])
     return parser
-
-
-def _add_flag(group: Any, setting: Setting) -> None:
-    names = [setting.flag, *map(flag_of, setting.aliases)]
-    if setting.kind is bool:
-        negative = setting.name.startswith("no_")
-        opposite = flag_of(setting.name[3:] if negative else f"no_{setting.name}")
-        group.add_argument(*names, action="store_true", help=setting.help)
-        opposites = [opposite, *(flag_of(f"no_{alias}") for alias in setting.aliases)]
-        group.add_argument(
-            *opposites, dest=setting.name, action="store_false", help=argparse.SUPPRESS
-        )
-        return
-    default = f" (default: {setting.default})" if setting.default not in (None, (), {}) else ""
-    metavar = setting.metavar or "|".join(setting.choices) or ("N" if setting.kind is int else "X")
-    action = "append" if setting.kind is tuple else "store"
-    group.add_argument(*names, action=action, metavar=metavar, help=setting.help + default)

@@ -6,6 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 
 from a2c.cli.tuning import tune_process
 from a2c.errors import RunError, UsageError, check_envs_is_ours
@@ -16,7 +18,7 @@ FAILED, BAD_USAGE, SIGNALLED = 1, 2, 128
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _train(sys.argv[1:] if arguments is None else arguments)
+        return _run(sys.argv[1:] if arguments is None else arguments)
     except (UsageError, RunError) as error:
         _complain(f"error: {error}")
         return BAD_USAGE if isinstance(error, UsageError) else FAILED
@@ -27,16 +29,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _drop_unread_output()
 
 
-def _train(arguments: Sequence[str]) -> int:
+def _run(arguments: Sequence[str]) -> int:
     with StopRequest() as stop:
         check_envs_is_ours()
+        from a2c.cli.commands import COMMANDS, parse_command
         from a2c.cli.flags import parse_training_flags
+        from a2c.failures import as_our_errors
 
-        config = parse_training_flags(arguments, _program())
-        tune_process()
-        from a2c.launch import launch
+        short_name = Path(sys.argv[0]).name
+        if arguments and arguments[0] in COMMANDS:
+            values = parse_command(arguments[0], arguments[1:], short_name)
+            tune_process()
+            with as_our_errors(), suppress(BrokenPipeError):
+                import_module(COMMANDS[arguments[0]].module).main(stop, **values)
+        else:
+            config = parse_training_flags(arguments, short_name)
+            tune_process()
+            from a2c.launch import launch
 
-        launch(config, stop, _program())
+            launch(config, stop, _program())
     return SIGNALLED + stop.signal if stop.signal else 0
 
 

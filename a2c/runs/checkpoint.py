@@ -21,6 +21,7 @@ from envs.errors import EnvFailure, one_line
 from envs.interface import Interface
 
 FORMAT_VERSION = 1
+CODER = "coder."
 ZIP_MAGIC = b"PK\x03\x04"
 
 
@@ -31,6 +32,11 @@ class Checkpoint:
     interface: Interface
     model: dict[str, Tensor]
     training: dict[str, Any] | None  # An exported agent has none.
+
+    @property
+    def coder(self) -> dict[str, Tensor]:
+        """The frozen encoder's weights. A file from pretrain-encoder holds no others."""
+        return {k.removeprefix(CODER): v for k, v in self.model.items() if k.startswith(CODER)}
 
 
 def encode(
@@ -66,6 +72,20 @@ def _portable(value: Any, name: str) -> Any:
 
 def read(run: Path) -> Checkpoint:
     """`run` is a run folder or one checkpoint file."""
+    saved = _read(run)
+    if saved.model and len(saved.coder) == len(saved.model):
+        raise UsageError(f"{saved.path} holds an encoder and no agent. Give it to --encoder-from.")
+    return saved
+
+
+def read_encoder(file: Path) -> Checkpoint:
+    saved = _read(file)
+    if not saved.coder:
+        raise UsageError(f"{saved.path} holds no frozen encoder. Make one with pretrain-encoder.")
+    return saved
+
+
+def _read(run: Path) -> Checkpoint:
     path = checkpoint_file(run)
     content = _load(path)
     version = content.get("format_version") if isinstance(content, dict) else None
@@ -82,9 +102,8 @@ def read(run: Path) -> Checkpoint:
             if not SETTINGS[name].saved:  # Or a stranger's file could choose where we write.
                 raise UsageError(f"a checkpoint may not set {name}.")
         interface = Interface.from_plain(content["interface"])
-        return Checkpoint(
-            path, settings, interface, dict(content["model"]), content.get("training")
-        )
+        weights = {str(name): tensor for name, tensor in content["model"].items()}
+        return Checkpoint(path, settings, interface, weights, content.get("training"))
 
 
 def load_weights(model: nn.Module, source: Checkpoint) -> None:

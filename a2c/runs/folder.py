@@ -24,6 +24,7 @@ class RunFolder:
         self.config = path / "config.json"
         self.progress = path / "progress.jsonl"
         self.monitor = path / "monitor.csv"
+        self.evaluations = path / "evaluations.jsonl"
         self.latest = path / "checkpoints" / "latest.pt"
         self.best = path / "checkpoints" / "best.pt"
 

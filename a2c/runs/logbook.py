@@ -8,7 +8,7 @@ from a2c.record import Game
 from a2c.runs.events import TensorBoard
 from a2c.runs.folder import RunFolder
 from a2c.runs.lines import LineLog
-from a2c.runs.reporters import JsonLines, Reporter, Row
+from a2c.runs.reporters import JsonLines, Reporter, Row, tell
 from a2c.settings.config import Config, saved_settings
 
 
@@ -30,13 +30,23 @@ class Logbook:
             header = {"t_start": time.time(), "env_id": config.env_name}
             self._monitor.append("#" + json.dumps(header))
             self._monitor.append(",".join(["r", "l", "t", *game_stats]))
-        events = TensorBoard(folder.path, saved_settings(config), self._last_step + 1)
-        self.reporters: list[Reporter] = [JsonLines(self._progress), events]
+        self._evaluations = None
+        if config.eval_interval or state.get("evaluations"):
+            self._evaluations = LineLog(folder.evaluations, state.get("evaluations"))
+        self._events = TensorBoard(folder.path, saved_settings(config), self._last_step + 1)
+        self.reporters: list[Reporter] = [JsonLines(self._progress), self._events]
 
     def add_games(self, games: list[Game], seconds: float) -> None:
         for game in games:
             cells = [round(game.score, 6), game.length, round(seconds, 6), *game.stats.values()]
             self._monitor.append(",".join(map(str, cells)))
+
+    def add_evaluation(self, step: int, row: Row, in_words: str) -> None:
+        assert self._evaluations is not None
+        JsonLines(self._evaluations).write(step, row)
+        self._events.write(step, {f"eval/{name}": value for name, value in row.items()})
+        self._last_step = step
+        tell(f"Evaluation at update {row['update']}: {in_words}")
 
     def write(self, step: int, metrics: Row) -> None:
         self._monitor.flush()
@@ -48,10 +58,13 @@ class Logbook:
         return {
             "progress": self._progress.state_dict(),
             "monitor": self._monitor.state_dict(),
+            "evaluations": self._evaluations.state_dict() if self._evaluations else None,
             "last_step": self._last_step,
         }
 
     def close(self) -> None:
         self._monitor.close()
+        if self._evaluations:
+            self._evaluations.close()
         for reporter in self.reporters:
             reporter.close()

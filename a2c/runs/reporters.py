@@ -3,14 +3,17 @@
 import json
 import math
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
+import numpy as np
 from tqdm import tqdm
 
 from a2c.runs.lines import LineLog
 
 Row = dict[str, Any]
+Callback = Callable[[Row], object]
 
 
 class Reporter(Protocol):
@@ -41,39 +44,40 @@ class _Bar(tqdm):
     monitor_interval = 0  # No thread of its own, which would outlive the run.
 
 
+def progress_bar(total: int, unit: str, initial: int = 0) -> tqdm:
+    """It shows only when stderr is a terminal."""
+    return _Bar(
+        initial=initial,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=total >= 10_000,
+        smoothing=0.05,
+        dynamic_ncols=True,
+        leave=False,
+        disable=sys.stderr is None or not sys.stderr.isatty(),
+    )
+
+
 class Console:
-    """The log line on stdout, and a progress bar when stderr is a terminal."""
+    """The log line on stdout, and a progress bar."""
 
     def __init__(self, first_frame: int, last_frame: int, extras: tuple[str, ...]) -> None:
         self.reader_left = False
         self._extras = extras
-        self._bar = None
-        if sys.stderr is not None and sys.stderr.isatty():
-            self._bar = _Bar(
-                initial=first_frame,
-                total=last_frame,
-                unit=" steps",
-                unit_scale=True,
-                smoothing=0.05,
-                dynamic_ncols=True,
-                leave=False,
-            )
+        self._bar = progress_bar(last_frame, "steps", first_frame)
 
     def write(self, step: int, metrics: Row) -> None:
         try:
-            if self._bar is not None:
-                self._bar.clear()
+            self._bar.clear()
             print(log_line(metrics, self._extras), flush=True)
-            if self._bar is not None:
-                self._bar.update(step - self._bar.n)
-                self._bar.refresh()
+            self._bar.update(step - self._bar.n)
+            self._bar.refresh()
         except OSError:
             self.reader_left = True
 
     def close(self) -> None:
-        if self._bar is not None:
-            with suppress(OSError):
-                self._bar.close()
+        with suppress(OSError):
+            self._bar.close()
 
 
 class JsonLines:
@@ -90,3 +94,23 @@ class JsonLines:
 
     def close(self) -> None:
         self._log.close()
+
+
+class CallbackReporter:
+    """Hands each row to the caller's function. What that raises waits until the run is saved."""
+
+    def __init__(self, callback: Callback | None) -> None:
+        self._callback = callback
+        self.wants_stop = False
+        self.error: BaseException | None = None
+
+    def write(self, step: int, metrics: Row) -> None:
+        if self._callback is not None and not self.wants_stop:
+            try:
+                verdict = self._callback(dict(metrics))
+                self.wants_stop = verdict is False or verdict is np.False_
+            except BaseException as error:
+                self.wants_stop, self.error = True, error
+
+    def close(self) -> None:
+        """The function is the caller's."""

@@ -40,6 +40,10 @@ class Setting:
     def flag(self) -> str:
         return flag_of(self.name)
 
+    @property
+    def placeholder(self) -> str:
+        return self.metavar or "|".join(self.choices) or ("N" if self.kind is int else "X")
+
     def read(self, value: Any) -> Any:
         """The value in its proper type, or a `UsageError`."""
         could_be_text = self.kind is str and not self.choices

@@ -36,6 +36,7 @@ class MarioEnv(gym.Env):
 
     metadata = RENDER_METADATA | {"game_stats": ("distance", "flag")}
     render_mode = "rgb_array"
+    seen_part = (STATUS_BAR_ROWS / 224, 1)  # Of the screen's height.
 
     def __init__(
         self,

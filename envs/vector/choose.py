@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from envs.errors import EnvFailure
-from envs.families import emulator_family
+from envs.families import emulator_family, needs_own_process
 from envs.player import Position
 from envs.vector.foreign import ForeignVecEnv
 from envs.vector.protocol import Fleet, VectorEnv
@@ -43,6 +43,15 @@ def open_back_end(name: str, fleet: Fleet, num_workers: int) -> VectorEnv:
 
         return Sb3VecEnv(fleet)
     return SubprocVecEnv(fleet, num_workers) if name == "subproc" else SerialVecEnv(fleet)
+
+
+def open_for_games(fleet: Fleet, back_end: str | None, num_workers: int) -> VectorEnv:
+    """One of our own back ends, which can leave environments idle. For playing outside training."""
+    if needs_own_process(fleet.spec):
+        return SubprocVecEnv(fleet, fleet.size)
+    if (back_end or best_back_end(fleet)) == "serial":
+        return SerialVecEnv(fleet)
+    return SubprocVecEnv(fleet, num_workers)
 
 
 def _seconds_per_step(fleet: Fleet) -> float:

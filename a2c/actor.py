@@ -1,0 +1,63 @@
+"""A policy that only acts: for `Agent.predict`, evaluation and export."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from a2c.networks.actor_critic import ActorCritic
+from a2c.networks.factory import build_model
+from a2c.runs import checkpoint
+from a2c.runs.folder import as_path
+from a2c.settings.config import Config, PathLike
+from a2c.stacking import push_frames
+from envs.interface import Interface
+
+
+class Actor:
+    """It has a generator of its own and updates no statistic, so training never notices it."""
+
+    def __init__(self, config: Config, interface: Interface, model: ActorCritic) -> None:
+        self.config, self.interface, self.model = config, interface, model
+        self.device = model.critic.weight.device
+        self.generator = torch.Generator(self.device).manual_seed(config.seed)
+
+    @classmethod
+    def load(cls, run: PathLike) -> "Actor":
+        saved = checkpoint.read(as_path(run))
+        with checkpoint.reading(saved.path):
+            config = Config(**saved.settings)
+            model = build_model(config, saved.interface)
+        checkpoint.load_weights(model, saved)
+        return cls(config, saved.interface, model)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array), device=self.device)
+
+    @torch.no_grad()
+    def stack(self, before: Tensor | None, frames: np.ndarray, starts: Tensor) -> Tensor:
+        """The stacks after `frames`. `before` is None at the first step."""
+        prepared = self.model.prepare(self.tensor(frames))
+        shape = self.model.prepared.stacked_shape(self.config.num_stack)
+        stacks = prepared.new_zeros(len(frames), *shape)
+        return push_frames(stacks.clone() if before is None else before, prepared, starts, stacks)
+
+    @torch.no_grad()
+    def choose(
+        self,
+        stacks: Tensor,
+        core_state: Tensor,
+        starts: Tensor,
+        action_masks: np.ndarray | None,
+        *,
+        deterministic: bool,
+    ) -> tuple[np.ndarray, Tensor]:
+        """Rows of actions [N, width], and the core's next state."""
+        n, masks = len(stacks), None
+        if action_masks is not None and np.size(action_masks):
+            masks = self.tensor(np.asarray(action_masks, bool)).reshape(n, -1)
+        distribution, core_state = self.model.act(stacks, core_state, starts, masks)
+        if deterministic:
+            rows = distribution.mode()
+        else:
+            rows = distribution.sample(self.model.actor.noise((n,), self.generator))
+        return rows.numpy(force=True), core_state

@@ -1,0 +1,119 @@
+"""The commands other than training: their flags, and the modules that carry them out."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from a2c.cli.parser import Parser
+from a2c.errors import UsageError
+from a2c.settings.config import SETTINGS
+from a2c.settings.values import Setting
+from envs.errors import suggestion
+
+RUN_HELP = "a run folder, which stands for its checkpoints/latest.pt, or one checkpoint file"
+
+
+@dataclass(frozen=True)
+class Command:
+    module: str  # Its `main` takes a `StopRequest`, and then the arguments by name.
+    summary: str
+    positional: str | None
+    flags: tuple[Setting, ...]
+    training_flags: tuple[str, ...] = ()  # Passed on only where they are given.
+
+
+def _flag(name: str, kind: type, default: Any, help: str, **rules: Any) -> Setting:
+    return Setting(name, kind, default, help, group="", **rules)
+
+
+def _out(help: str) -> Setting:
+    return _flag("out", str, None, help, metavar="FILE")
+
+
+def _playing(episodes: int) -> tuple[Setting, ...]:
+    return (
+        _flag("episodes", int, episodes, "whole games to play", least=1, most=1_000_000),
+        _flag("deterministic", bool, False, "take the likeliest action, and not a sampled one"),
+        _flag("seed", int, 0, "seeds the games and the actions", least=0, most=2**63 - 1),
+    )
+
+
+_OTHER_GAME = ("env_name", "env_kwargs", "max_episode_length", "mario_emulator")
+_VIEW = (
+    *("env_name", "env_kwargs", "env_wrapper", "world", "stage", "mario_emulator", "preset"),
+    *("frame_size", "colour", "crop", "network", "seed", "device", "no_cuda", "num_threads"),
+)
+
+COMMANDS = {
+    "eval": Command(
+        "a2c.tools.score",
+        "score an agent on whole games",
+        "run",
+        (*_playing(episodes=10), _flag("json", bool, False, "print one JSON object on stdout")),
+        _OTHER_GAME,
+    ),
+    "play": Command(
+        "a2c.tools.play",
+        "watch an agent in a window, or film it",
+        "run",
+        (
+            _flag("video", str, None, "write an .mp4 or a .gif, with no window", metavar="FILE"),
+            *_playing(episodes=1),
+        ),
+        _OTHER_GAME,
+    ),
+    "plot": Command(
+        "a2c.tools.plot",
+        "draw learning curves, with a band over seeds",
+        "runs",
+        (
+            _out("a .png, .svg or .pdf"),
+            _flag("x", str, "steps", "the horizontal axis", choices=("steps", "time")),
+            _flag("metric", str, "mean_score", "a key of progress.jsonl", metavar="KEY"),
+            _flag("title", str, None, "words above the plot", metavar="TEXT"),
+        ),
+    ),
+    "export": Command(
+        "a2c.tools.export",
+        "write an agent as ONNX, or without its training state",
+        "run",
+        (_out("an .onnx or a .pt"),),
+    ),
+    "pretrain-encoder": Command(
+        "a2c.tools.pretrain",
+        "train an autoencoder for --encoder-from",
+        None,
+        (
+            _out("a .pt"),
+            _flag("agent", str, None, "let this agent play, in place of chance", metavar="RUN"),
+            _flag("screenshots", str, None, "learn from this folder's pictures", metavar="DIR"),
+            _flag("num_frames", int, 20_000, "frames to learn from", least=2, most=10**9),
+            _flag("epochs", int, 10, "passes over them", least=1, most=10**6),
+        ),
+        _VIEW,
+    ),
+}
+
+
+def parse_command(name: str, arguments: Sequence[str], program: str) -> dict[str, Any]:
+    command = COMMANDS[name]
+    settings = {s.name: s for s in (*command.flags, *map(SETTINGS.__getitem__, command.training_flags))}
+    parser = Parser(
+        prog=f"{program} {name}", description=command.summary, argument_default=argparse.SUPPRESS
+    )
+    if command.positional == "run":
+        parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    elif command.positional:
+        parser.add_argument("runs", metavar="RUN", nargs="+", help="run folders")
+    for setting in settings.values():
+        parser.add_setting(setting, show_default=not command.positional or setting in command.flags)
+    given, unknown = parser.parse_leniently(arguments)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        hint = suggestion(word, [setting.flag for setting in settings.values()])
+        raise UsageError(f"{name} does not take {word}.{hint or f' See {name} --help.'}")
+    if "out" in settings and "out" not in given:
+        raise UsageError(f"{name} needs --out FILE, {settings['out'].help}.")
+    read = {key: settings[key].read(value) for key, value in given.items() if key in settings}
+    return {setting.name: setting.default for setting in command.flags} | given | read

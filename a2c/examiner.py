@@ -1,0 +1,29 @@
+"""Evaluation during training, for --eval-interval."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from a2c.actor import Actor
+from a2c.evaluation import Evaluation, evaluate
+from envs.vector.protocol import Fleet, VectorEnv
+
+
+@dataclass
+class Examiner:
+    """Every evaluation starts from the same seeds, so that their scores compare."""
+
+    actor: Actor
+    envs: VectorEnv
+    fleet: Fleet
+    last_update: int  # Saved, so that a resumed run makes up for one that a stop cut short.
+
+    def is_due(self, update: int) -> bool:
+        interval = self.actor.config.eval_interval
+        return interval is not None and update % interval == 0 and update > self.last_update
+
+    def examine(self, update: int, asked_to_stop: Callable[[], bool]) -> Evaluation | None:
+        episodes = self.actor.config.eval_episodes
+        result = evaluate(self.actor, self.envs, self.fleet, episodes, asked_to_stop)
+        if result is not None:
+            self.last_update = update
+        return result

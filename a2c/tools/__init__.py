@@ -1,0 +1,1 @@
+"""The commands other than training, one module each, and what only they need."""

@@ -1,0 +1,118 @@
+"""Where `play` sends its pictures, one at a time. `show` says whether to go on."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from a2c.errors import RunError, UsageError
+from a2c.runs.atomic import writing
+
+# Small screens are enlarged by a whole factor, which keeps their pixels and colours sharp.
+LEAST_HEIGHT = {".gif": 0, ".mp4": 400, "window": 600}
+ENCODINGS = {
+    ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -crf 18 "
+    "-pix_fmt yuv420p -movflags +faststart -f mp4",
+    # A palette for each picture, since one for the whole film would have to hold all of it.
+    ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none "
+    "-f gif",
+}
+FASTEST_GIF = 50  # Viewers slow down any that claims more pictures a second.
+
+
+class _Canvas:
+    """Gives all pictures the first one's size, enlarged. Some consoles change it in mid-game."""
+
+    def __init__(self, least_height: int) -> None:
+        self._least_height = least_height
+        self.size = (0, 0)
+
+    def fit(self, picture: np.ndarray) -> bytes:
+        if self.size == (0, 0):
+            height, width = picture.shape[:2]
+            factor = max(1, -(-self._least_height // height))
+            self.size = (width * factor, height * factor)
+        rgb = picture[..., :3].astype(np.uint8)
+        return cv2.resize(rgb, self.size, interpolation=cv2.INTER_NEAREST).tobytes()
+
+
+class Video:
+    def __init__(self, path: Path, fps: float) -> None:
+        self._path, self._fps, self._kind = path, fps, path.suffix.lower()
+        self._draft = path.with_name(f".{path.name}.partial").absolute()
+        self._canvas = _Canvas(LEAST_HEIGHT[self._kind])
+        self._ffmpeg: subprocess.Popen[bytes] | None = None
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def show(self, picture: np.ndarray) -> bool:
+        pixels = self._canvas.fit(picture)
+        self._ffmpeg = self._ffmpeg or self._start()
+        assert self._ffmpeg.stdin is not None
+        try:
+            self._ffmpeg.stdin.write(pixels)
+        except OSError:  # `close` says why.
+            return False
+        return True
+
+    def close(self) -> None:
+        with self._complaints, writing(self._path):
+            if self._ffmpeg is None:
+                return
+            self._ffmpeg.communicate()
+            if self._ffmpeg.returncode == 0:
+                self._draft.replace(self._path)
+                return
+            with suppress(OSError):
+                self._draft.unlink()
+            self._complaints.seek(0)
+            why = " ".join(self._complaints.read().decode(errors="replace").split())
+            raise RunError(f"cannot write {self._path}: {why}")
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        width, height = self._canvas.size
+        source = f"-v error -y -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._fps} -i -"
+        rate = f"-r {FASTEST_GIF}" if self._kind == ".gif" and self._fps > FASTEST_GIF else ""
+        options = f"{source} {rate} {ENCODINGS[self._kind]}".split()
+        return subprocess.Popen(
+            [get_ffmpeg_exe(), *options, f"file:{self._draft}"],
+            stdin=subprocess.PIPE,
+            stderr=self._complaints,
+            start_new_session=True,  # So that Ctrl-C leaves it to finish the file.
+        )
+
+
+class Window:
+    def __init__(self, title: str, fps: float) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        import pygame
+
+        self._pygame, self._fps, self._clock = pygame, fps, pygame.time.Clock()
+        self._canvas = _Canvas(LEAST_HEIGHT["window"])
+        with suppress(pygame.error):
+            pygame.display.init()
+        # Without a display, SDL falls back on drivers that show nothing.
+        driver = pygame.display.get_driver() if pygame.display.get_init() else None
+        if driver in (None, "offscreen", "dummy") and driver != os.getenv("SDL_VIDEODRIVER", ""):
+            raise UsageError("there is no display for a window. Add --video FILE.mp4 or FILE.gif.")
+        pygame.display.set_caption(title)
+
+    def show(self, picture: np.ndarray) -> bool:
+        pygame = self._pygame
+        image = pygame.image.frombuffer(self._canvas.fit(picture), self._canvas.size, "RGB")
+        screen = pygame.display.get_surface() or pygame.display.set_mode(self._canvas.size)
+        screen.blit(image, (0, 0))
+        pygame.display.flip()
+        self._clock.tick(self._fps)
+        return not any(
+            event.type == pygame.QUIT or getattr(event, "key", None) == pygame.K_ESCAPE
+            for event in pygame.event.get()
+        )
+
+    def close(self) -> None:
+        self._pygame.display.quit()

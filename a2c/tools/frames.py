@@ -1,0 +1,70 @@
+"""The frames that an autoencoder learns from: played, or read from screenshots."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from a2c.actor import Actor
+from a2c.errors import UsageError
+from a2c.evaluation import play_games
+from a2c.machine import usable_cores
+from a2c.runs.reporters import progress_bar, tell
+from envs.make import make_env
+from envs.observations import resize
+from envs.vector.choose import open_for_games
+from envs.vector.protocol import Fleet
+
+
+def played_frames(
+    actor: Actor, fleet: Fleet, count: int, asked_to_stop: Callable[[], bool]
+) -> np.ndarray:
+    """In the order of play, so that the last ones make a fair held-out set."""
+    frames = np.empty((count, *fleet.interface.frames.shape), fleet.interface.frames.dtype)
+    filled = 0
+    with (
+        closing(open_for_games(fleet, None, usable_cores())) as envs,
+        progress_bar(count, "frames") as bar,
+    ):
+        for step, _ in play_games(actor, envs, fleet, 2**40, deterministic=False):
+            new = step.frames[~step.idle][: count - filled]
+            frames[filled : filled + len(new)] = new
+            filled += len(new)
+            bar.update(len(new))
+            if filled == count or asked_to_stop():
+                break
+    return frames[:filled]
+
+
+def screenshot_frames(folder: Path, fleet: Fleet, most: int) -> np.ndarray:
+    """Every picture below `folder`, cut and shrunk as the environment does with its screen."""
+    form = fleet.interface.frames
+    if form.shape[-1] not in (1, 3):
+        raise UsageError(f"screenshots cannot fill frames of {form.shape[-1]} channels.")
+    if not folder.is_dir():
+        raise UsageError(f"--screenshots {folder} is not a folder.")
+    with closing(make_env(fleet.spec)) as env:
+        top, bottom = getattr(env.unwrapped, "seen_part", (0, 1))
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    frames, skipped = [], 0
+    for path in files:
+        if len(frames) == most:
+            tell(f"Reading no further than --num-frames {most}.")
+            break
+        if (picture := _read_picture(path)) is None:
+            skipped += 1
+            continue
+        seen = picture[int(top * len(picture)) : max(1, round(bottom * len(picture)))]
+        seen = cv2.cvtColor(seen, cv2.COLOR_BGR2RGB if form.shape[-1] == 3 else cv2.COLOR_BGR2GRAY)
+        frames.append(resize(seen, form.shape[:2]))
+    tell(f"Read {len(frames)} screenshots, and skipped {skipped} other files.")
+    return np.array(frames, form.dtype) * (1 if form.dtype == "uint8" else np.float32(1 / 255))
+
+
+def _read_picture(path: Path) -> np.ndarray | None:
+    try:
+        return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+    except (OSError, cv2.error):
+        return None
