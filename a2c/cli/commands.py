@@ -98,7 +98,9 @@ COMMANDS = {
 
 def parse_command(name: str, arguments: Sequence[str], program: str) -> dict[str, Any]:
     command = COMMANDS[name]
-    settings = {s.name: s for s in (*command.flags, *map(SETTINGS.__getitem__, command.training_flags))}
+    settings = {
+        s.name: s for s in (*command.flags, *map(SETTINGS.__getitem__, command.training_flags))
+    }
     parser = Parser(
         prog=f"{program} {name}", description=command.summary, argument_default=argparse.SUPPRESS
     )

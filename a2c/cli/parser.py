@@ -18,7 +18,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
 
-    def add_setting(self, setting: Setting, group: Any = None, *, show_default: bool = True) -> None:
+    def add_setting(
+        self, setting: Setting, group: Any = None, *, show_default: bool = True
+    ) -> None:
         add = (group or self).add_argument
         names = [setting.flag, *map(flag_of, setting.aliases)]
         if setting.kind is bool:
