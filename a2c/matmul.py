@@ -1,4 +1,4 @@
-"""A matrix product that is faster than torch's on processors with AVX-512.
+"""Matrix products that are faster than torch's on a CPU.
 
 torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, and is slow for the few
 rows of an acting step on Intel's. oneDNN, which torch also ships, has neither fault.
@@ -14,6 +14,7 @@ HAS_ONEDNN_AVX512 = (
 )
 # For smaller matrices, oneDNN's set-up costs more than it saves.
 FEWEST_ELEMENTS = 50_000
+FEW_ROWS, HUGE_MATRIX = 32, 1_000_000
 
 
 def suits_onednn(matrix: Tensor) -> bool:
@@ -23,6 +24,16 @@ def suits_onednn(matrix: Tensor) -> bool:
         and matrix.is_cpu
         and matrix.dtype == torch.float32
         and not torch.compiler.is_compiling()
+    )
+
+
+def suits_swapping(rows: Tensor, matrix: Tensor) -> bool:
+    """MKL multiplies a few rows by a huge matrix a third faster with the matrix on the left."""
+    return (
+        matrix.numel() >= HUGE_MATRIX
+        and matrix.is_cpu
+        and not torch.compiler.is_compiling()
+        and len(rows) <= FEW_ROWS
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from a2c.matmul import suits_onednn, times_transposed
+from a2c.matmul import suits_onednn, suits_swapping, times_transposed
 
 RELU_GAIN = sqrt(2)
 
@@ -28,6 +28,8 @@ class Dense(nn.Linear):
                 return times_transposed(input, weight, bias)
             output: Tensor = _OneDnnLinear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
             return output
+        if suits_swapping(input, weight) and input.ndim == 2:
+            return (weight @ input.T).T.contiguous() + bias
         return nn.functional.linear(input, weight, bias)
 
 

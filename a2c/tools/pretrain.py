@@ -72,7 +72,8 @@ def main(
             fleet = evaluation_fleet(fleet, GAMES_AT_ONCE)
             frames = played_frames(actor, fleet, num_frames, stop.requested)
         if stop.requested():
-            return tell("Stopped before training began, so nothing was written.")
+            tell("Stopped before training began, so nothing was written.")
+            return
         if len(frames) < 2:
             raise UsageError("an encoder needs two frames at least: one is held out.")
         split = len(frames) - ceil(HELD_OUT_SHARE * len(frames))

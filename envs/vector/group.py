@@ -5,8 +5,6 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-import gymnasium as gym
-
 from envs.errors import EnvFailure, one_line
 from envs.player import Player, Position
 from envs.vector.protocol import Fleet
@@ -34,9 +32,6 @@ class Group:
         idle = self._out.idle.tolist()
         self._for_each_row(lambda row: None if idle[row] else self._players[row].step(actions[row]))
         self._out.busy_seconds[self._rows.start : self._rows.stop] = time.perf_counter() - began
-
-    def env(self, row: int) -> gym.Env:
-        return self._players[row].env
 
     def close(self) -> None:
         for player in self._players.values():

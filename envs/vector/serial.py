@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-import gymnasium as gym
 import numpy as np
 
 from envs.errors import EnvFailure
@@ -46,9 +45,6 @@ class SerialVecEnv:
         with self._watched():
             self._group.step()
         return self._step
-
-    def env(self, row: int) -> gym.Env:
-        return self._group.env(row)
 
     def close(self) -> None:
         if self._owns_alarm:
