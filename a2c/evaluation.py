@@ -121,6 +121,6 @@ def play_games(
             )
             step = envs.step(actions)
             starts = actor.tensor(step.terminated | step.truncated)
-            rows = np.flatnonzero(step.game_over & ~step.idle)
+            rows = np.flatnonzero(step.game_over & ~step.idle).tolist()
             step.idle[rows] = True
             yield step, [finished_game(step, row, fleet.interface.game_stats) for row in rows]

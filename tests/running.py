@@ -12,6 +12,7 @@ import psutil
 import torch
 
 import a2c
+from a2c.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run_a2c.py")]
@@ -29,6 +30,11 @@ def flags(**settings):
         text = json.dumps(value) if isinstance(value, dict) else str(value)
         words += [f"--{name}"] if value is True else [f"--{name}", text]
     return words
+
+
+def call(*words, **settings):
+    """The command in this process, which has imported torch already. Returns its exit status."""
+    return main([*map(str, words), *flags(**settings)])
 
 
 def command(*words, cwd=None, **settings):
@@ -66,8 +72,8 @@ def saved(folder, name="latest"):
     return torch.load(folder / "checkpoints" / f"{name}.pt", weights_only=True)
 
 
-def rows(folder):
-    return [json.loads(line) for line in (folder / "progress.jsonl").read_text().splitlines()]
+def rows(folder, name="progress.jsonl"):
+    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
 
 
 def games(folder):
@@ -82,9 +88,10 @@ def same_weights(first, second):
 
 
 def assert_same_run(first, second):
-    def timeless(folder):
-        return [row | {"seconds": None, "fps": None} for row in rows(folder)]
+    def timeless(log):
+        return [row | {"seconds": None, "fps": None} for row in rows(log.parent, log.name)]
 
-    assert timeless(first) == timeless(second)
+    for log in first.glob("*.jsonl"):
+        assert timeless(log) == timeless(second / log.name)
     assert games(first) == games(second)
     assert same_weights(first, second)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from later ones. All others are in the last.
 LAYERS = [
     ("a2c.cli",),
-    ("a2c.api", "a2c.launch"),
+    ("a2c.api", "a2c.launch", "a2c.tools"),
     ("a2c.build", "a2c.plan"),
     ("a2c.trainer",),
     ("a2c.collector", "a2c.learner"),

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 
 import gymnasium as gym
@@ -77,6 +78,61 @@ class Recall(Toy):
         return float(self.t == 4 and action == self.cue), self.t == 4
 
 
+class Corridor(Toy):
+    """Pays only at the far end. One action of four leads on, and the others lead back."""
+
+    LENGTH = 12
+    observation_space = spaces.Discrete(LENGTH + 1)
+    action_space = spaces.Discrete(4)
+
+    def observe(self):
+        self.place = self.place if self.t else 0
+        return self.place
+
+    def play(self, action):
+        self.place = max(0, self.place + (1 if action == self.place % 4 else -1))
+        return float(self.place == self.LENGTH), self.place == self.LENGTH or self.t == 30
+
+
+class Lottery(Toy):
+    """Lasts 1 step or 49, and pays 1 a step."""
+
+    def play(self, action):
+        return 1.0, self.t == 49 or (self.t == 1 and self.np_random.random() < 0.5)
+
+
+class Strict(Toy):
+    """Has any spaces, and raises at an action outside its own."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = deepcopy((observation_space, action_space))
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def play(self, action):
+        assert self.action_space.contains(action), action
+        return self.np_random.random(), self.t == 6
+
+
+class Masked(Toy):
+    """Allows two actions of five at each step, and raises at the others."""
+
+    action_space = spaces.Discrete(5)
+
+    def observe(self):
+        self.allowed = self.np_random.permutation(5) < 2
+        return super().observe()
+
+    def action_masks(self):
+        return self.allowed
+
+    def play(self, action):
+        assert self.allowed[action]
+        return float(action), self.t == 6
+
+
 class Unseeded(Toy):
     def observe(self):
         return np.random.default_rng().random(2, np.float32)
@@ -118,5 +174,5 @@ class Faulty(Counter):
 
 gym.register("PaysForEver-v0", Toy, max_episode_steps=7)
 gym.register("Endless-v0", Toy)
-for toy in (Counter, BrightSide, Recall, Unseeded, Inspector, Faulty):
+for toy in (Counter, BrightSide, Recall, Corridor, Lottery, Masked, Unseeded, Inspector, Faulty):
     gym.register(f"{toy.__name__}-v0", toy)

@@ -22,7 +22,7 @@ class Dense(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self._parameters["weight"], self._parameters["bias"]  # Faster than getattr.
-        assert weight is not None
+        assert weight is not None and bias is not None
         if input.ndim == 2 and suits_onednn(weight):
             if not torch.is_grad_enabled():
                 return times_transposed(input, weight, bias)

@@ -122,7 +122,7 @@ class _Layer:
             factor = self.state[side].nan_to_num(0, 0, 0)
             try:
                 values, vectors = torch.linalg.eigh(factor)
-            except torch.linalg.LinAlgError:  # Dead units repeat the eigenvalue 0 many times.
+            except RuntimeError:  # Dead units repeat the eigenvalue 0 many times.
                 values, vectors = torch.linalg.eigh(factor.double())
             drop_negligible(vectors, below=1e-10)
             self.state[f"{side}_values"].copy_(values.clamp(min=0))

@@ -48,7 +48,8 @@ def screenshot_frames(folder: Path, fleet: Fleet, most: int) -> np.ndarray:
     with closing(make_env(fleet.spec)) as env:
         top, bottom = getattr(env.unwrapped, "seen_part", (0, 1))
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    frames, skipped = [], 0
+    frames: list[np.ndarray] = []
+    skipped = 0
     for path in files:
         if len(frames) == most:
             tell(f"Reading no further than --num-frames {most}.")
@@ -60,7 +61,7 @@ def screenshot_frames(folder: Path, fleet: Fleet, most: int) -> np.ndarray:
         seen = cv2.cvtColor(seen, cv2.COLOR_BGR2RGB if form.shape[-1] == 3 else cv2.COLOR_BGR2GRAY)
         frames.append(resize(seen, form.shape[:2]))
     tell(f"Read {len(frames)} screenshots, and skipped {skipped} other files.")
-    return np.array(frames, form.dtype) * (1 if form.dtype == "uint8" else np.float32(1 / 255))
+    return np.array(frames) if form.dtype == "uint8" else np.array(frames, np.float32) / 255
 
 
 def _read_picture(path: Path) -> np.ndarray | None:

@@ -36,7 +36,8 @@ class _OneStep(nn.Module):
         output = self.model(stacks[None], state, starts, masks)
         policy = output.distribution
         if isinstance(policy, Categorical):
-            spread = [policy.logits[0].squeeze(1)]
+            logits = policy.logits[0]
+            spread = [logits[:, 0] if logits.shape[1] == 1 else logits]
         else:
             assert isinstance(policy, Gaussian)
             spread = [policy.mean[0], policy.log_std.expand_as(policy.mean[0])]

@@ -112,4 +112,5 @@ def _parse_combos(combos: Sequence[str], buttons: list[str | None]) -> np.ndarra
 def _all_combos(groups: list[list[int]], num_buttons: int) -> np.ndarray:
     """One choice from each of the scenario's groups of bit masks, in stable-retro's order."""
     masks = [np.bitwise_or.reduce(choice) for choice in product(*reversed(groups))]
-    return np.array(masks)[:, None] >> np.arange(num_buttons) & 1
+    combos: np.ndarray = np.array(masks)[:, None] >> np.arange(num_buttons) & 1
+    return combos

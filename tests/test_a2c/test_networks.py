@@ -37,6 +37,12 @@ def test_the_onednn_product_equals_the_plain_one():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+def test_a_huge_layer_on_a_few_rows_equals_the_plain_product():
+    dense, x = layers.Dense(2000, 500), torch.randn(7, 2000)
+    nn.init.normal_(dense.bias)
+    torch.testing.assert_close(dense(x), x @ dense.weight.T + dense.bias, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (3, 7), (10, 10), (2, 30), (21, 33), (42, 42), (42, 40)])
 def test_the_small_network_sees_every_pixel(size):
     encoder = ConvEncoder("small", (*size, 1), 8, 1.0)

@@ -8,9 +8,11 @@ import pytest
 
 from a2c import Config, UsageError
 from a2c.cli.flags import parse_training_flags
+from a2c.settings import manual
 from a2c.settings.config import SETTINGS, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.resolve import resolve
+from tests.running import ROOT
 
 
 def resolved(line, resumed=None):
@@ -99,3 +101,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
     (file := tmp_path / "bad.toml").write_bytes(content)
     with pytest.raises(UsageError, match=f"bad.toml: .*{message}"):
         read_settings_file(file)
+
+
+def test_the_manuals_table_is_current():
+    assert (ROOT / "docs" / "settings.md").read_text(encoding="utf-8") == manual.page()

@@ -8,10 +8,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import a2c
 from a2c import UsageError, journal
 from a2c.settings.config import SETTINGS
-from tests.running import TOY, assert_same_run, games, rows, same_weights, saved, train
+from tests.running import TOY, assert_same_run, call, games, rows, same_weights, saved, train
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_processes": 4, "num_frames": 1000}
 SMALL_ATARI = {"num_processes": 2, "num_steps": 25, "num_frames": 900, "hidden_size": 32}
+SMALL_CONSOLE = {"num_processes": 2, "num_steps": 4, "num_frames": 96, "hidden_size": 16}
+SMALL_CONSOLE |= {"frame_size": 36, "vec_env": "serial"}
 
 # Every feature with a state of its own belongs in this table.
 RUNS = {
@@ -26,6 +28,16 @@ RUNS = {
     "masks": CARTPOLE | {"env_name": "Taxi-v4", "max_episode_length": 60},
     "sticky atari": SMALL_ATARI | {"env_name": "ALE/Breakout-v5"},
     "fast preset": SMALL_ATARI | {"env_name": "BreakoutNoFrameskip-v4", "preset": "fast"},
+    "mario": SMALL_CONSOLE | {"world": 1, "max_episode_length": 25},
+    "mario on retro, lstm": SMALL_CONSOLE
+    | {"preset": "a3c-mario", "mario_emulator": "retro", "max_episode_length": 25},
+    "retro": SMALL_CONSOLE | {"env_name": "Airstriker-Genesis", "max_episode_length": 25},
+    "curiosity, lstm": CARTPOLE | {"curiosity": True, "recurrent_policy": True},
+    "rank": CARTPOLE | {"rank_reg_type": "maxdividemin", "save_sigmas": True},
+    "kfac": CARTPOLE | {"preset": "acktr", "num_steps": 5},
+    "epsilon": CARTPOLE | {"epsilon": 0.2},
+    "evaluation": CARTPOLE | {"eval_interval": 8, "eval_episodes": 2},
+    "frozen encoder": CARTPOLE | {"env_name": TOY + "BrightSide-v0", "encoder_from": "encoder.pt"},
 }
 
 
@@ -35,6 +47,9 @@ def resume(run, **settings):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if encoder := RUNS[name].get("encoder_from"):
+        call("pretrain-encoder", env_name=RUNS[name]["env_name"], out=encoder, num_frames=50)
     unbroken = train(tmp_path / "unbroken", **RUNS[name], log_interval=4)
     total = rows(unbroken)[-1]["update"]
     stops = {1, total // 3, total - 3}

@@ -1,0 +1,125 @@
+"""On the real emulators. Nothing here needs torch."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from envs.make import make_env
+from envs.mario.game import frame_reward
+from envs.mario.ids import STAGES, MarioId
+from envs.mario.ram import Status
+from envs.player import Position
+from envs.retro.seat import retro_module_name
+from envs.spec import EnvSpec
+from tests.fleets import opened
+
+NEEDS_RETRO = pytest.mark.skipif(not retro_module_name(), reason="stable-retro is not installed")
+EMULATORS = ["nes-py", pytest.param("retro", marks=NEEDS_RETRO)]
+RUN_RIGHT = 3
+# Stage 1-1, running right all the way: the steps for which jump is held, then released, and so on.
+HELD = """3 3 3 9 6 18 3 15 3 6 12 18 21 3 3 18 12 3 6 3 9 6
+          3 6 9 9 6 3 12 9 6 3 6 9 6 12 6 6 9 9 3 18 3"""
+TO_THE_FLAG = [4 - i % 2 for i, steps in enumerate(HELD.split()) for _ in range(int(steps))]
+
+
+def mario(name="SuperMarioBros-1-1-v0", emulator="nes-py", **kwargs):
+    return closing(make_env(EnvSpec(name, {"mario_emulator": emulator, **kwargs})))
+
+
+def play(env, actions):
+    env.reset()
+    return [env.step(action) for action in actions]
+
+
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_every_stage_starts_and_steps(emulator):
+    for stage in STAGES:
+        with mario(str(MarioId(stage)), emulator) as env:
+            frame, start = env.reset()
+            *_, terminated, _, info = play(env, [RUN_RIGHT] * 4)[-1]
+            assert env._status.stage == stage and frame.std() > 5
+            assert info["x_pos"] > start["x_pos"] and not terminated
+
+
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_a_recorded_game_reaches_the_flag_and_gets_the_bonus_once(emulator):
+    with mario(emulator=emulator) as env:
+        _, rewards, endings, _, infos = zip(*play(env, TO_THE_FLAG), strict=True)
+    only_the_last = [False] * (len(TO_THE_FLAG) - 1) + [True]
+    assert list(endings) == [info["flag"] for info in infos] == only_the_last
+    assert [reward >= 5 for reward in rewards] == only_the_last
+    positions = [info["x_pos"] for info in infos]
+    assert positions[-1] > 3150 and abs(np.diff(positions)).max() <= 16  # No wrap at 256.
+
+
+@NEEDS_RETRO
+def test_both_emulators_play_the_same_game():
+    def outcomes(emulator):
+        with mario(emulator=emulator) as env:
+            return [step[1:] for step in play(env, TO_THE_FLAG)]
+
+    assert outcomes("nes-py") == outcomes("retro")
+
+
+@pytest.mark.parametrize(
+    ("change", "reward"),
+    [
+        ({"x": 257}, 3),
+        ({"x": 252, "clock": 299}, -3),
+        ({"x": 40, "clock": 400}, 0),  # A pipe, or a new stage.
+        ({"is_dead": True}, -15),
+    ],
+)
+def test_a_frames_reward(change, reward):
+    before = Status((1, 1), 254, 300, 0, 2, is_dead=False, at_goal=False, in_control=True)
+    assert frame_reward(before, before._replace(**change)) == reward
+
+
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_rewards_sum_over_the_skipped_frames(emulator):
+    with mario(emulator=emulator) as env:
+        start, clock = env.reset()[1]["x_pos"], env._status.clock
+        steps = [env.step(RUN_RIGHT) for _ in range(15)]
+        gained = steps[-1][-1]["x_pos"] - start + env._status.clock - clock
+    assert sum(step[1] for step in steps) == pytest.approx(gained / 10) and gained > 80
+
+
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_stored_frames_survive_later_steps_and_resets(emulator):
+    with mario(emulator=emulator, colour=True) as env:
+        kept = [play(env, [RUN_RIGHT] * 15)[-1][0], env.render()]
+        copies = [picture.copy() for picture in kept]
+        later = [play(env, [RUN_RIGHT] * 3)[-1][0], env.render()]
+    for picture, copy, other in zip(kept, copies, later, strict=True):
+        assert (picture == copy).all() and (picture != other).any()
+
+
+@pytest.mark.parametrize(("name", "count"), [("right", 5), ("simple", 7), ("complex", 12)])
+def test_the_action_sets(name, count):
+    with mario(action_type=name) as env:
+        assert env.action_space.n == count
+        assert not any(step[2] for step in play(env, range(count)))
+
+
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_the_whole_game_has_three_lives(emulator):
+    with opened("SuperMarioBros-v0", kwargs={"mario_emulator": emulator}) as envs:
+        step, deaths = envs.start([Position()]), []
+        while not step.game_over[0]:
+            if envs.step(np.array([[RUN_RIGHT]])).terminated[0]:
+                deaths.append(step.rewards[0])
+    assert len(deaths) == 3 and max(deaths) < -5
+
+
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_the_whole_game_goes_on_after_the_flag(emulator):
+    with mario("SuperMarioBros-v0", emulator) as env:
+        *_, terminated, _, info = play(env, TO_THE_FLAG)[-1]
+        assert not terminated and info["flag"] and env._status.stage == (1, 2)
+        assert env.step(RUN_RIGHT)[1] < 5 and info["distance"] > 3150
+
+
+def test_gym_super_mario_bros_own_id_gets_our_rules():
+    with mario("gym_super_mario_bros:SuperMarioBros-2-1-v0") as env:
+        assert env.reset()[1] == {"x_pos": 40, "distance": 40, "flag": False}

@@ -1,0 +1,65 @@
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+
+import a2c
+from tests.running import TOY, call, saved, train
+from tests.toy_envs import Strict
+
+AGENTS = {
+    "pixels": {"env_name": TOY + "BrightSide-v0"},
+    "lstm, normalised": {"env_name": TOY + "BrightSide-v0", "preset": "a3c-atari", "num_stack": 2},
+    "continuous": {"env_name": "Pendulum-v1", "normalize_obs": True},
+    "masks": {"env_name": TOY + "Masked-v0"},
+    "nested": partial(
+        Strict,
+        Dict(image=Box(0, 255, (9, 9, 3), "uint8"), speed=Box(-1, 1, (2,))),
+        MultiDiscrete([2, 4], start=[1, -2]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_onnxruntime_acts_as_the_agent_does(tmp_path, name):
+    settings, env = ({}, AGENTS[name]) if callable(AGENTS[name]) else (AGENTS[name], None)
+    agent = a2c.train(a2c.Config(log_dir=tmp_path, num_frames=640, **settings), env)
+    assert call("export", tmp_path, out=tmp_path / "agent.onnx") == 0
+    session = onnxruntime.InferenceSession(tmp_path / "agent.onnx")
+    shapes = {each.name: (7, *each.shape[1:]) for each in session.get_inputs()}
+    names = [each.name for each in session.get_outputs()]
+    random, state, inputs = np.random.default_rng(0), None, {}
+    if "state" in shapes:
+        inputs["state"] = np.zeros(shapes["state"], np.float32)
+    for _ in range(4):
+        noise = random.random(shapes["observations"], np.float32)
+        inputs["observations"] = (noise * 255).astype(np.uint8) if noise.ndim == 4 else noise
+        if "action_masks" in shapes:
+            inputs["action_masks"] = np.eye(5, dtype=bool)[random.integers(5, size=7)]
+        outputs = dict(zip(names, session.run(None, inputs), strict=True))
+        actions, state = agent.predict(
+            inputs["observations"], state, None, True, action_masks=inputs.get("action_masks")
+        )
+        np.testing.assert_allclose(outputs["actions"], actions, atol=1e-5)
+        if "state" in shapes:
+            inputs["state"] = outputs["next_state"]
+            np.testing.assert_allclose(inputs["state"], state[0], atol=1e-4)
+
+
+def test_the_slim_file_is_the_agent_without_its_training_state(tmp_path, capsys):
+    run, slim = train(tmp_path, env_name="CartPole-v1", num_frames=80), tmp_path / "slim.pt"
+    assert call("export", run, out=slim) == 0
+    content = torch.load(slim, weights_only=True)
+    torch.testing.assert_close(content["model"], saved(run)["model"], rtol=0, atol=0)
+    assert content["training"] is None
+    assert call("eval", slim) == 0 and call(resume=slim) == 2
+    assert "Use --init-from" in capsys.readouterr().err
+
+
+def test_a_runs_own_checkpoint_is_never_written_over(tmp_path):
+    run = train(tmp_path, env_name="CartPole-v1", num_frames=80)
+    assert call("export", run, out=run / "checkpoints" / "best.pt") == 2
+    assert saved(run, "best")["training"]
