@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.factory import build_model
 from a2c.runs import checkpoint
@@ -54,7 +55,10 @@ class Actor:
         """Rows of actions [N, width], and the core's next state."""
         n, masks = len(stacks), None
         if action_masks is not None and np.size(action_masks):
-            masks = self.tensor(np.asarray(action_masks, bool)).reshape(n, -1)
+            masks = self.tensor(np.asarray(action_masks, bool)).reshape(-1)
+            if len(masks) != n * (size := sum(self.interface.actions.choices)):
+                raise UsageError(f"action_masks needs {size} entries for each observation.")
+            masks = masks.view(n, size)
         distribution, core_state = self.model.act(stacks, core_state, starts, masks)
         if deterministic:
             rows = distribution.mode()

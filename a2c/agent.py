@@ -8,6 +8,7 @@ from a2c.actor import Actor
 from a2c.errors import UsageError
 from a2c.settings.config import Config, PathLike
 from envs.actions import Actions
+from envs.atari import CROPPED_ROWS, SCREEN_HEIGHT
 from envs.observations import Observations, resize
 
 State = tuple[np.ndarray, ...]
@@ -69,6 +70,8 @@ class Agent:
         interface = self._actor.interface
         frame, stacked = interface.frames, interface.frames.stacked_shape(self.config.num_stack)
         array = np.asarray(obs, frame.dtype) if isinstance(obs, np.ndarray) else np.empty(())
+        if self._observations.rescale != 1:
+            array = array * self._observations.rescale
         is_batch = array.ndim > len(stacked)
         batch = array if is_batch else array[None]
         if frame.is_image and batch.ndim == 4:
@@ -77,7 +80,7 @@ class Agent:
                 batch = batch.transpose(0, 2, 3, 1)
             if batch.shape[3] in channels:
                 if batch.shape[1:3] != stacked[:2]:
-                    batch = np.stack([resize(image, stacked[:2]) for image in batch])
+                    batch = np.stack([resize(self._seen(image), stacked[:2]) for image in batch])
                 return batch, is_batch
         if batch.shape[1:] == stacked:
             return batch, is_batch
@@ -85,6 +88,14 @@ class Agent:
             f"the agent takes members of {interface.observation_space}, or stacks of shape "
             f"{stacked}, one or a batch. It was given {getattr(obs, 'shape', type(obs).__name__)}."
         )
+
+    def _seen(self, screen: np.ndarray) -> np.ndarray:
+        """An image of another size is taken to show the whole screen."""
+        if not self.config.crop:
+            return screen
+        rows = np.array([CROPPED_ROWS.start, CROPPED_ROWS.stop]) * len(screen) / SCREEN_HEIGHT
+        top, bottom = np.rint(rows).astype(int)
+        return screen[top:bottom]
 
 
 def load(run: PathLike) -> Agent:

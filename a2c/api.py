@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from a2c.errors import UsageError
+from a2c.global_random import global_random_kept
 from a2c.interrupts import StopRequest
 from a2c.launch import launch
 from a2c.settings.config import Config
@@ -36,7 +37,7 @@ def train(
         raise UsageError(f"config must be an a2c.Config, not a {type(config).__name__}.")
     if not (callback is None or callable(callback)):
         raise UsageError(f"callback must be a function, not a {type(callback).__name__}.")
-    with StopRequest() as stop:
+    with StopRequest() as stop, global_random_kept():
         agent = launch(config, stop, "a2c", env, callback)
     if stop.signal is not None:
         signal.raise_signal(stop.signal)

@@ -104,7 +104,10 @@ def build_trainer(
             obstacle = collector.resume(saved["collector"])
             scoreboard.load_state_dict(saved["scoreboard"], same_games=obstacle is None)
             if plan.own_folder:
-                best_score = saved["best_score"]
+                # An evaluation's score and training's mean do not compare.
+                was_examined = bool(plan.resumed.settings["eval_interval"])
+                same_measure = was_examined == bool(config.eval_interval)
+                best_score = saved["best_score"] if same_measure else float("-inf")
             else:
                 _copy_logs(plan.resumed, folder)
             _announce_resume(progress, obstacle, saved["threads"])

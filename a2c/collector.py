@@ -143,7 +143,8 @@ class Collector:
             return f"a game is over {LONGEST_REPLAY:,} steps long, too long to replay"
         self._journal.mark(self._envs.start(positions))
         if self._journal.fingerprint() != saved["fingerprint"]:
-            return f"{self._config.env_name} does not repeat itself from the same seed and actions"
+            name = self._config.env_name + ", with its wrappers," * bool(self._config.env_wrapper)
+            return f"{name} does not repeat itself from the same seed and actions"
         return None
 
     def _play(self, t: int, record: Record) -> Step:

@@ -7,6 +7,8 @@ from a2c.settings.config import SETTINGS, Config
 from envs.interface import Interface
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from a2c.runs.checkpoint import Checkpoint
 
 NETWORK_SETTINGS = ("network", "hidden_size", "recurrent_policy", "num_stack", "normalize_obs")
@@ -23,13 +25,19 @@ def check_same_spaces(source: object, then: Interface, now: Interface, env_name:
         )
 
 
-def check_donor(donor: "Checkpoint", config: Config, interface: Interface) -> None:
+def check_donor(
+    donor: "Checkpoint", config: Config, interface: Interface, encoder: "Checkpoint | None"
+) -> None:
     source = f"{donor.path} ({donor.settings.get('env_name')})"
     check_same_spaces(source, donor.interface, interface, config.env_name)
     _check_same_settings(donor, config, NETWORK_SETTINGS)
     if bool(donor.coder) != bool(config.encoder_from):
         fix = "Give it to --encoder-from too." if donor.coder else "Drop --encoder-from."
         raise UsageError(f"only one of {donor.path} and this run has a frozen encoder. {fix}")
+    if encoder and not all(map(_same, donor.coder.values(), encoder.coder.values())):
+        raise UsageError(
+            f"{donor.path} learnt from another encoder. Give it to --encoder-from too."
+        )
 
 
 def check_encoder(encoder: "Checkpoint", config: Config, interface: Interface) -> None:
@@ -49,3 +57,7 @@ def _check_same_settings(saved: "Checkpoint", config: Config, names: tuple[str, 
                 f"{saved.path} is of a different network: it has {SETTINGS[name].flag} {theirs}, "
                 f"and this run has {getattr(config, name)}. Give the same."
             )
+
+
+def _same(one: "Tensor", other: "Tensor") -> bool:
+    return one.equal(other)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from a2c.actor import Actor
 from a2c.evaluation import Evaluation, evaluate
+from a2c.global_random import global_random_kept
 from envs.vector.protocol import Fleet, VectorEnv
 
 
@@ -23,7 +24,8 @@ class Examiner:
 
     def examine(self, update: int, asked_to_stop: Callable[[], bool]) -> Evaluation | None:
         episodes = self.actor.config.eval_episodes
-        result = evaluate(self.actor, self.envs, self.fleet, episodes, asked_to_stop)
+        with global_random_kept():
+            result = evaluate(self.actor, self.envs, self.fleet, episodes, asked_to_stop)
         if result is not None:
             self.last_update = update
         return result

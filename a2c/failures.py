@@ -1,5 +1,6 @@
 """Turns what goes wrong below the trainer into the two errors that users are promised."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,5 +16,8 @@ def as_our_errors() -> Iterator[None]:
         raise UsageError(str(error)) from error
     except EnvFailure as error:
         raise RunError(str(error)) from error
-    except MemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        from_torch = re.search("can't allocate memory|(CUDA|MPS backend) out of memory", str(error))
+        if isinstance(error, RunError) or not (from_torch or isinstance(error, MemoryError)):
+            raise
         raise RunError("out of memory. Lower --num-processes or --num-steps.") from error

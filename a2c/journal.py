@@ -41,7 +41,10 @@ class Journal:
     def mark(self, step: Step) -> None:
         """Notes what the environments show now. A faithful replay ends on the same."""
         playing = ~step.game_over
-        self._landmarks = [step.frames.copy(), step.scores * playing, step.lengths * playing]
+        lengths = step.lengths * playing
+        # A wrapper can change the rewards and leave the game's own score as it is.
+        rewards = np.where(lengths, step.rewards, 0)
+        self._landmarks = [step.frames.copy(), step.scores * playing, lengths, rewards]
 
     def fingerprint(self) -> int:
         # Adding 0 turns -0.0 into 0.0.

@@ -104,4 +104,4 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rule.load_state_dict(state["optimizer"])
-        self.objectives.load_state_dict(state.get("objectives", {}))
+        self.objectives.load_state_dict(state["objectives"])

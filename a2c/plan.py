@@ -61,9 +61,10 @@ def make_plan(requested: Config, held: ExitStack, env: Any = None) -> Plan:
     if resumed is not None:
         check_same_spaces(resumed.path, resumed.interface, interface, config.env_name)
     elif config.init_from or config.load_from_previous_stage:
-        config = replace(config, init_from=config.init_from or previous_stage_run(config))
+        if config.load_from_previous_stage:
+            config = replace(config, init_from=previous_stage_run(config))
         donor = _read_checkpoint(as_path(config.init_from or ""))
-        check_donor(donor, config, interface)
+        check_donor(donor, config, interface, encoder)
     if encoder:
         check_encoder(encoder, config, interface)
     if config.device not in ("auto", "cpu"):
@@ -127,6 +128,8 @@ def _read_encoder(settings: Layer) -> "Checkpoint | None":
 
 def _with_back_end(config: Config, fleet: Fleet, chosen: Layer) -> Config:
     if chosen.get("num_workers") and not chosen.get("vec_env"):  # Asking for workers gets them.
+        return replace(config, vec_env="subproc")
+    if chosen.get("env_timeout") and not config.vec_env:  # Only a worker can always be stopped.
         return replace(config, vec_env="subproc")
     return replace(config, vec_env=config.vec_env or best_back_end(fleet))
 

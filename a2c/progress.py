@@ -53,7 +53,9 @@ class Progress:
 
     def out_of_time(self) -> bool:
         limit = self._config.max_time
-        return limit is not None and self._launch_seconds + self._paused_seconds >= limit
+        # One update at least, so that a job that is requeued for ever still gets on.
+        spent = time.perf_counter() - self._began if self.launch_updates else 0
+        return limit is not None and spent >= limit
 
     def metrics(self) -> dict[str, Any]:
         fps = self.launch_updates * self._batch / self._launch_seconds

@@ -35,11 +35,15 @@ class Trainer:
     def run(self, asked_to_stop: Callable[[], bool]) -> None:
         config, progress = self.config, self.progress
         unreported = None
+
+        def must_stop() -> bool:
+            return progress.out_of_time() or asked_to_stop()
+
         self._save()
         progress.start_clock()
-        self._evaluate_if_due(asked_to_stop)
+        self._evaluate_if_due(must_stop)
         self.stopwatch.restart()
-        while not (progress.goal_met(self.scoreboard) or progress.out_of_time() or asked_to_stop()):
+        while not (progress.goal_met(self.scoreboard) or must_stop()):
             try:
                 rollout, record = self.collector.collect(progress.update)
             except EnvFailure:
@@ -56,7 +60,7 @@ class Trainer:
             if progress.update % config.save_interval == 0:
                 self._save()
             self.stopwatch.lap("other")
-            self._evaluate_if_due(asked_to_stop)
+            self._evaluate_if_due(must_stop)
         # Saved first: an unbroken run has no such closing row, so a resume must drop it.
         self._save()
         if unreported is not None:

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from envs.errors import EnvSetupError
 
-# Environments write "no limit" as the largest float about as often as they write infinity.
-UNBOUNDED = 1e6
+# Environments write "no limit" as the largest number about as often as they write infinity.
+UNBOUNDED = 1e18
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,15 @@ class ActionFormat:
     @property
     def dtype(self) -> str:
         return "int64" if self.choices else "float32"
+
+    def takes(self, mask: np.ndarray | None) -> bool:
+        """Whether there is a mask. One of the wrong size is refused."""
+        if mask is not None and mask.shape[-1] != sum(self.choices):
+            raise EnvSetupError(
+                f"the action mask has {mask.shape[-1]} entries. It needs {sum(self.choices)}: one "
+                "for each value of each choice, true where that is allowed."
+            )
+        return mask is not None
 
 
 class Actions:

@@ -9,11 +9,13 @@ import gymnasium as gym
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
+from envs.errors import EnvSetupError
 from envs.screens import FRAME_SKIP, RENDER_METADATA, Lens
 
 NOOP_MAX = 30
 # The rows that the A3C scripts keep: Pong's court, without its score.
 CROPPED_ROWS = slice(34, 194)
+SCREEN_HEIGHT = 210
 
 
 class AtariEnv(gym.Env):
@@ -39,6 +41,8 @@ class AtariEnv(gym.Env):
         mode: int | None = None,
         difficulty: int | None = None,
     ) -> None:
+        if not 0 <= repeat_action_probability <= 1:
+            raise EnvSetupError("repeat_action_probability must be from 0 to 1.")
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self._ale = ale = ALEInterface()
         # Sticky actions are drawn here: ALE can reseed its own only by reloading the ROM.

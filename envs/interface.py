@@ -1,10 +1,13 @@
 """What the learner needs to know about an environment, found by trying one."""
 
+import traceback
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from envs import space_json
@@ -14,6 +17,7 @@ from envs.make import make_env
 from envs.observations import FrameFormat, Observations
 from envs.player import action_mask
 from envs.spec import EnvSpec
+from envs.vector.watchdog import Alarm, Watchdog
 
 
 @dataclass(frozen=True)
@@ -54,21 +58,29 @@ class Interface:
         )
 
 
-def probe(spec: EnvSpec) -> Interface:
+def probe(spec: EnvSpec, timeout: float | None = None) -> Interface:
     """Makes and resets one environment, so that a mistake shows before any worker starts."""
-    try:
-        with closing(make_env(spec)) as env:
-            Observations(env.observation_space, spec.frame_size)
-            is_discrete = bool(Actions(env.action_space).format.choices)
-            _, info = env.reset(seed=0)
-            return Interface(
-                env.observation_space,
-                env.action_space,
-                spec.frame_size,
-                has_action_masks=is_discrete and action_mask(env, info) is not None,
-                game_stats=tuple(env.metadata.get("game_stats", ())),
-            )
-    except EnvSetupError:
-        raise
-    except Exception as error:
-        raise EnvSetupError(f"cannot make {spec.name}: {one_line(error)}") from error
+    one_long_call = Watchdog(spec.name, timeout, np.ones(1, int))
+    with closing(Alarm(one_long_call)) as alarm, alarm.watching():
+        try:
+            return _try_one(spec)
+        except EnvSetupError:
+            raise
+        except (Exception, SystemExit) as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(last.filename).name}, line {last.lineno}"
+            raise EnvSetupError(f"cannot make {spec.name}: {one_line(error)} ({where})") from error
+
+
+def _try_one(spec: EnvSpec) -> Interface:
+    with closing(make_env(spec)) as env:
+        Observations(env.observation_space, spec.frame_size)
+        actions = Actions(env.action_space).format
+        _, info = env.reset(seed=0)
+        return Interface(
+            env.observation_space,
+            env.action_space,
+            spec.frame_size,
+            has_action_masks=bool(actions.choices) and actions.takes(action_mask(env, info)),
+            game_stats=tuple(env.metadata.get("game_stats", ())),
+        )

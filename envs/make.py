@@ -25,7 +25,9 @@ def make_env(spec: EnvSpec) -> gym.Env:
 def _make_registered(spec: EnvSpec) -> gym.Env:
     assert spec.registration is not None
     registration = replace(spec.registration, order_enforce=False, disable_env_checker=True)
+    kwargs = dict(spec.kwargs)
     if spec.max_episode_length is not None:
         # The player applies the user's limit, which may be longer than the registered one.
         registration = replace(registration, max_episode_steps=None)
-    return gym.make(registration, **spec.kwargs)
+        kwargs.pop("max_episode_steps", None)
+    return gym.make(registration, **kwargs)

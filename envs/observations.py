@@ -52,8 +52,9 @@ class Observations:
         self._leaves = sorted(leaves, key=lambda leaf: not leaf[1].format.is_image)
         self._is_plain = not leaves[0][0]
         formats = [converter.format for _, converter in self._leaves]
+        self.rescale = 1.0  # What a frame's numbers have been multiplied by, unless it is nested.
         if len(formats) == 1:
-            self.format = formats[0]
+            self.format, self.rescale = formats[0], leaves[0][1].rescale
         else:
             images = tuple(part.shape for part in formats if part.is_image)
             self.format = FrameFormat((sum(prod(p.shape) for p in formats),), "float32", images)
@@ -101,7 +102,9 @@ def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces
 
 def _converter(space: spaces.Space, frame_size: int | None) -> "_Image | _Vector":
     if isinstance(space, spaces.Box):
-        if len(space.shape) == 3 or (len(space.shape) == 2 and _holds_bytes(space)):
+        axes = len(space.shape)
+        is_stack = axes == 4 and space.shape[-1] in (1, 3)  # As FrameStackObservation makes.
+        if axes == 3 or ((axes == 2 or is_stack) and _holds_bytes(space)):
             return _Image(space, frame_size)
     elif not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise EnvSetupError(
@@ -118,24 +121,30 @@ def _holds_bytes(space: spaces.Space) -> bool:
 class _Image:
     def __init__(self, space: spaces.Box, frame_size: int | None) -> None:
         self.source_shape = space.shape
-        shape = space.shape if len(space.shape) == 3 else (*space.shape, 1)
-        self._channels_first = shape[0] < min(shape[1:]) and shape[2] > 4
-        height, width, channels = (*shape[1:], shape[0]) if self._channels_first else shape
+        shape = (*space.shape, 1) if len(space.shape) == 2 else space.shape
+        self._channels_first = len(shape) == 4 or _has_channels_first(*shape)
+        height, width, channels = (*shape[1:3], shape[0]) if self._channels_first else shape
+        channels *= prod(shape[3:])
         side = frame_size or (USUAL_SIDE if max(height, width) > LARGEST_UNRESIZED_SIDE else None)
         self._resize_to = (side, side) if side and (height, width) != (side, side) else None
-        self._scale = 1 / 255 if space.high.max() == 255 and not _holds_bytes(space) else None
+        self.rescale = 1 / 255 if space.high.max() == 255 and not _holds_bytes(space) else 1.0
         dtype = "uint8" if _holds_bytes(space) else "float32"
         self.format = FrameFormat((*(self._resize_to or (height, width)), channels), dtype)
 
     def __call__(self, observation: Any) -> np.ndarray:
         image = np.asarray(observation, self.format.dtype)
         if self._channels_first:
-            image = image.transpose(1, 2, 0)
+            image = np.moveaxis(image, 0, 2).reshape(*image.shape[1:3], -1)
         if self._resize_to:
             image = resize(image, self._resize_to)
-        if self._scale:
-            image = image * self._scale
+        if self.rescale != 1:
+            image = image * self.rescale
         return image.reshape(self.format.shape)
+
+
+def _has_channels_first(first: int, second: int, third: int) -> bool:
+    """Channels are few, or else they lie beside a square board."""
+    return (first < min(second, third) and third > 4) or first != second == third > 3
 
 
 def resize(image: np.ndarray, height_and_width: tuple[int, ...]) -> np.ndarray:
@@ -150,7 +159,7 @@ class _Vector:
     def __init__(self, space: spaces.Space) -> None:
         self.source_shape = space.shape
         self._one_hot = space if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else None
-        self._is_bytes = _holds_bytes(space)
+        self.rescale = 1 / 255 if _holds_bytes(space) else 1.0
         self.format = FrameFormat((spaces.flatdim(space),))
 
     def __call__(self, observation: Any) -> np.ndarray:
@@ -159,4 +168,4 @@ class _Vector:
         vector = np.asarray(observation, np.float32)
         if vector.shape != self.format.shape:
             vector = vector.reshape(self.format.shape)
-        return vector / 255 if self._is_bytes else vector
+        return vector if self.rescale == 1 else vector * self.rescale

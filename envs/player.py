@@ -38,6 +38,11 @@ def action_mask(env: gym.Env, info: dict[str, Any]) -> np.ndarray | None:
         mask = env.get_wrapper_attr("action_masks")()
     else:
         return None
+    return flat_mask(mask)
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """From one array, or from one for each choice."""
     return np.concatenate([np.ravel(part) for part in mask]).astype(bool)
 
 

@@ -133,9 +133,51 @@ class Masked(Toy):
         return float(action), self.t == 6
 
 
+class MaskedInInfo(gym.Env):
+    """Offers its masks in the other way."""
+
+    observation_space, action_space = Masked.observation_space, Masked.action_space
+
+    def __init__(self):
+        self.game = Masked()
+
+    def reset(self, *, seed=None, options=None):
+        return self.game.reset(seed=seed)[0], {"action_mask": self.game.allowed}
+
+    def step(self, action):
+        return *self.game.step(action)[:4], {"action_mask": self.game.allowed}
+
+
 class Unseeded(Toy):
     def observe(self):
         return np.random.default_rng().random(2, np.float32)
+
+
+class UnseededMasked(Masked):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+    def play(self, action):
+        return super().play(action)[0], False
+
+
+class GloballyRandom(Counter):
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.random.rand(2).astype(np.float32)
+
+
+class Fading(gym.RewardWrapper):
+    """Adds a bonus that fades over all games."""
+
+    bonus = 1.0
+
+    def reward(self, reward):
+        self.bonus *= 0.99
+        return reward + self.bonus
 
 
 class Inspector(Toy):
@@ -151,6 +193,10 @@ class Faulty(Counter):
     def __init__(self, fault, at=23, cure=""):
         super().__init__(length=40)
         self.fault, self.at, self.cure = fault, at, Path(cure)
+        if fault == "exit at once":
+            sys.exit(0)
+        while fault == "hang at once":
+            time.sleep(600)
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
@@ -174,5 +220,17 @@ class Faulty(Counter):
 
 gym.register("PaysForEver-v0", Toy, max_episode_steps=7)
 gym.register("Endless-v0", Toy)
-for toy in (Counter, BrightSide, Recall, Corridor, Lottery, Masked, Unseeded, Inspector, Faulty):
+for toy in (
+    Counter,
+    BrightSide,
+    Recall,
+    Corridor,
+    Lottery,
+    Masked,
+    Unseeded,
+    UnseededMasked,
+    GloballyRandom,
+    Inspector,
+    Faulty,
+):
     gym.register(f"{toy.__name__}-v0", toy)

@@ -39,7 +39,7 @@ def _playing(episodes: int) -> tuple[Setting, ...]:
     )
 
 
-_OTHER_GAME = ("env_name", "env_kwargs", "max_episode_length", "mario_emulator")
+_OTHER_GAME = ("env_name", "env_kwargs", "env_wrapper", "max_episode_length", "mario_emulator")
 _VIEW = (
     *("env_name", "env_kwargs", "env_wrapper", "world", "stage", "mario_emulator", "preset"),
     *("frame_size", "colour", "crop", "network", "seed", "device", "no_cuda", "num_threads"),

@@ -57,7 +57,7 @@ class RmsProp(UpdateRule):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._flat.fill(self._mean_square, state["mean_square"])
-        self._steps = state.get("steps", 0)
+        self._steps = state["steps"]
 
 
 class Adam(UpdateRule):

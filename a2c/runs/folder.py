@@ -33,8 +33,9 @@ class RunFolder:
         """The folder that `run` names, or that it is a checkpoint of."""
         if run.is_dir():
             return cls(run)
-        folder = cls(run.absolute().parent.parent)
-        return folder if run.parent.name == "checkpoints" and folder.config.exists() else None
+        parent = run.absolute().parent
+        folder = cls(parent.parent)
+        return folder if parent.name == "checkpoints" and folder.config.exists() else None
 
     @classmethod
     def make_new(cls, env_name: str) -> "RunFolder":

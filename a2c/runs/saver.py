@@ -4,11 +4,14 @@ from typing import Any
 
 from torch import nn
 
+from a2c.errors import RunError
 from a2c.runs import checkpoint
 from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import RunFolder
 from a2c.settings.config import Config
 from envs.interface import Interface
+
+LARGEST_WEIGHT = 1e9
 
 
 class Saver:
@@ -24,6 +27,9 @@ class Saver:
         self._best_score = best_score
 
     def save(self, training: dict[str, Any], score: float | None) -> None:
+        # Such weights are still finite, and the next update's loss is not.
+        if any(weights.abs().max() > LARGEST_WEIGHT for weights in self._model.parameters()):
+            raise RunError("the weights have diverged, so they were not saved. Try a lower --lr.")
         is_best = self._best_score is None or (score is not None and score > self._best_score)
         if is_best:
             self._best_score = score

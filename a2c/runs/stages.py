@@ -17,18 +17,28 @@ def previous_stage_run(config: Config) -> Path:
         raise UsageError(
             f"no stage comes before {config.env_name}. Drop --load-from-previous-stage."
         )
+    if config.init_from and _stage_of(as_path(config.init_from)) == previous:
+        return as_path(config.init_from)  # A run's own config.json repeats that run.
     parents = {DEFAULT_PARENT.absolute()}
     if config.log_dir:
         parents.add(as_path(config.log_dir).absolute().parent)
-    saved_at = {}
-    for path in (child for parent in parents for child in parent.glob("*")):
-        folder = RunFolder(path)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # Not a run.
-            if MarioId.parse(json.loads(folder.config.read_bytes())["env_name"]) == previous:
-                saved_at[path] = folder.latest.stat().st_mtime
+    saved_at = {
+        path: RunFolder(path).latest.stat().st_mtime
+        for parent in parents
+        for path in parent.glob("*")
+        if _stage_of(path) == previous
+    }
     if not saved_at:
         raise UsageError(
             f"there is no run of the previous stage, {previous}, in "
             f"{' or '.join(map(str, sorted(parents)))}. Train one, or name it with --init-from."
         )
     return max(saved_at, key=saved_at.__getitem__)
+
+
+def _stage_of(run: Path) -> MarioId | None:
+    folder = RunFolder(run)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Not a run.
+        if folder.latest.exists():
+            return MarioId.parse(json.loads(folder.config.read_bytes())["env_name"])
+    return None

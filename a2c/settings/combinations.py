@@ -54,10 +54,10 @@ def check_combination(config: Config, interface: Interface) -> None:
     for message, applies in problems.items():
         if applies:
             raise UsageError(message)
-    _check_nothing_is_ignored(config)
 
 
-def _check_nothing_is_ignored(config: Config) -> None:
+def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
+    """`inherited` has the values of the preset or the resumed run, which nobody asked for now."""
     needs = {
         "alpha": ("an RMSprop --optimizer", config.optimizer.startswith("rmsprop")),
         "eps": ("an --optimizer other than kfac", config.optimizer != "kfac"),
@@ -68,5 +68,6 @@ def _check_nothing_is_ignored(config: Config) -> None:
         "eval_episodes": ("--eval-interval", config.eval_interval),
     }
     for name, (companion, is_there) in needs.items():
-        if not is_there and getattr(config, name) != SETTINGS[name].default:
+        unasked = SETTINGS[name].default, getattr(inherited, name)
+        if not is_there and getattr(config, name) not in unasked:
             raise UsageError(f"{SETTINGS[name].flag} does nothing without {companion}.")

@@ -1,6 +1,7 @@
 """Stacks the layers of settings, and refuses combinations that cannot work."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from a2c.errors import UsageError
@@ -8,6 +9,7 @@ from a2c.settings.combinations import (
     SMALLEST_SIDE_FOR_NATURE,
     check_combination,
     check_family_settings,
+    check_nothing_is_ignored,
 )
 from a2c.settings.config import SETTINGS, Config
 from a2c.settings.presets import FAMILY_DEFAULTS, PRESET_GAMES, PRESETS, Layer, layer_for
@@ -43,13 +45,16 @@ def resolve(
     config = Config(**chosen)
     # The family sets the frame size and the frames show the family, so this may take two rounds.
     spec = env_spec(config, given)
-    family, look = emulator_family(spec), probe_foreign if spec.is_vector else probe
+    family = emulator_family(spec)
+    look = probe_foreign if spec.is_vector else partial(probe, timeout=config.env_timeout or None)
     check_family_settings(config, family)
     config = _stack({family, "image"} if family else _traits(look(spec)), chosen)
     spec = env_spec(config, given)
     interface = look(spec)
-    config = _stack({family or "", *_traits(interface)}, chosen)
+    traits = {family or "", *_traits(interface)}
+    config = _stack(traits, chosen)
     check_combination(config, interface)
+    check_nothing_is_ignored(config, _stack(traits, resumed or {"preset": config.preset}))
     return config, spec, interface
 
 

@@ -42,6 +42,7 @@ def read_curve(run: str) -> Curve:
         for name, setting in SETTINGS.items()
         if setting.group not in (RUN, HARDWARE) and name not in INCIDENTAL
     }
+    recipe["init_from"] = bool(settings.get("init_from"))
     return Curve(folder.path, recipe, rows)
 
 

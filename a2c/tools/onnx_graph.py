@@ -13,6 +13,7 @@ from a2c.actor import Actor
 from a2c.errors import RunError
 from a2c.networks.distributions import Categorical, Gaussian
 from envs.actions import Actions
+from envs.observations import Observations
 
 TOLERANCE = 1e-3
 
@@ -23,6 +24,7 @@ class _OneStep(nn.Module):
         self.model, self._config = actor.model, actor.config
         self._space = actor.interface.action_space
         self._actions = Actions(self._space)
+        self._rescale = Observations(actor.interface.observation_space).rescale
         spread = ["logits"] if self._actions.format.choices else ["mean", "log_std"]
         memory = ["next_state"] if actor.config.recurrent_policy else []
         self.output_names = ["actions", "value", *spread, *memory]
@@ -30,6 +32,8 @@ class _OneStep(nn.Module):
     def forward(
         self, observations: Tensor, state: Tensor | None = None, action_masks: Tensor | None = None
     ) -> tuple[Tensor, ...]:
+        if self._rescale != 1:
+            observations = observations * self._rescale
         stacks = self.model.prepare_stacks(observations, self._config.num_stack)
         starts = torch.zeros(1, stacks.shape[0], dtype=torch.bool)
         masks = None if action_masks is None else action_masks[None]
@@ -54,10 +58,8 @@ class _OneStep(nn.Module):
             torch.tensor(np.asarray(array), dtype=torch.float32)
             for array in (self._actions.centre, self._actions.half_range, space.low, space.high)
         )
-        actions = centre + half_range * actions
-        if not np.issubdtype(space.dtype, np.floating):
-            actions = actions.round()
-        return actions.maximum(low).minimum(high)
+        actions = (centre + half_range * actions).maximum(low).minimum(high)
+        return actions if np.issubdtype(space.dtype, np.floating) else actions.round().long()
 
 
 def to_checked_onnx(actor: Actor) -> bytes:

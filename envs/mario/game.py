@@ -84,6 +84,7 @@ class MarioEnv(gym.Env):
         if not (terminated or now.in_control):
             self._note_distance()
             self._skip_cutscene()
+        terminated |= self._target not in (None, self._status.stage)  # A warp pipe leads out.
         frame, info = self._look()
         return frame, reward / 10, terminated, False, info | {"game_continues": has_next_life}
 

@@ -39,7 +39,11 @@ class Cartridge:
             ) from None
 
     def file(self, name: str) -> Path:
-        path = self._retro.data.get_file_path(self.name, Path(name).name, self._everywhere)
+        """One of the game's own, unless `name` is a path."""
+        if Path(name).name != name:
+            path = name if Path(name).is_file() else None
+        else:
+            path = self._retro.data.get_file_path(self.name, name, self._everywhere)
         if not path:
             states = ", ".join(self._retro.data.list_states(self.name, self._everywhere))
             hint = f" Its states are {states}." if name.endswith(".state") else ""

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
+
+from envs.player import flat_mask
 
 
 class Reply(NamedTuple):
@@ -27,6 +29,10 @@ class GymnasiumDialect:
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
         self.resets_a_step_late = self._mode == AutoresetMode.NEXT_STEP
+        self._inner: Any = env.unwrapped
+        self._has_mask_method = isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv) and all(
+            self._inner.call("has_wrapper_attr", "action_masks")
+        )
 
     def reset(self, seed: int) -> Sequence[Any]:
         batch, self._info = self._env.reset(seed=seed)
@@ -42,13 +48,16 @@ class GymnasiumDialect:
             batch, self._info = self._env.reset(options={"reset_mask": ended})
             observations = self._members(batch)
             if masks is not None:  # A partial reset reports on its own rows only.
-                fresh = np.reshape(self._info["action_mask"], masks.shape)
-                self._info = {"action_mask": np.where(ended[:, None], fresh, masks)}
+                rows = zip(ended, self._info.get("action_mask", ()), masks, strict=False)
+                merged = [fresh if was_reset else old for was_reset, fresh, old in rows]
+                self._info = {"action_mask": merged} if merged else {}
         return Reply(observations, rewards, terminated, truncated, finals)
 
     def action_masks(self) -> np.ndarray | None:
         masks = self._info.get("action_mask")
-        return None if masks is None else np.reshape(masks, (self._env.num_envs, -1))
+        if masks is None and self._has_mask_method:
+            masks = self._inner.call("action_masks")
+        return None if masks is None else np.array([flat_mask(mask) for mask in masks])
 
     def _members(self, batch: Any) -> list[Any]:
         return list(iterate(self._env.observation_space, batch))
@@ -66,16 +75,21 @@ class Sb3Dialect:
         self.action_space: spaces.Space = env.action_space
         self._batch_space = batch_space(env.observation_space, env.num_envs)
         self._is_monitored = is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
-        self._has_masks = env.has_attr("action_masks")
+        self._has_mask_method = env.has_attr("action_masks")
+        self._infos: list[dict[str, Any]] = []  # Those that go with the latest observations.
 
     def reset(self, seed: int) -> Sequence[Any]:
         self._env.seed(seed)
-        return list(iterate(self._batch_space, self._env.reset()))
+        batch = self._env.reset()
+        self._infos = list(self._env.unwrapped.reset_infos)
+        return list(iterate(self._batch_space, batch))
 
     def step(self, actions: np.ndarray) -> Reply:
         batch, rewards, ended, infos = self._env.step(actions)
         truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos])
         last = {row: infos[row] for row in np.flatnonzero(ended).tolist()}
+        fresh = self._env.unwrapped.reset_infos
+        self._infos = [fresh[row] if row in last else info for row, info in enumerate(infos)]
         scores = {row: info["episode"]["r"] for row, info in last.items() if "episode" in info}
         return Reply(
             list(iterate(self._batch_space, batch)),
@@ -87,9 +101,11 @@ class Sb3Dialect:
         )
 
     def action_masks(self) -> np.ndarray | None:
-        if not self._has_masks:
-            return None
-        return np.reshape(self._env.env_method("action_masks"), (self._env.num_envs, -1))
+        if all("action_mask" in info for info in self._infos):
+            return np.array([flat_mask(info["action_mask"]) for info in self._infos])
+        if self._has_mask_method:
+            return np.array([flat_mask(mask) for mask in self._env.env_method("action_masks")])
+        return None
 
 
 Dialect = GymnasiumDialect | Sb3Dialect

@@ -22,13 +22,13 @@ from envs.vector.step import Step
 def probe_foreign(spec: EnvSpec) -> Interface:
     dialect = dialect_of(spec.given)
     Observations(dialect.observation_space, spec.frame_size)
-    is_discrete = bool(Actions(dialect.action_space).format.choices)
+    actions = Actions(dialect.action_space).format
     dialect.reset(0)
     return Interface(
         dialect.observation_space,
         dialect.action_space,
         spec.frame_size,
-        has_action_masks=is_discrete and dialect.action_masks() is not None,
+        has_action_masks=bool(actions.choices) and actions.takes(dialect.action_masks()),
         has_void_steps=dialect.resets_a_step_late,
     )
 

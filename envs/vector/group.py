@@ -45,7 +45,12 @@ class Group:
         self._players[row].start(position.game)
         for action in () if position.actions is None else position.actions.tolist():
             self._calls[row] += 2  # Still busy, but not hung.
-            self._players[row].step(action, replaying=True)
+            try:
+                self._players[row].step(action, replaying=True)
+            except Exception:
+                # The game went another way, where the move is illegal. No saved game matches -1.
+                self._out.game_over[row], self._out.lengths[row] = False, -1
+                return
 
     def _for_each_row(self, call: Callable[[int], None]) -> None:
         for row in self._rows:

@@ -95,7 +95,7 @@ class Crew:
     def __init__(self, fleet: Fleet, workers: Sequence[Worker], calls: np.ndarray) -> None:
         self._name, self._calls = fleet.spec.name, calls
         self._workers = {worker.pipe: worker for worker in workers}
-        self._watchdog = Watchdog(fleet, calls)
+        self._watchdog = Watchdog(self._name, fleet.timeout, calls)
         self._awaited: list[Connection] = []
         self._wait = _waiter(list(self._workers))
         # Or Python would wait at exit for workers that ignore its SIGTERM.

@@ -32,8 +32,17 @@ class SubprocVecEnv:
         count = min(num_workers, fleet.size)
         bounds = [fleet.size * worker // count for worker in range(count + 1)]
         pickled_fleet = cloudpickle.dumps(fleet)
-        with starting_workers():
-            self._workers = [_spawn(pickled_fleet, range(*r), memory) for r in pairwise(bounds)]
+        self._workers: list[Worker] = []
+        try:
+            with starting_workers():
+                for rows in pairwise(bounds):
+                    self._workers.append(_spawn(pickled_fleet, range(*rows), memory))
+        except OSError as error:
+            for worker in self._workers:
+                worker.process.kill()
+                worker.pipe.close()
+            why = f"cannot start {count} workers: {error.strerror}. Lower --num-workers."
+            raise EnvFailure(why) from error
         self._crew = Crew(fleet, self._workers, self._step.calls)
 
     def start(self, positions: Sequence[Position]) -> Step:

@@ -9,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 import a2c
+from envs.atari import AtariEnv
 from tests.running import ROOT, TOY, rows, saved, train
+from tests.toy_envs import Strict
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_frames": 4000}
 
@@ -108,3 +111,20 @@ def test_an_observation_of_another_shape_is_explained(tmp_path):
     agent = a2c.load(train(tmp_path, env_name="CartPole-v1", num_frames=80))
     with pytest.raises(a2c.UsageError, match=r"was given \(5,\)"):
         agent.predict(np.zeros(5))
+
+
+@pytest.mark.parametrize("space", [Box(0, 255, (5,), "uint8"), Box(0, 255, (6, 7, 1), "float32")])
+def test_a_ready_stack_gets_the_action_of_its_frames(tmp_path, space):
+    config = a2c.Config(log_dir=tmp_path, num_frames=80, num_stack=2, vec_env="serial")
+    agent = a2c.train(config, lambda: Strict(space, Box(-1, 1)))
+    space.seed(0)
+    frames = [space.sample(), space.sample()]
+    stepwise, _ = agent.predict(frames[1], agent.predict(frames[0])[1], deterministic=True)
+    assert agent.predict(np.concatenate(frames, -1), deterministic=True)[0] == stepwise
+
+
+def test_a_whole_screen_is_cropped_as_in_training(tmp_path):
+    agent = a2c.load(train(tmp_path, preset="a3c-atari", num_processes=1, num_frames=20))
+    own, whole = AtariEnv("pong", frame_size=42, crop=True), AtariEnv("pong")
+    seen = agent._read(whole.reset(seed=0)[0])[0][0]
+    assert np.abs(seen.astype(int) - own.reset(seed=0)[0]).mean() < 2  # Uncropped, it is 20.

@@ -13,12 +13,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import a2c
 from a2c.learner import Learner
 from tests.running import TOY, command, games, rows, saved, train
-from tests.toy_envs import Counter, Strict
+from tests.toy_envs import Counter, Masked, MaskedInInfo, Strict
 
 VECTOR = Box(-1, 1, (3,))
 SPACES = [
     (Box(0, 255, (3, 40, 50), "uint8"), Discrete(3, start=-1)),
     (Box(0, 255, (200, 130, 3), "uint8"), MultiDiscrete([[2, 3], [4, 5]])),
+    (Box(0, 255, (2, 9, 9, 3), "uint8"), Box(2e6, 3e6)),
     (Box(0, 1, (5, 7, 2)), MultiBinary((2, 2))),
     (Box(0, 255, (20, 20), "uint8"), Box(-3, 3, (2,), "int32")),
     (Discrete(5, start=2), Box(np.float32([0, -np.inf, 100]), np.float32([0.1, np.inf, np.inf]))),
@@ -49,6 +50,22 @@ def test_another_space_is_refused_by_name(tmp_path, spaces):
 def test_a_forbidden_action_is_never_played(tmp_path, settings):
     train(tmp_path, env_name=TOY + "Masked-v0", num_frames=800, **settings)
     assert rows(tmp_path)[0]["entropy"] == pytest.approx(np.log(2), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", VECTOR_ENVS)
+@pytest.mark.parametrize("game", [Masked, MaskedInInfo])
+def test_nor_in_a_vector_environment(tmp_path, kind, game):
+    # These episodes end at different steps.
+    make = [game, lambda: gym.wrappers.TimeLimit(game(), 4)]
+    with closing(VECTOR_ENVS[kind](make)) as env:
+        a2c.train(a2c.Config(log_dir=tmp_path, num_frames=200), env)
+    assert {length for _, length in games(tmp_path)} == {4, 6}
+
+
+def test_a_mask_of_the_wrong_size_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Masked, "action_space", Discrete(4))
+    with pytest.raises(a2c.UsageError, match=r"mask has 5 entries\. It needs 4"):
+        a2c.train(a2c.Config(log_dir=tmp_path), Masked)
 
 
 def test_a_module_in_the_current_folder_works_in_workers(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from envs.make import make_env
 from envs.mario.game import frame_reward
 from envs.mario.ids import STAGES, MarioId
-from envs.mario.ram import Status
+from envs.mario.ram import WORLD, Status
 from envs.player import Position
 from envs.retro.seat import retro_module_name
 from envs.spec import EnvSpec
@@ -123,3 +123,11 @@ def test_the_whole_game_goes_on_after_the_flag(emulator):
 def test_gym_super_mario_bros_own_id_gets_our_rules():
     with mario("gym_super_mario_bros:SuperMarioBros-2-1-v0") as env:
         assert env.reset()[1] == {"x_pos": 40, "distance": 40, "flag": False}
+
+
+def test_a_stage_ends_without_its_flag_where_a_warp_leaves_it():
+    with mario("SuperMarioBros-1-2-v0") as env:
+        env.reset()
+        env._console.write(WORLD, 3)
+        *_, terminated, _, info = env.step(RUN_RIGHT)
+    assert terminated and not info["flag"]

@@ -49,6 +49,7 @@ def test_games_in_one_process_do_not_disturb_each_other():
         ("StreetFighterIISpecialChampionEdition-Genesis", {}, r"no ROM.*python -m \w+\.import"),
         ("Airstrikr-Genesis", {}, "Did you mean Airstriker-Genesis"),
         (GAME, {"button_combos": ["JUMP"]}, "'JUMP', and this console has NOOP, B, A"),
+        (GAME, {"state": "nowhere/Level1.state"}, "no file nowhere/Level1.state"),
         (GAME, {"state": "Level9"}, "Its states are Level1"),
     ],
 )

@@ -193,3 +193,19 @@ def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
             with pytest.raises(a2c.UsageError, match=r"another run is using|already holds"):
                 train(tmp_path, **CARTPOLE, **way)
         assert run.poll() is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [("exit at once", 2, "SystemExit: 0 (toy_envs.py, line"), ("hang at once", 1, "hung for more")],
+)
+def test_a_fault_while_the_first_environment_is_made(tmp_path, fault, status, message):
+    done = command(**FAULTY, env_kwargs={"fault": fault}, env_timeout=1, cwd=tmp_path)
+    assert done.returncode == status and message in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_diverged_weights_are_not_saved_while_they_are_still_finite(tmp_path):
+    with pytest.raises(a2c.RunError, match="diverged"):
+        train(tmp_path, **CARTPOLE, lr=1e30, save_interval=1)
+    assert saved_frames(tmp_path) == 0

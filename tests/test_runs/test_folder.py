@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from a2c import UsageError
 from a2c.cli.main import main
-from tests.running import TOY, assert_same_run, games, rows, saved, train
+from tests.running import TOY, assert_same_run, call, games, rows, saved, train
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_frames": 2000}
 
@@ -94,3 +94,8 @@ def test_best_is_the_checkpoint_with_the_highest_mean(tmp_path):
     train(tmp_path, **CARTPOLE, lr=0, score_window=3, log_interval=1, save_interval=1)
     best = max(rows(tmp_path), key=lambda row: row["mean_score"] or 0)
     assert saved(tmp_path, "best")["training"]["progress"]["update"] == best["update"] < 25
+
+
+def test_a_preset_that_config_json_would_undo_is_refused(run, capsys):
+    assert call(config=run / "config.json", preset="fast") == 2
+    assert "sets all that --preset fast would" in capsys.readouterr().err

@@ -139,6 +139,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(unbroken, tmp_pat
     [
         ("Counter-v0", {"num_processes": 3}, "--num-processes changed"),
         ("Unseeded-v0", {}, "does not repeat itself"),
+        ("UnseededMasked-v0", {}, "does not repeat itself"),
         ("Endless-v0", {}, "too long to replay"),
     ],
 )
@@ -189,3 +190,21 @@ def test_init_from_takes_the_weights_alone(half, tmp_path):
     run = train(tmp_path / "new", init_from=half, **CARTPOLE, lr=0, optimizer="adam", seed=9)
     assert rows(run)[0]["update"] == 1
     torch.testing.assert_close(saved(run)["model"], saved(half)["model"], rtol=0, atol=0)
+
+
+def test_a_wrapper_whose_rewards_do_not_repeat_is_noticed(tmp_path, capsys):
+    settings = SMALL_ATARI | {"num_frames": 100, "max_episode_length": 30, "vec_env": "serial"}
+    resume(train(tmp_path, **settings, env_wrapper=TOY + "Fading"), num_frames=150)
+    assert "with its wrappers, does not repeat itself" in capsys.readouterr().err
+
+
+def test_evaluation_that_begins_at_a_resume_chooses_best(half):
+    resume(half, num_frames=1000, eval_interval=30, eval_episodes=2, max_episode_length=3)
+    assert saved(half, "best")["training"]["best_score"] == 3
+    resume(half, num_frames=1100, eval_interval=None)
+
+
+def test_a_checkpoint_named_from_its_own_folder_continues_there(unbroken, half, monkeypatch):
+    monkeypatch.chdir(half / "checkpoints")
+    resume("latest.pt", num_frames=1000)
+    assert_same_run(unbroken, half)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from a2c import UsageError
-from tests.running import call, rows, same_weights, train
+from tests.running import call, rows, same_weights, saved, train
 
 TINY = {"num_processes": 1, "num_frames": 10, "hidden_size": 8, "vec_env": "serial"}
 TINY |= {"mario_emulator": "retro", "max_episode_length": 4}
@@ -37,3 +37,7 @@ def test_a_stage_starts_from_the_latest_run_of_the_one_before(tmp_path, monkeypa
     latest = train(tmp_path / "newer", **TINY, world=1, stage=4, seed=3)
     train(tmp_path / "another stage", **TINY, world=1, stage=3, seed=4)
     assert same_weights(train(tmp_path / "2-1", **onward), latest)
+
+    further = {"config": tmp_path / "2-1" / "config.json", "stage": 2, "log_dir": tmp_path / "2-2"}
+    assert call(**further) == 0
+    assert saved(tmp_path / "2-2")["config"]["init_from"] == str(tmp_path / "2-1")

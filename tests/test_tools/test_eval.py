@@ -77,3 +77,16 @@ def test_evaluating_in_training_changes_nothing_and_chooses_best(tmp_path):
     assert [row["update"] for row in evaluations] == list(range(10, 101, 10))
     best = max(evaluations, key=lambda row: row["mean"])
     assert saved(examined, "best")["training"]["progress"]["update"] == best["update"] < 100
+
+
+def test_evaluation_leaves_the_global_generator_to_trainings_games(tmp_path):
+    task = {"env_name": TOY + "GloballyRandom-v0", "num_frames": 400, "vec_env": "serial"}
+    before = np.random.get_state()[1]
+    assert_same_run(train(tmp_path / "a", **task), train(tmp_path / "b", **task, eval_interval=1))
+    assert (np.random.get_state()[1] == before).all()
+
+
+def test_max_time_cuts_an_evaluation_short(tmp_path):
+    endless = {"env_name": TOY + "Endless-v0", "max_episode_length": 10**9}
+    train(tmp_path, **endless, eval_interval=1, max_time=0.5)
+    assert rows(tmp_path)[-1]["update"] == 1 and not rows(tmp_path, "evaluations.jsonl")

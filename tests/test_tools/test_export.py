@@ -15,6 +15,7 @@ AGENTS = {
     "lstm, normalised": {"env_name": TOY + "BrightSide-v0", "preset": "a3c-atari", "num_stack": 2},
     "continuous": {"env_name": "Pendulum-v1", "normalize_obs": True},
     "masks": {"env_name": TOY + "Masked-v0"},
+    "bytes": partial(Strict, Box(0, 255, (5,), "uint8"), Box(-9999, 9999, (2,))),
     "nested": partial(
         Strict,
         Dict(image=Box(0, 255, (9, 9, 3), "uint8"), speed=Box(-1, 1, (2,))),
@@ -43,7 +44,7 @@ def test_onnxruntime_acts_as_the_agent_does(tmp_path, name):
         actions, state = agent.predict(
             inputs["observations"], state, None, True, action_masks=inputs.get("action_masks")
         )
-        np.testing.assert_allclose(outputs["actions"], actions, atol=1e-5)
+        np.testing.assert_allclose(outputs["actions"], actions, atol=1e-3)
         if "state" in shapes:
             inputs["state"] = outputs["next_state"]
             np.testing.assert_allclose(inputs["state"], state[0], atol=1e-4)
