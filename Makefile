@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := pip install --quiet --constraint constraints.txt
+# stable-retro 1 and nes-py pin different versions of pyglet, which we use through neither.
+INSTALL_RETRO := $(INSTALL) --no-deps stable-retro
+PYTHON_3_13 ?= $(shell for python in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python; \
+	do $$python -c '' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train test install
+.PHONY: train test install test-3.13
 
 train: install
 	$(BIN)/python run_a2c.py --env-name PongNoFrameskip-v4 --num-processes 16 $(ARGS)
@@ -17,5 +22,18 @@ install: .venv/installed
 .venv/installed: setup.cfg constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Try: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,mario,retro,plot,video,onnx]'
-	touch $@
+	$(BIN)/$(INSTALL) --editable '.[dev,plot,video,onnx]'
+	$(BIN)/$(INSTALL) --editable '.[mario]' && $(BIN)/$(INSTALL_RETRO) && touch $@ \
+		|| echo 'Mario and stable-retro are not installed: see above. All else works.' >&2
+
+# Python 3.13 gets the next generation of the emulators' packages. Their tests need no torch.
+test-3.13:
+ifeq ($(PYTHON_3_13),)
+	@echo 'There is no Python 3.13 here, so its tests are skipped.'
+else
+	$(PYTHON_3_13) -m venv .venv-3.13
+	.venv-3.13/bin/$(INSTALL) ale-py cloudpickle gym-super-mario-bros gymnasium hypothesis \
+		opencv-python-headless pytest
+	.venv-3.13/bin/$(INSTALL_RETRO)
+	.venv-3.13/bin/pytest tests/test_envs/test_mario.py tests/test_envs/test_retro.py
+endif
