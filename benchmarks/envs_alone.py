@@ -1,8 +1,9 @@
-"""Steps 16 games of Pong at random with no learner, and prints the steps a second."""
+"""Steps 16 games of Pong or Mario at random with no learner, and prints the steps a second."""
 
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,14 @@ NUM_ENVS = 16
 Stepper = Callable[[np.ndarray], Any]
 
 
-def ours() -> Stepper:
+def ours(**settings: object) -> Stepper:
     from a2c.machine import usable_cores
     from a2c.settings.resolve import resolve
     from envs.player import Position
     from envs.vector.protocol import Fleet
     from envs.vector.subproc import SubprocVecEnv
 
-    _, spec, interface = resolve({"env_name": PONG})
+    _, spec, interface = resolve(settings or {"env_name": PONG})
     envs = SubprocVecEnv(Fleet(spec, interface, NUM_ENVS, seed=1), usable_cores())
     envs.start([Position()] * NUM_ENVS)
     return lambda actions: envs.step(actions[:, None])
@@ -43,7 +44,8 @@ def ale() -> Stepper:
 
 
 def main(contestant: str, seconds: str) -> None:
-    step = {"ours": ours, "sb3": sb3, "ale": ale}[contestant]()
+    mario = {name: partial(ours, world=1, mario_emulator=name) for name in ("retro", "nes-py")}
+    step = {"ours": ours, "sb3": sb3, "ale": ale, **mario}[contestant]()
     random, steps, began = np.random.default_rng(0), 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < float(seconds):
         step(random.integers(6, size=NUM_ENVS))

@@ -43,6 +43,7 @@ def cartpole(rounds: int, seconds: float) -> None:
     contestants = {
         "ours": lambda: ours(seconds / 3, "--env-name", "CartPole-v1"),
         "SB3 DummyVecEnv": lambda: sb3(seconds / 3, "CartPole-v1", "dummy"),
+        "SB3 SubprocVecEnv": lambda: sb3(seconds / 3, "CartPole-v1", "subproc"),
     }
     in_turn(rounds, contestants)
 
@@ -55,7 +56,15 @@ def scale(rounds: int, seconds: float) -> None:
 
 
 def envs(rounds: int, seconds: float) -> None:
-    rates: dict[str, list[float]] = {"ours": [], "ale": [], "sb3": []}
+    without_learner(rounds, seconds, "ours", "ale", "sb3")
+
+
+def mario(rounds: int, seconds: float) -> None:
+    without_learner(rounds, seconds, "retro", "nes-py")
+
+
+def without_learner(rounds: int, seconds: float, *names: str) -> None:
+    rates: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
         for name, found in rates.items():
             command = [sys.executable, "-m", "benchmarks.envs_alone", name, str(seconds / 3)]
@@ -63,11 +72,11 @@ def envs(rounds: int, seconds: float) -> None:
                 found.append(float(process.stdout.readline()))
             print(f"  {name:<26}{found[-1]:7,.0f} steps/s", flush=True)
     for name, found in rates.items():
-        ratio = statistics.median(a / b for a, b in zip(rates["ours"], found, strict=True))
-        print(f"median {name:<21}{statistics.median(found):7,.0f} steps/s; ours / it {ratio:.2f}")
+        ratio = statistics.median(a / b for a, b in zip(rates[names[0]], found, strict=True))
+        print(f"median {name:<21}{statistics.median(found):7,.0f} steps/s; first / it {ratio:.2f}")
 
 
-PARTS = {part.__name__: part for part in (pong, envs, cartpole, scale)}
+PARTS = {part.__name__: part for part in (pong, envs, mario, cartpole, scale)}
 
 
 def main() -> None:
