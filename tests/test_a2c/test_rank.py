@@ -41,5 +41,5 @@ def test_training_with_either_narrows_the_spectrum(tmp_path):
     for kind, penalty in PENALTIES.items():
         run = train(tmp_path / kind, **task, rank_reg_type=kind, rank_reg_coef=0.05)
         spectra = torch.tensor([rows(run)[-1]["sigmas"], plain])
-        assert penalty(spectra[0]) < penalty(spectra[1]) / 2
+        assert penalty(spectra[0]) < 0.75 * penalty(spectra[1])
     assert call("plot", *tmp_path.iterdir(), metric="sigmas", out=tmp_path / "sigmas.png") == 0

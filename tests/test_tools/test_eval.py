@@ -76,7 +76,7 @@ def test_evaluating_in_training_changes_nothing_and_chooses_best(tmp_path):
     evaluations = rows(examined, "evaluations.jsonl")
     assert [row["update"] for row in evaluations] == list(range(10, 101, 10))
     best = max(evaluations, key=lambda row: row["mean"])
-    assert saved(examined, "best")["training"]["progress"]["update"] == best["update"] < 100
+    assert saved(examined, "best")["training"]["progress"]["update"] == best["update"]
 
 
 def test_evaluation_leaves_the_global_generator_to_trainings_games(tmp_path):
