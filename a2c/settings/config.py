@@ -138,7 +138,7 @@ class Config:
         None, ADD_ONS, "penalise the spread of the features' singular values",
         choices=("maxminusmin", "maxdividemin"))
     rank_reg_coef: float = _setting(
-        1e-4, ADD_ONS, "weight of that penalty", least=0)
+        1e-4, ADD_ONS, "weight of that penalty; 1e-6 for maxdividemin", least=0)
     save_sigmas: bool = _setting(
         False, ADD_ONS, "log the features' singular values")
     encoder_from: PathLike | None = _setting(

@@ -16,6 +16,9 @@ FAMILY_DEFAULTS: dict[str, Layer] = {
     "mario": {"action_type": "simple", "mario_emulator": "nes-py", "gamma": 0.9},
 }
 
+# A ratio of singular values is far steeper than their difference.
+PENALTY_DEFAULTS: dict[str, Layer] = {"maxdividemin": {"rank_reg_coef": 1e-6}}
+
 PRESETS: dict[str, dict[str, Layer]] = {
     "fast": {
         "any": {

@@ -12,7 +12,14 @@ from a2c.settings.combinations import (
     check_nothing_is_ignored,
 )
 from a2c.settings.config import SETTINGS, Config
-from a2c.settings.presets import FAMILY_DEFAULTS, PRESET_GAMES, PRESETS, Layer, layer_for
+from a2c.settings.presets import (
+    FAMILY_DEFAULTS,
+    PENALTY_DEFAULTS,
+    PRESET_GAMES,
+    PRESETS,
+    Layer,
+    layer_for,
+)
 from envs.families import emulator_family
 from envs.interface import Interface, probe
 from envs.mario.ids import MarioId
@@ -116,7 +123,9 @@ def _traits(interface: Interface) -> set[str]:
 
 def _stack(traits: set[str], chosen: Layer) -> Config:
     preset = PRESETS.get(chosen.get("preset") or "", {})
-    return Config(**layer_for(traits, FAMILY_DEFAULTS) | layer_for(traits, preset) | chosen)
+    penalty = PENALTY_DEFAULTS.get(chosen.get("rank_reg_type") or "", {})
+    defaults = layer_for(traits, FAMILY_DEFAULTS) | penalty
+    return Config(**defaults | layer_for(traits, preset) | chosen)
 
 
 def _check_can_change(chosen: Layer, resumed: Layer) -> None:

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from a2c.objectives.rank import PENALTIES, singular_values
+from a2c.settings.resolve import resolve
 from tests.running import TOY, call, rows, train
 
 
@@ -43,3 +44,8 @@ def test_training_with_either_narrows_the_spectrum(tmp_path):
         spectra = torch.tensor([rows(run)[-1]["sigmas"], plain])
         assert penalty(spectra[0]) < 0.75 * penalty(spectra[1])
     assert call("plot", *tmp_path.iterdir(), metric="sigmas", out=tmp_path / "sigmas.png") == 0
+
+
+def test_each_penalty_has_its_own_default_weight():
+    configs = [resolve({"env_name": "CartPole-v1", "rank_reg_type": kind})[0] for kind in PENALTIES]
+    assert [config.rank_reg_coef for config in configs] == [1e-4, 1e-6]
