@@ -47,7 +47,7 @@ def running(command: list[str]) -> Iterator[subprocess.Popen[str]]:
             try:
                 yield process
             finally:
-                if process.poll():
+                if process.poll() not in (None, 0, -signal.SIGKILL):
                     notes.seek(0)
                     print(notes.read(), file=sys.stderr)
                 with suppress(ProcessLookupError):
