@@ -62,7 +62,9 @@ def test_a_callback_that_raises_costs_no_training(tmp_path):
     assert saved(tmp_path)["training"]["progress"]["update"] == 20
 
 
-def test_ctrl_c_saves_and_then_reaches_the_caller(tmp_path):
+def test_ctrl_c_saves_and_then_reaches_the_caller(tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         config = a2c.Config(log_dir=tmp_path, **CARTPOLE)
         a2c.train(config, callback=lambda row: signal.raise_signal(signal.SIGINT))
