@@ -49,7 +49,7 @@ def make_plan(requested: Config, held: ExitStack, env: Any = None) -> Plan:
     if encoder:
         chosen = {k: v for k, v in encoder.settings.items() if k in ENCODER_SETTINGS} | chosen
     config, spec, interface = resolve(chosen, earlier_settings, env)
-    fleet = Fleet(spec, interface, config.num_processes, config.seed, config.env_timeout or None)
+    fleet = Fleet(spec, interface, config.num_processes, config.seed, config.env_timeout)
     config = _with_back_end(config, fleet, chosen)
     workers = _count_workers(config, fleet)
     processes = config.num_processes if config.vec_env == "sb3" else workers
@@ -60,10 +60,10 @@ def make_plan(requested: Config, held: ExitStack, env: Any = None) -> Plan:
     donor = None
     if resumed is not None:
         check_same_spaces(resumed.path, resumed.interface, interface, config.env_name)
-    elif config.init_from or config.load_from_previous_stage:
-        if config.load_from_previous_stage:
-            config = replace(config, init_from=previous_stage_run(config))
-        donor = _read_checkpoint(as_path(config.init_from or ""))
+    elif config.load_from_previous_stage:
+        config = replace(config, init_from=previous_stage_run(config))
+    if resumed is None and config.init_from:
+        donor = _read_checkpoint(as_path(config.init_from))
         check_donor(donor, config, interface, encoder)
     if encoder:
         check_encoder(encoder, config, interface)

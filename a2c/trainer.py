@@ -1,7 +1,8 @@
 """The loop: collect, update, report, save."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +45,8 @@ class Trainer:
         self._evaluate_if_due(must_stop)
         self.stopwatch.restart()
         while not (progress.goal_met(self.scoreboard) or must_stop()):
-            try:
+            with self._saving_if_an_environment_fails():
                 rollout, record = self.collector.collect(progress.update)
-            except EnvFailure:
-                self._save()
-                raise
             lesson = unreported = self.learner.update(rollout, progress.frames)
             progress.advance()
             self._check_finite(lesson)
@@ -85,17 +83,21 @@ class Trainer:
     def _evaluate_if_due(self, asked_to_stop: Callable[[], bool]) -> None:
         if self.examiner is None or not self.examiner.is_due(self.progress.update):
             return
-        with self.progress.paused():
-            try:
-                result = self.examiner.examine(self.progress.update, asked_to_stop)
-            except EnvFailure:
-                self._save()
-                raise
+        with self.progress.paused(), self._saving_if_an_environment_fails():
+            result = self.examiner.examine(self.progress.update, asked_to_stop)
         if result is not None:
             row = self.progress.state_dict() | result.to_plain()
             self.logbook.add_evaluation(self.progress.frames, row, str(result))
             self._save(evaluated=row["mean"])
         self.stopwatch.restart()
+
+    @contextmanager
+    def _saving_if_an_environment_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except EnvFailure:
+            self._save()
+            raise
 
     def _save(self, evaluated: float | None = None) -> None:
         training: dict[str, Any] = {

@@ -6,6 +6,8 @@ from torch import Tensor
 SWEEP_INTERVAL = 100
 # Far above the denormals: a mean that decays by 0.9 a step stays normal until the next sweep.
 NEGLIGIBLE = 1e-30
+# Of a unit vector. Smaller ones would make denormal products.
+SMALLEST_COMPONENT = 1e-10
 
 
 def adam_step(

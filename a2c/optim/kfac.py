@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from a2c.matmul import times_transposed
 from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters
-from a2c.optim.kernels import SWEEP_INTERVAL, drop_negligible
+from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, drop_negligible
 from a2c.optim.rules import UpdateRule
 from a2c.seeds import Stream, seed_of
 
@@ -124,7 +124,7 @@ class _Layer:
                 values, vectors = torch.linalg.eigh(factor)
             except RuntimeError:  # Dead units repeat the eigenvalue 0 many times.
                 values, vectors = torch.linalg.eigh(factor.double())
-            drop_negligible(vectors, below=1e-10)
+            drop_negligible(vectors, below=SMALLEST_COMPONENT)
             self.state[f"{side}_values"].copy_(values.clamp(min=0))
             self.state[f"{side}_vectors"].copy_(vectors)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from a2c.matmul import times_transposed
 from a2c.optim.flat import FlatParameters
-from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible
+from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, adam_step, drop_negligible
 from a2c.optim.rules import UpdateRule
 
 BETAS = (0.9, 0.99)
@@ -22,8 +22,6 @@ BASIS_INTERVAL = 20
 WARM_UP_STEPS = 50
 # A longer side keeps its own axes: its basis would cost more than the rest of the update.
 LONGEST_ROTATED_SIDE = 1024
-# Of a unit vector. Smaller ones would make denormal products.
-SMALLEST_COMPONENT = 1e-10
 
 
 class Soap(UpdateRule):

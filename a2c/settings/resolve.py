@@ -53,7 +53,7 @@ def resolve(
     # The family sets the frame size and the frames show the family, so this may take two rounds.
     spec = env_spec(config, given)
     family = emulator_family(spec)
-    look = probe_foreign if spec.is_vector else partial(probe, timeout=config.env_timeout or None)
+    look = probe_foreign if spec.is_vector else partial(probe, timeout=config.env_timeout)
     check_family_settings(config, family)
     config = _stack({family, "image"} if family else _traits(look(spec)), chosen)
     spec = env_spec(config, given)

@@ -63,7 +63,7 @@ def main(
     check_fits(num_frames * prod(interface.frames.shape) * 4, "Lower --num-frames.")
     path, device = output_path(out, ".pt"), choose_device(config)
 
-    fleet = Fleet(spec, interface, 1, config.seed, config.env_timeout or None)
+    fleet = Fleet(spec, interface, 1, config.seed, config.env_timeout)
     with using_threads(choose_threads(config, device)):
         if screenshots:
             frames = screenshot_frames(as_path(screenshots), fleet, num_frames)

@@ -17,7 +17,7 @@ def fleet_for(actor: Actor, seed: int, changes: dict[str, Any]) -> Fleet:
     config = replace(actor.config, **changes)
     spec = env_spec(config)
     check_family_settings(config, emulator_family(spec))
-    interface = probe(spec, config.env_timeout or None)
+    interface = probe(spec, config.env_timeout)
     source = f"the agent ({actor.config.env_name})"
     check_same_spaces(source, actor.interface, interface, config.env_name)
-    return Fleet(spec, interface, 1, seed, config.env_timeout or None)
+    return Fleet(spec, interface, 1, seed, config.env_timeout)

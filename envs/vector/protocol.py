@@ -32,7 +32,7 @@ class Fleet:
     interface: Interface
     size: int
     seed: int
-    timeout: float | None = None  # Seconds that one call to one environment may take.
+    timeout: float | None = None  # Seconds that one call to one environment may take, unless 0.
 
     def layout(self) -> Layout:
         n = self.size

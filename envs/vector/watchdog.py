@@ -43,7 +43,7 @@ class Alarm:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self._owns_signal = (
-            watchdog.limit is not None
+            bool(watchdog.limit)
             and hasattr(signal, "setitimer")
             and threading.current_thread() is threading.main_thread()
             and _is_free(signal.getsignal(signal.SIGALRM))
