@@ -54,9 +54,11 @@ def running(command: list[str]) -> Iterator[subprocess.Popen[str]]:
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def memory_of(pid: int) -> float:
+def memory_of(pid: int, kind: str = "pss") -> float:
+    """In MB, over the process and all below it."""
     root = psutil.Process(pid)
-    return sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)]) / 2**20
+    tree = [root, *root.children(recursive=True)]
+    return sum(getattr(process.memory_full_info(), kind) for process in tree) / 2**20
 
 
 def measure(command: list[str], seconds: float) -> Measurement:
