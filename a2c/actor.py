@@ -19,7 +19,7 @@ class Actor:
 
     def __init__(self, config: Config, interface: Interface, model: ActorCritic) -> None:
         self.config, self.interface, self.model = config, interface, model
-        self.device = model.critic.weight.device
+        self.device = model.device
         self.generator = torch.Generator(self.device).manual_seed(config.seed)
 
     @classmethod

@@ -1,17 +1,18 @@
 """The one place where settings become the trainer's parts."""
 
-import shutil
 from contextlib import ExitStack, closing
 from functools import partial
 
-import torch
 from torch import nn
 
+from a2c.acting import Acting
 from a2c.actor import Actor
 from a2c.collector import Collector
+from a2c.distributed.shard import Shard
 from a2c.evaluation import evaluation_fleet
 from a2c.examiner import Examiner
-from a2c.hardware import choose_device, choose_threads, using_threads, wait_for
+from a2c.graphs import Graphs, recorder_for, warn_of_fall_back
+from a2c.hardware import choose_device, choose_threads, using_device, using_threads, wait_for
 from a2c.learner import Learner
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.factory import build_model
@@ -23,11 +24,11 @@ from a2c.optim.rules import Adam, RmsProp, UpdateRule
 from a2c.optim.soap import Soap
 from a2c.plan import Plan
 from a2c.progress import Progress
-from a2c.runs.atomic import writing
-from a2c.runs.checkpoint import Checkpoint, load_weights, reading
+from a2c.resuming import Outset, resume
+from a2c.rollout import Rollout
+from a2c.runs.checkpoint import load_weights, reading
 from a2c.runs.folder import RunFolder
 from a2c.runs.logbook import Logbook
-from a2c.runs.reporters import tell
 from a2c.runs.saver import Saver
 from a2c.scoreboard import Scoreboard
 from a2c.seeds import Stream, initialising
@@ -36,123 +37,132 @@ from a2c.stopwatch import Profiler, Stopwatch
 from a2c.trainer import Trainer
 from envs.interface import Interface
 from envs.vector.choose import open_for_games
-from envs.vector.protocol import VectorEnv
+from envs.vector.protocol import Fleet, VectorEnv
+
+# Each step of a rollout has a graph of its own.
+MOST_CAPTURED_STEPS = 256
 
 
 def build_actor(plan: Plan, held: ExitStack) -> Actor:
-    """With its first weights, on its device. `held` keeps torch's thread count."""
-    config, interface = plan.config, plan.fleet.interface
-    device = choose_device(config)
-    held.enter_context(using_threads(choose_threads(config, device)))
+    """With its first weights, on its device. `held` keeps what is set for training alone."""
+    config, interface, team = plan.config, plan.fleet.interface, plan.team
+    device = choose_device(config, team.place)
+    held.enter_context(using_device(device))
+    # Ranks with the same number of threads round alike.
+    held.enter_context(
+        using_threads(choose_threads(config, device, min(team.gather(team.cores()))))
+    )
     model = build_model(config, interface)
     if source := plan.resumed or plan.donor:
         load_weights(model, source)
     if plan.encoder and model.coder:
         with reading(plan.encoder.path):
             model.coder.load_state_dict(plan.encoder.coder)
+    if config.amp:
+        held.enter_context(model.mixed_precision())
     return Actor(config, interface, model.to(device))
-
-
-def build_objectives(config: Config, interface: Interface, model: ActorCritic) -> nn.ModuleDict:
-    objectives = nn.ModuleDict()
-    with initialising(config.seed, Stream.OBJECTIVES):
-        if config.curiosity:
-            objectives["curiosity"] = Curiosity(config, model.prepared, interface.actions)
-        if config.rank_reg_type:
-            objectives["rank"] = RankRegulariser(config.rank_reg_type, config.rank_reg_coef)
-        if config.save_sigmas:
-            objectives["sigmas"] = SpectrumLog()
-    return objectives.to(model.critic.weight.device)
-
-
-def build_learner(
-    config: Config, interface: Interface, model: ActorCritic, stopwatch: Stopwatch
-) -> Learner:
-    objectives = build_objectives(config, interface, model)
-    flat = FlatParameters([*model.named_parameters(), *objectives.named_parameters("objectives")])
-    rule: UpdateRule
-    if config.optimizer == "adam":
-        rule = Adam(flat, config.eps)
-    elif config.optimizer == "soap":
-        rule = Soap(flat, config.eps)
-    elif config.optimizer == "kfac":
-        rule = Kfac(flat, model, config.seed)
-    else:
-        rule = RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
-    return Learner(config, model, objectives, flat, rule, stopwatch)
 
 
 def build_trainer(
     plan: Plan, model: ActorCritic, envs: VectorEnv, folder: RunFolder, held: ExitStack
 ) -> Trainer:
-    config, interface = plan.config, plan.fleet.interface
-    device = model.critic.weight.device
-    stopwatch = Profiler(partial(wait_for, device)) if config.profile else Stopwatch()
-    learner = build_learner(config, interface, model, stopwatch)
-    with_finals = any(each.needs_final_observations for each in learner.objectives.values())
-    collector = Collector(config, interface, envs, model, stopwatch, with_finals=with_finals)
+    config, interface, team = plan.config, plan.fleet.interface, plan.team
+    shard, stopwatch = Shard(team, config.num_processes), Stopwatch()
+    if config.profile:
+        stopwatch = Profiler(partial(wait_for, model.device), has_ranks=not shard.is_whole)
+    collector, learner = build_workings(config, plan.fleet, envs, model, shard, stopwatch)
     scoreboard = Scoreboard(interface, config.num_processes, config.score_window)
-    progress, logs, best_score = Progress(config), None, None
-
     if plan.resumed is None:
         collector.start()
+        outset = Outset(Progress(config))
     else:
-        saved = plan.resumed.training or {}
-        with reading(plan.resumed.path):
-            progress, logs = Progress(config, **saved["progress"]), saved["logs"]
-            learner.load_state_dict(saved)
-            obstacle = collector.resume(saved["collector"])
-            scoreboard.load_state_dict(saved["scoreboard"], same_games=obstacle is None)
-            if plan.own_folder:
-                # An evaluation's score and training's mean do not compare.
-                was_examined = bool(plan.resumed.settings["eval_interval"])
-                same_measure = was_examined == bool(config.eval_interval)
-                best_score = saved["best_score"] if same_measure else float("-inf")
-            else:
-                _copy_logs(plan.resumed, folder)
-            _announce_resume(progress, obstacle, saved["threads"])
+        outset = resume(plan, plan.resumed, folder, collector, learner, scoreboard)
 
-    folder.write_config(config)
-    logbook = held.enter_context(closing(Logbook(folder, config, interface.game_stats, logs)))
-    saver = Saver(folder, config, interface, model, best_score)
-    examiner = _build_examiner(plan, model, held) if config.eval_interval else None
+    logbook = saver = examiner = None
+    if team.leads:
+        folder.write_config(config)
+        logbook = Logbook(folder, config, interface.game_stats, outset.logs)
+        held.callback(logbook.close)
+        saver = Saver(folder, config, interface, model, outset.best_score)
+    if config.eval_interval:
+        examiner = _build_examiner(plan, model, outset.evaluated_at, held)
     return Trainer(
-        config, collector, learner, progress, scoreboard, logbook, saver, stopwatch, examiner
+        config, collector, learner, outset.progress, scoreboard, shard, stopwatch, examiner,
+        logbook, saver,
+    )  # fmt: skip
+
+
+def build_workings(
+    config: Config,
+    fleet: Fleet,
+    envs: VectorEnv,
+    model: ActorCritic,
+    shard: Shard,
+    stopwatch: Stopwatch,
+) -> tuple[Collector, Learner]:
+    """The two parts that compute. They need no run folder."""
+    objectives = build_objectives(config, fleet.interface, model, shard)
+    flat = FlatParameters([*model.named_parameters(), *objectives.named_parameters("objectives")])
+    rule = build_rule(config, flat, model, shard)
+    with_finals = any(each.needs_final_observations for each in objectives.values())
+    rollout = Rollout.allocate(config, fleet, model, with_finals=with_finals)
+    fits_a_graph = rule.study_can_be_captured and all(
+        o.can_be_captured for o in objectives.values()
+    )
+    for_acting, for_update = _build_graphs(config, model, shard, with_update=fits_a_graph)
+    acting = Acting(config, fleet.interface.frames, model, rollout, shard, for_acting)
+    return (
+        Collector(config, fleet, envs, acting, shard, stopwatch),
+        Learner(config, model, objectives, flat, rule, shard, for_update, stopwatch),
     )
 
 
-def _build_examiner(plan: Plan, model: ActorCritic, held: ExitStack) -> Examiner:
-    config = plan.config
+def build_objectives(
+    config: Config, interface: Interface, model: ActorCritic, shard: Shard
+) -> nn.ModuleDict:
+    objectives = nn.ModuleDict()
+    with initialising(config.seed, Stream.OBJECTIVES):
+        if config.curiosity:
+            objectives["curiosity"] = Curiosity(config, model.prepared, interface.actions, shard)
+        if config.rank_reg_type:
+            objectives["rank"] = RankRegulariser(config.rank_reg_type, config.rank_reg_coef, shard)
+        if config.save_sigmas:
+            objectives["sigmas"] = SpectrumLog(shard)
+    return objectives.to(model.device)
+
+
+def build_rule(
+    config: Config, flat: FlatParameters, model: ActorCritic, shard: Shard
+) -> UpdateRule:
+    match config.optimizer:
+        case "adam":
+            return Adam(flat, config.eps)
+        case "soap":
+            return Soap(flat, config.eps)
+        case "kfac":
+            return Kfac(flat, model, config.seed, shard)
+    return RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
+
+
+def _build_graphs(
+    config: Config, model: ActorCritic, shard: Shard, *, with_update: bool
+) -> tuple[Graphs, Graphs]:
+    """For acting and for the update."""
+    recorder = recorder_for(model.device) if config.cuda_graphs else None
+    with_acting = config.num_steps <= MOST_CAPTURED_STEPS
+    if config.cuda_graphs and recorder is None and shard.team.leads:
+        warn_of_fall_back(f"it needs CUDA and the device is {model.device}")
+    if recorder and not with_acting:
+        shard.team.tell(f"--cuda-graphs leaves acting eager above {MOST_CAPTURED_STEPS} steps.")
+    if recorder and not with_update:
+        shard.team.tell("--cuda-graphs leaves the update eager with this optimiser or add-on.")
+    graphs, eager = Graphs(recorder), Graphs()
+    return graphs if with_acting else eager, graphs if with_update else eager
+
+
+def _build_examiner(plan: Plan, model: ActorCritic, last_update: int, held: ExitStack) -> Examiner:
+    config, envs = plan.config, None
     fleet = evaluation_fleet(plan.fleet, config.eval_episodes)
-    envs = held.enter_context(closing(open_for_games(fleet, config.vec_env, plan.num_workers)))
-    saved = (plan.resumed and plan.resumed.training) or {}
-    actor = Actor(config, fleet.interface, model)
-    return Examiner(actor, envs, fleet, saved.get("evaluated_at", 0))
-
-
-def finished_goal(plan: Plan) -> str | None:
-    """The goal, if any, that a run has met already. Its folder is then left untouched."""
-    if plan.resumed is None or plan.own_folder is None:
-        return None
-    config, saved = plan.config, plan.resumed.training or {}
-    scoreboard = Scoreboard(plan.fleet.interface, config.num_processes, config.score_window)
-    with reading(plan.resumed.path):
-        scoreboard.load_state_dict(saved["scoreboard"], same_games=False)
-        return Progress(config, **saved["progress"]).goal_met(scoreboard)
-
-
-def _copy_logs(resumed: Checkpoint, folder: RunFolder) -> None:
-    """A run that goes on in a new folder takes its history along."""
-    if source := RunFolder.holding(resumed.path):
-        for old in (source.progress, source.monitor, source.evaluations):
-            if old.exists():
-                with writing(new := folder.path / old.name):
-                    shutil.copyfile(old, new)
-
-
-def _announce_resume(progress: Progress, obstacle: str | None, threads: int) -> None:
-    tell(f"Resuming at update {progress.update}, after {progress.frames:,} steps.")
-    if obstacle:
-        tell(f"Starting fresh episodes, because {obstacle}.")
-    if threads != torch.get_num_threads():
-        tell(f"Rounding will differ from an unbroken run's, which had --num-threads {threads}.")
+    if plan.team.leads:
+        envs = held.enter_context(closing(open_for_games(fleet, config.vec_env, plan.num_workers)))
+    return Examiner(Actor(config, fleet.interface, model), envs, fleet, plan.team, last_update)

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run failed on the way. Its last checkpoint is intact. The command exits with 1."""
 
 
+class OutOfMemory(RunError):
+    """Unlike other faults, only the rank that meets it knows of it."""
+
+
 def check_envs_is_ours() -> None:
     """Many projects have an envs.py, and Python imports theirs in place of our package."""
     found = find_spec("envs")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from a2c.errors import RunError, UsageError
+from a2c.errors import OutOfMemory, RunError, UsageError
 from envs.errors import EnvFailure, EnvSetupError
 
 
@@ -20,4 +20,4 @@ def as_our_errors() -> Iterator[None]:
         from_torch = re.search("can't allocate memory|(CUDA|MPS backend) out of memory", str(error))
         if isinstance(error, RunError) or not (from_torch or isinstance(error, MemoryError)):
             raise
-        raise RunError("out of memory. Lower --num-processes or --num-steps.") from error
+        raise OutOfMemory("out of memory. Lower --num-processes or --num-steps.") from error

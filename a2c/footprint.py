@@ -5,7 +5,8 @@ from math import prod
 from a2c.errors import UsageError
 from a2c.machine import usable_memory
 from a2c.settings.config import Config
-from envs.observations import FrameFormat
+from envs.families import emulator_family
+from envs.vector.protocol import Fleet
 
 MB, GB = 2**20, 2**30
 # Rounded from the PSS of real runs.
@@ -19,11 +20,13 @@ FLOATS_PER_HIDDEN_UNIT = 8
 FLOATS_PER_WEIGHT = 5
 
 
-def estimate_bytes(config: Config, frames: FrameFormat, *, workers: int, emulated: bool) -> int:
+def estimate_bytes(config: Config, fleet: Fleet, workers: int) -> int:
+    """For one rank."""
+    frames, emulated = fleet.interface.frames, emulator_family(fleet.spec) is not None
     inputs = prod(frames.stacked_shape(config.num_stack))
     stored_bytes = 1 if frames.dtype == "uint8" and not config.normalize_obs else 4
     floats = inputs * FLOATS_PER_INPUT + config.hidden_size * FLOATS_PER_HIDDEN_UNIT
-    samples = (config.num_steps + 1) * config.num_processes
+    samples = (config.num_steps + 1) * fleet.size
     features = inputs if config.network == "mlp" else prod(frames.shape) // 2
     square_layers = 8 * config.recurrent_policy + 2 * (config.network == "mlp")
     weights = config.hidden_size * (features + square_layers * config.hidden_size)
@@ -32,7 +35,7 @@ def estimate_bytes(config: Config, frames: FrameFormat, *, workers: int, emulate
     return (
         TRAINER_BYTES
         + workers * WORKER_BYTES[config.vec_env or "serial"]
-        + config.num_processes * EMULATOR_BYTES * emulated
+        + fleet.size * EMULATOR_BYTES * emulated
         + samples * (inputs * stored_bytes + floats * 4) * (1 + config.curiosity)
         + (weights * FLOATS_PER_WEIGHT + factor_floats) * 4
     )

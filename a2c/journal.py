@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from a2c.distributed.shard import Shard
 from a2c.record import Record
 from envs.actions import ActionFormat
 from envs.player import Position
@@ -16,14 +17,15 @@ LONGEST_REPLAY = 100_000
 
 
 class Journal:
-    def __init__(self, num_envs: int, actions: ActionFormat) -> None:
+    def __init__(self, shard: Shard, actions: ActionFormat) -> None:
+        self._shard = shard
         self._dtype = np.min_scalar_type(-max(actions.choices)) if actions.choices else np.float32
         self._width = actions.width
-        self._games = [0] * num_envs
+        self._games = [0] * shard.size
         # None once a game is too long to keep.
-        self._played: list[bytearray | None] = [bytearray() for _ in range(num_envs)]
+        self._played: list[bytearray | None] = [bytearray() for _ in self._games]
         self._longest_bytes = LONGEST_REPLAY * actions.width * np.dtype(self._dtype).itemsize
-        self._landmarks: list[np.ndarray] = []
+        self._landmarks: dict[str, np.ndarray] = {}
 
     def add(self, record: Record) -> None:
         by_env = record.actions.transpose(1, 0, 2).astype(self._dtype, order="C")
@@ -44,11 +46,13 @@ class Journal:
         lengths = step.lengths * playing
         # A wrapper can change the rewards and leave the game's own score as it is.
         rewards = np.where(lengths, step.rewards, 0)
-        self._landmarks = [step.frames.copy(), step.scores * playing, lengths, rewards]
+        self._landmarks = {"frames": step.frames.copy(), "scores": step.scores * playing}
+        self._landmarks |= {"lengths": lengths, "rewards": rewards}
 
     def fingerprint(self) -> int:
-        # Adding 0 turns -0.0 into 0.0.
-        return zlib.crc32(b"".join((array + 0).tobytes() for array in self._landmarks))
+        """Over all ranks."""
+        arrays = self._shard.whole(self._landmarks).values()
+        return zlib.crc32(b"".join((array + 0).tobytes() for array in arrays))  # -0.0 + 0 is 0.0.
 
     def start_afresh(self, first_game: int) -> list[Position]:
         self._games = [first_game] * len(self._games)
@@ -67,8 +71,10 @@ class Journal:
 
     def state_dict(self) -> dict[str, Any]:
         played = [None if p is None else torch.tensor(np.array(p, np.uint8)) for p in self._played]
-        return {"games": list(self._games), "played": played, "fingerprint": self.fingerprint()}
+        state: dict[str, Any] = self._shard.whole({"games": list(self._games), "played": played})
+        return state | {"fingerprint": self.fingerprint()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._games = list(state["games"])
-        self._played = [None if p is None else bytearray(p.numpy()) for p in state["played"]]
+        rows = self._shard.rows
+        self._games = list(state["games"][rows])
+        self._played = [None if p is None else bytearray(p.numpy()) for p in state["played"][rows]]

@@ -1,23 +1,29 @@
 """One launch of a run, from settings to a trained agent."""
 
 import shlex
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from a2c.distributed.place import Place
+from a2c.distributed.team import Team
 from a2c.errors import RunError
 from a2c.failures import as_our_errors
 from a2c.interrupts import StopRequest
-from a2c.plan import Plan, make_plan, refuse_if_taken
+from a2c.plan import Plan, make_plan
 from a2c.runs.folder import RunFolder, as_path
-from a2c.runs.reporters import Callback, CallbackReporter, Console, tell
+from a2c.runs.reporters import Callback, CallbackReporter, Console
 from a2c.scoreboard import metric_name
 from a2c.settings.config import Config
+from a2c.sources import refuse_if_taken
 from envs.errors import EnvFailure
 from envs.vector.choose import open_back_end
 
 if TYPE_CHECKING:
     from a2c.agent import Agent
     from a2c.trainer import Trainer
+
+# A rank's own watchdog needs time to find a hung environment, and to say so.
+SECONDS_OF_GRACE = 10
 
 
 def launch(
@@ -29,25 +35,41 @@ def launch(
 ) -> "Agent":
     """`program` is how the user would start us again."""
     listener = CallbackReporter(callback)
-    with as_our_errors(), ExitStack() as held:
-        plan = make_plan(config, held, env)
-        folder = plan.own_folder or _claim_new_folder(plan, held)
+    with as_our_errors(), _assembled(stop) as team, ExitStack() as held:
+        plan = make_plan(config, team, held, env)
+        folder = plan.own_folder or team.from_leader(lambda: _claim_new_folder(plan, held))
         envs = open_back_end(plan.config.vec_env or "", plan.fleet, plan.num_workers)
         held.enter_context(closing(envs))
         # torch is imported only now, while the workers are loading their games.
         from a2c.agent import Agent
-        from a2c.build import build_actor, build_trainer, finished_goal
+        from a2c.build import build_actor, build_trainer
+        from a2c.resuming import finished_goal
 
         actor = build_actor(plan, held)
         if flag := finished_goal(plan):
-            tell(f"The run in {folder.path} has reached its {flag}. Raise that to train further.")
+            team.tell(
+                f"The run in {folder.path} has reached its {flag}. Raise that to train further."
+            )
         else:
+            timeout = plan.config.env_timeout
+            patience = 2 * timeout + SECONDS_OF_GRACE if timeout else None
+            team.connect(actor.device, patience)
             _announce(plan, str(actor.device), folder)
             trainer = build_trainer(plan, actor.model, envs, folder, held)
-            _train(trainer, plan, folder, stop, listener, program)
+            team.meet()
+            with team.waiting_at_most(patience):
+                _train(trainer, plan, folder, stop, listener, program)
     if listener.error is not None:
         raise listener.error
     return Agent(actor)
+
+
+def _assembled(stop: StopRequest) -> AbstractContextManager[Team]:
+    if (place := Place.from_environment()).size == 1:
+        return nullcontext(Team())
+    from a2c.distributed.ranks import joined  # Imports torch.
+
+    return joined(place, stop.requested)
 
 
 def _claim_new_folder(plan: Plan, held: ExitStack) -> RunFolder:
@@ -71,12 +93,15 @@ def _train(
     listener: CallbackReporter,
     program: str,
 ) -> None:
-    progress = trainer.progress
+    progress, team, tell = trainer.progress, plan.team, plan.team.tell
     extras = tuple(map(metric_name, plan.fleet.interface.game_stats))
-    console = Console(progress.frames, progress.last_frame, extras)
-    trainer.logbook.reporters += [console, listener]
+    console = Console(progress.frames, progress.last_frame, extras, with_bar=team.leads)
+    if trainer.logbook:
+        trainer.logbook.reporters += [console, listener]
     where = str(folder.path.absolute())
     resume = f"Continue with: {program} --resume {shlex.quote(where)}"
+    if team.place.size > 1:
+        resume = f"Continue by giving the ranks: --resume {shlex.quote(where)}"
     if plan.fleet.spec.given is not None:
         resume = f"Continue with: a2c.train(a2c.Config(resume={where!r}), env)"
     try:
@@ -84,12 +109,14 @@ def _train(
     except (EnvFailure, RunError) as error:
         raise RunError(f"{error}\n{resume}") from error
 
+    stop.signal = next(filter(None, team.gather(stop.signal)), None)
+    reader_left = team.any(console.reader_left)
     if table := trainer.stopwatch.table(progress.launch_updates):
         tell(table)
     summary = f"{progress.frames:,} steps and {progress.seconds:,.0f} s. Saved {folder.latest}"
     if flag := progress.goal_met(trainer.scoreboard):
         tell(f"Reached {flag} after {summary}")
-    elif console.reader_left and stop.signal is None:
+    elif reader_left and stop.signal is None:
         raise RunError(f"stdout was closed, so training stopped after {summary}\n{resume}")
     else:
         cause = "the callback" if listener.wants_stop else "--max-time"
@@ -98,12 +125,14 @@ def _train(
 
 
 def _announce(plan: Plan, device: str, folder: RunFolder) -> None:
-    config = plan.config
+    config, ranks, tell = plan.config, plan.team.place.size, plan.team.tell
     workers = f" with {plan.num_workers} workers" if config.vec_env == "subproc" else ""
     tell(
         f"Training {config.env_name} on {device}: {config.num_processes} environments, "
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
     )
+    if ranks > 1:
+        tell(f"{ranks} ranks share them, over {plan.team.back_end}. This is rank 0.")
     if config.num_workers and not workers:
         tell(f"--num-workers applies to the subproc back end only, not to {config.vec_env}.")
     if plan.donor:

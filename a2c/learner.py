@@ -1,7 +1,8 @@
 """One A2C update."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import zlib
+from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from a2c import losses
+from a2c.distributed.shard import Shard
+from a2c.graphs import Graphs
+from a2c.lesson import Lesson
 from a2c.networks.actor_critic import ActorCritic
 from a2c.objectives.objective import Contribution
 from a2c.optim.flat import FlatParameters
@@ -16,29 +20,9 @@ from a2c.optim.rules import UpdateRule
 from a2c.optim.schedules import SCHEDULES
 from a2c.returns import generalised_advantages
 from a2c.rollout import Rollout
+from a2c.runs.checkpoint import portable
 from a2c.settings.config import Config
 from a2c.stopwatch import Stopwatch
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """An update's numbers. They stay on the device until someone asks for them."""
-
-    scalars: dict[str, Tensor]
-    values: Tensor
-    returns: Tensor
-    lr: float
-    details: Sequence[Callable[[], dict[str, Any]]] = ()
-
-    @torch.no_grad()
-    def metrics(self) -> dict[str, Any]:
-        scalars = self.scalars | {
-            "mean_value": self.values.mean(),
-            "explained_variance": losses.explained_variance(self.values, self.returns),
-        }
-        numbers = torch.stack(list(scalars.values())).tolist()
-        details = {name: value for detail in self.details for name, value in detail().items()}
-        return dict(zip(scalars, numbers, strict=True)) | {"lr": self.lr} | details
 
 
 class Learner:
@@ -49,12 +33,30 @@ class Learner:
         objectives: nn.ModuleDict,
         parameters: FlatParameters,
         rule: UpdateRule,
+        shard: Shard,
+        graphs: Graphs,
         stopwatch: Stopwatch,
     ) -> None:
         self._config, self._model, self._stopwatch = config, model, stopwatch
-        self.objectives, self._parameters, self.rule = objectives, parameters, rule
+        self.objectives, self.parameters, self.rule = objectives, parameters, rule
+        self._shard, self._graphs = shard, graphs
+        self._written = [parameters.grads, *objectives.buffers()]
 
     def update(self, rollout: Rollout, frames_before: int) -> Lesson:
+        """Under CUDA graphs, `rollout` must be the same object at every call."""
+        config, differentiate = self._config, partial(self._differentiate, rollout)
+        lesson = self._graphs.run(("update", 0), differentiate, self._written, Lesson.tensors)
+        self._stopwatch.lap("learn")
+        self._shard.average(self.parameters.grads)
+        self._stopwatch.lap("ranks")
+        norm = self.parameters.clip_grad_norm(config.max_grad_norm)
+        lr = config.lr * SCHEDULES[config.lr_schedule](frames_before, config.num_frames)
+        self.rule.step(lr)
+        self._stopwatch.lap("optimise")
+        return replace(lesson, scalars=lesson.scalars | {"grad_norm": norm}, lr=lr)
+
+    def _differentiate(self, rollout: Rollout) -> Lesson:
+        """One pass over all steps, and the gradient of its loss."""
         config, steps = self._config, slice(0, -1)
         output = self._model(
             rollout.observations[steps],
@@ -80,14 +82,9 @@ class Learner:
             loss = loss + sum(each.loss for each in extras)
             scalars |= {name: value for each in extras for name, value in each.scalars.items()}
         self.rule.study(log_probs, output.values)
-        self._parameters.differentiate(loss)
-        self._stopwatch.lap("learn")
-
-        scalars["grad_norm"] = self._parameters.clip_grad_norm(config.max_grad_norm)
-        lr = config.lr * SCHEDULES[config.lr_schedule](frames_before, config.num_frames)
-        self.rule.step(lr)
-        self._stopwatch.lap("optimise")
-        return Lesson(scalars, values, returns, lr, [each.details for each in extras])
+        self.parameters.differentiate(loss)
+        scalars = {name: value.detach() for name, value in scalars.items()}
+        return Lesson(scalars, values, returns, [each.details for each in extras])
 
     def _advantages(self, rollout: Rollout, values: Tensor, extras: list[Contribution]) -> Tensor:
         config = self._config
@@ -105,3 +102,15 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rule.load_state_dict(state["optimizer"])
         self.objectives.load_state_dict(state["objectives"])
+
+    def agree_with_leader(self) -> None:
+        """Like machines compute equal weights. Unlike ones round differently, and would drift."""
+        if self._shard.is_whole:
+            return
+        team = self._shard.team
+        if len(set(team.gather(zlib.crc32(self.parameters.values.numpy(force=True).data)))) > 1:
+            state = team.from_leader(
+                lambda: portable({"model": self._model.state_dict(), **self.state_dict()})
+            )
+            self._model.load_state_dict(state["model"])
+            self.load_state_dict(state)

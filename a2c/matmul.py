@@ -1,4 +1,4 @@
-"""Matrix products that are faster than torch's on a CPU.
+"""Matrix products that are faster than torch's on a CPU, and where solvers run.
 
 torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, and is slow for the few
 rows of an acting step on Intel's. oneDNN, which torch also ships, has neither fault.
@@ -23,7 +23,7 @@ def suits_onednn(matrix: Tensor) -> bool:
         and matrix.numel() >= FEWEST_ELEMENTS
         and matrix.is_cpu
         and matrix.dtype == torch.float32
-        and not torch.compiler.is_compiling()
+        and _is_plain_float32()
     )
 
 
@@ -32,9 +32,13 @@ def suits_swapping(rows: Tensor, matrix: Tensor) -> bool:
     return (
         matrix.numel() >= HUGE_MATRIX
         and matrix.is_cpu
-        and not torch.compiler.is_compiling()
+        and _is_plain_float32()
         and len(rows) <= FEW_ROWS
     )
+
+
+def _is_plain_float32() -> bool:
+    return not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
 
 
 def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,3 +47,10 @@ def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) ->
         return torch.nn.functional.linear(left, right, bias)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return product
+
+
+def for_solver(matrix: Tensor) -> Tensor:
+    """Ready for an SVD, a QR or an eigendecomposition, which MPS leaves to the CPU."""
+    # The trainer reports a non-finite number, better than the solver's error would.
+    finite = matrix.nan_to_num(0, 0, 0)
+    return finite.cpu() if finite.is_mps else finite

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from envs.actions import ActionFormat
 from envs.vector.step import Step
 
 
@@ -27,4 +28,23 @@ class Record:
     rewards: np.ndarray  # [T, N] Clipped if the settings ask, never normalised.
     ended: np.ndarray  # [T, N] A learning episode ended.
     game_over: np.ndarray  # [T, N]
-    games: list[Game]
+    games: list[Game]  # One for each true `game_over`, in its order.
+
+    @classmethod
+    def allocate(cls, steps: int, num_envs: int, actions: ActionFormat) -> "Record":
+        shape = steps, num_envs
+        chosen = np.empty((*shape, actions.width), actions.dtype)
+        return cls(chosen, np.empty(shape), np.empty(shape, bool), np.empty(shape, bool), [])
+
+    @classmethod
+    def side_by_side(cls, records: list["Record"]) -> "Record":
+        """What one process would have recorded, had it played the environments of all."""
+        if len(records) == 1:
+            return records[0]
+        actions, rewards, ended, game_over = (
+            np.concatenate([getattr(record, name) for record in records], axis=1)
+            for name in ("actions", "rewards", "ended", "game_over")
+        )
+        games_by_env = [games for r in records for games in [iter(r.games)] * r.game_over.shape[1]]
+        in_order = [next(games_by_env[env]) for env in game_over.nonzero()[1]]
+        return cls(actions, rewards, ended, game_over, in_order)

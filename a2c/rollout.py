@@ -7,7 +7,7 @@ from torch import Tensor
 
 from a2c.networks.actor_critic import ActorCritic
 from a2c.settings.config import Config
-from envs.interface import Interface
+from envs.vector.protocol import Fleet
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,14 @@ class Rollout:
 
     @classmethod
     def allocate(
-        cls, config: Config, interface: Interface, model: ActorCritic, *, with_finals: bool
+        cls, config: Config, fleet: Fleet, model: ActorCritic, *, with_finals: bool
     ) -> "Rollout":
-        steps, n, actions = config.num_steps, config.num_processes, interface.actions
+        steps, n, interface = config.num_steps, fleet.size, fleet.interface
+        actions = interface.actions
         state, stack = model.initial_state(n), model.prepared.stacked_shape(config.num_stack)
 
         def zeros(*shape: int, dtype: str = "float32") -> Tensor:
-            return torch.zeros(shape, dtype=getattr(torch, dtype), device=state.device)
+            return torch.zeros(shape, dtype=getattr(torch, dtype), device=model.device)
 
         masks = zeros(steps + 1, n, sum(actions.choices), dtype="bool")
         return cls(

@@ -11,6 +11,7 @@ PHASES = {
     "learn": "the forward and the backward pass",
     "optimise": "clipping and the optimiser's step",
     "wait": "for the slowest worker, and for messages",
+    "ranks": "exchanging gradients and scores, and waiting for the slowest rank",
     "other": "scores, logs and checkpoints",
 }
 
@@ -32,8 +33,8 @@ class Stopwatch:
 
 
 class Profiler(Stopwatch):
-    def __init__(self, wait_for_device: Callable[[], None]) -> None:
-        self._wait_for_device = wait_for_device
+    def __init__(self, wait_for_device: Callable[[], None], *, has_ranks: bool) -> None:
+        self._wait_for_device, self._has_ranks = wait_for_device, has_ranks
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._last = time.perf_counter()
 
@@ -57,5 +58,6 @@ class Profiler(Stopwatch):
         rows = [
             f"{phase:<9}{1000 * seconds / updates:10.2f}{seconds / total:7.1%}  {PHASES[phase]}"
             for phase, seconds in self._seconds.items()
+            if phase != "ranks" or self._has_ranks
         ]
         return "\n".join([f"{'phase':<9} ms/update  share", *rows])

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from a2c.collector import Collector
+from a2c.distributed.shard import Shard
 from a2c.errors import RunError
 from a2c.examiner import Examiner
-from a2c.learner import Learner, Lesson
+from a2c.learner import Learner
+from a2c.lesson import Lesson
 from a2c.progress import Progress
 from a2c.runs.logbook import Logbook
 from a2c.runs.saver import Saver
@@ -28,13 +30,14 @@ class Trainer:
     learner: Learner
     progress: Progress
     scoreboard: Scoreboard
-    logbook: Logbook
-    saver: Saver
+    shard: Shard
     stopwatch: Stopwatch
     examiner: Examiner | None
+    logbook: Logbook | None  # Rank 0 alone has these two.
+    saver: Saver | None
 
     def run(self, asked_to_stop: Callable[[], bool]) -> None:
-        config, progress = self.config, self.progress
+        config, progress, team = self.config, self.progress, self.shard.team
         unreported = None
 
         def must_stop() -> bool:
@@ -44,14 +47,15 @@ class Trainer:
         progress.start_clock()
         self._evaluate_if_due(must_stop)
         self.stopwatch.restart()
-        while not (progress.goal_met(self.scoreboard) or must_stop()):
+        while not (progress.goal_met(self.scoreboard) or team.any(must_stop())):
             with self._saving_if_an_environment_fails():
                 rollout, record = self.collector.collect(progress.update)
             lesson = unreported = self.learner.update(rollout, progress.frames)
             progress.advance()
             self._check_finite(lesson)
             self.scoreboard.add(record)
-            self.logbook.add_games(record.games, progress.seconds)
+            if self.logbook:
+                self.logbook.add_games(record.games, progress.seconds)
             if progress.update == 1 or progress.update % config.log_interval == 0:
                 self._report(lesson)
                 unreported = None
@@ -76,9 +80,10 @@ class Trainer:
                     )
 
     def _report(self, lesson: Lesson) -> None:
-        row = self.progress.metrics() | self.scoreboard.metrics() | lesson.metrics()
+        row = self.progress.metrics() | self.scoreboard.metrics() | lesson.metrics(self.shard)
         row["action_shares"] = self.scoreboard.take_action_shares()
-        self.logbook.write(self.progress.frames, row)
+        if self.logbook:
+            self.logbook.write(self.progress.frames, row)
 
     def _evaluate_if_due(self, asked_to_stop: Callable[[], bool]) -> None:
         if self.examiner is None or not self.examiner.is_due(self.progress.update):
@@ -87,7 +92,8 @@ class Trainer:
             result = self.examiner.examine(self.progress.update, asked_to_stop)
         if result is not None:
             row = self.progress.state_dict() | result.to_plain()
-            self.logbook.add_evaluation(self.progress.frames, row, str(result))
+            if self.logbook:
+                self.logbook.add_evaluation(self.progress.frames, row, str(result))
             self._save(evaluated=row["mean"])
         self.stopwatch.restart()
 
@@ -100,13 +106,17 @@ class Trainer:
             raise
 
     def _save(self, evaluated: float | None = None) -> None:
-        training: dict[str, Any] = {
-            "progress": self.progress.state_dict(),
-            "collector": self.collector.state_dict(),
-            **self.learner.state_dict(),
-            "scoreboard": self.scoreboard.state_dict(),
-            "logs": self.logbook.state_dict(),
-            "threads": torch.get_num_threads(),
-            "evaluated_at": self.examiner.last_update if self.examiner else 0,
-        }
-        self.saver.save(training, evaluated if self.examiner else self.scoreboard.mean())
+        self.learner.agree_with_leader()
+        games = self.collector.state_dict()  # Every rank has a part in this.
+        if self.saver and self.logbook:
+            training: dict[str, Any] = {
+                "progress": self.progress.state_dict(),
+                "collector": games,
+                **self.learner.state_dict(),
+                "scoreboard": self.scoreboard.state_dict(),
+                "logs": self.logbook.state_dict(),
+                "threads": torch.get_num_threads(),
+                "ranks": self.shard.team.place.size,
+                "evaluated_at": self.examiner.last_update if self.examiner else 0,
+            }
+            self.saver.save(training, evaluated if self.examiner else self.scoreboard.mean())

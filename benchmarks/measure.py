@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,10 @@ ROOT = Path(__file__).parent.parent
 TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]
 PONG = "PongNoFrameskip-v4"
 WARM_UP_UPDATES = 10
+
+
+class EndedEarly(Exception):
+    """A contestant failed, or ran out of time."""
 
 
 class Measurement(NamedTuple):
@@ -39,19 +44,28 @@ def hardware() -> str:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[subprocess.Popen[str]]:
-    """Kills the whole process group on the way out."""
+def running(command: list[str], limit: float = 3600) -> Iterator[subprocess.Popen[str]]:
+    """Kills the whole process group on the way out, or after `limit` seconds."""
     with tempfile.TemporaryFile("w+") as notes:
         options = {"stdout": subprocess.PIPE, "stderr": notes, "text": True, "cwd": ROOT}
         with subprocess.Popen(command, start_new_session=True, **options) as process:
+
+            def kill() -> None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+            timer = threading.Timer(limit, kill)
+            timer.start()
             try:
                 yield process
             finally:
-                if process.poll() not in (None, 0, -signal.SIGKILL):
-                    notes.seek(0)
-                    print(notes.read(), file=sys.stderr)
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                timer.cancel()
+                notes.seek(0)
+                has_failed = process.poll() not in (None, 0, -signal.SIGKILL)
+                kill()
+                for line in notes:
+                    if has_failed or line.startswith("Warning"):  # A fall-back changes the figure.
+                        print(line, end="", file=sys.stderr)
 
 
 def memory_of(pid: int, kind: str = "pss") -> float:
@@ -61,10 +75,11 @@ def memory_of(pid: int, kind: str = "pss") -> float:
     return sum(getattr(process.memory_full_info(), kind) for process in tree) / 2**20
 
 
-def measure(command: list[str], seconds: float) -> Measurement:
+def measure(command: list[str], seconds: float, limit: float = 600) -> Measurement:
+    """Gives up after `limit` seconds."""
     began = time.perf_counter()
     first_line = steady = None
-    with running(command) as process:
+    with running(command, limit) as process:
         for line in process.stdout:
             now = time.perf_counter()
             updates, frames = map(int, re.findall(r"\d+", line)[:2])
@@ -74,16 +89,18 @@ def measure(command: list[str], seconds: float) -> Measurement:
             if steady and now - steady[0] >= seconds:
                 rate = (frames - steady[1]) / (now - steady[0])
                 return Measurement(rate, first_line, memory_of(process.pid))
-        raise SystemExit(f"{command} ended early, with status {process.wait()}")
+        status = process.wait()
+        raise EndedEarly("out of time" if status == -signal.SIGKILL else f"exit status {status}")
 
 
-def ours(seconds: float, *flags: str) -> Measurement:
+def ours(seconds: float, *flags: str, device: str = "cpu", limit: float = 600) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
-        return measure([*TRAINER, "--no-cuda", "--log-dir", folder, *flags], seconds)
+        return measure([*TRAINER, "--device", device, "--log-dir", folder, *flags], seconds, limit)
 
 
-def sb3(seconds: float, name: str, back_end: str) -> Measurement:
-    return measure([sys.executable, "-m", "benchmarks.sb3_a2c", name, back_end], seconds)
+def sb3(seconds: float, *arguments: object, limit: float = 600) -> Measurement:
+    command = [sys.executable, "-m", "benchmarks.sb3_a2c", *map(str, arguments)]
+    return measure(command, seconds, limit)
 
 
 def median(measurements: list[Measurement]) -> Measurement:

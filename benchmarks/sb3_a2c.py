@@ -1,6 +1,7 @@
 """Stable-Baselines3's A2C as its manual sets it up, with our defaults. It logs when we would."""
 
 import sys
+from functools import partial
 
 # SB3 would import the old `gym` that the Mario extra brings, which is no cost of its own.
 sys.modules["gym"] = None
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 NUM_ENVS, NUM_STEPS = 16, 5
 BACK_ENDS = {"subproc": SubprocVecEnv, "dummy": DummyVecEnv}
+BACK_ENDS["fork"] = partial(SubprocVecEnv, start_method="fork")
 
 
 class LogLine(BaseCallback):
@@ -24,16 +26,16 @@ class LogLine(BaseCallback):
             print(f"Updates {updates}, num frames {self.model.num_timesteps},", flush=True)
 
 
-def atari_envs(name: str, back_end: str) -> VecEnv:
-    return make_atari_env(f"ale_py:{name}", NUM_ENVS, seed=1, vec_env_cls=BACK_ENDS[back_end])
+def atari_envs(name: str, back_end: str, count: int = NUM_ENVS) -> VecEnv:
+    return make_atari_env(f"ale_py:{name}", count, seed=1, vec_env_cls=BACK_ENDS[back_end])
 
 
-def main(name: str, back_end: str) -> None:
+def main(name: str, back_end: str, count: int | str = NUM_ENVS, device: str = "cpu") -> None:
     if "NoFrameskip" in name:
-        policy, envs = "CnnPolicy", VecFrameStack(atari_envs(name, back_end), 4)
+        policy, envs = "CnnPolicy", VecFrameStack(atari_envs(name, back_end, int(count)), 4)
     else:
-        policy, envs = "MlpPolicy", make_vec_env(name, NUM_ENVS, vec_env_cls=BACK_ENDS[back_end])
-    model = A2C(policy, envs, n_steps=NUM_STEPS, ent_coef=0.01, vf_coef=0.5, seed=1, device="cpu")
+        policy, envs = "MlpPolicy", make_vec_env(name, int(count), vec_env_cls=BACK_ENDS[back_end])
+    model = A2C(policy, envs, n_steps=NUM_STEPS, ent_coef=0.01, vf_coef=0.5, seed=1, device=device)
     model.learn(10**9, callback=LogLine())
 
 

@@ -54,13 +54,13 @@ class Player:
     rewards gives `game_score`.
     """
 
-    def __init__(self, spec: EnvSpec, seed: int, out: Step, row: int) -> None:
+    def __init__(self, spec: EnvSpec, seed: int, number: int, out: Step, row: int) -> None:
         self.env = make_env(spec)
         self._to_frame = Observations(self.env.observation_space, spec.frame_size).to_frame
         self._to_env = Actions(self.env.action_space).to_env
         self._stats = self.env.metadata.get("game_stats", ())
         self._max_length = spec.max_episode_length or float("inf")
-        self._seed, self._out, self._row = seed, out, row
+        self._seed, self._number, self._out, self._row = seed, number, out, row
         self._has_masks = out.action_masks.size > 0
         self._game = self._length = 0
         self._score = 0.0
@@ -97,7 +97,7 @@ class Player:
 
     def _new_game(self, game: int) -> None:
         self._game, self._length, self._score = game, 0, 0.0
-        self._show(*self.env.reset(seed=game_seed(self._seed, self._row, game)))
+        self._show(*self.env.reset(seed=game_seed(self._seed, self._number, game)))
 
     def _show(self, observation: Any, info: dict[str, Any]) -> None:
         self._out.frames[self._row] = self._to_frame(observation)

@@ -43,10 +43,10 @@ def command(*words, cwd=None, **settings):
 
 
 @contextmanager
-def background(**settings):
+def background(program=COMMAND, env=None, **settings):
     """The command in a process group of its own, which never outlives the test."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *flags(**settings)], start_new_session=True, **pipes) as run:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": env}
+    with subprocess.Popen([*program, *flags(**settings)], start_new_session=True, **pipes) as run:
         try:
             yield run
         finally:

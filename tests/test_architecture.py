@@ -9,9 +9,10 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ("a2c.cli",),
     ("a2c.api", "a2c.launch", "a2c.tools"),
-    ("a2c.build", "a2c.plan"),
+    ("a2c.build", "a2c.resuming", "a2c.plan", "a2c.sources"),
     ("a2c.trainer",),
-    ("a2c.collector", "a2c.learner"),
+    ("a2c.collector", "a2c.learner", "a2c.examiner"),
+    ("a2c.acting", "a2c.objectives", "a2c.optim"),
 ]
 
 

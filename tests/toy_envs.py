@@ -116,6 +116,12 @@ class Strict(Toy):
         return self.np_random.random(), self.t == 6
 
 
+class Nested(Strict):
+    def __init__(self):
+        seen = {"image": spaces.Box(0, 255, (36, 36, 1), np.uint8), "place": spaces.Discrete(3)}
+        super().__init__(spaces.Dict(seen), spaces.MultiDiscrete([2, 3]))
+
+
 class Masked(Toy):
     """Allows two actions of five at each step, and raises at the others."""
 
@@ -226,6 +232,7 @@ for toy in (
     Recall,
     Corridor,
     Lottery,
+    Nested,
     Masked,
     Unseeded,
     UnseededMasked,

@@ -10,7 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 from a2c.cli.tuning import tune_process
-from a2c.errors import RunError, UsageError, check_envs_is_ours
+from a2c.distributed.place import Place
+from a2c.errors import OutOfMemory, RunError, UsageError, check_envs_is_ours
 from a2c.interrupts import StopRequest
 
 FAILED, BAD_USAGE, SIGNALLED = 1, 2, 128
@@ -18,10 +19,9 @@ FAILED, BAD_USAGE, SIGNALLED = 1, 2, 128
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _run(sys.argv[1:] if arguments is None else arguments)
-    except (UsageError, RunError) as error:
-        _complain(f"error: {error}")
-        return BAD_USAGE if isinstance(error, UsageError) else FAILED
+        # Errors are told in here, or the SIGTERM of a torchrun that is giving up could come first.
+        with StopRequest() as stop:
+            return _run(sys.argv[1:] if arguments is None else arguments, stop)
     except KeyboardInterrupt:
         _complain("Left at once. The last checkpoint is intact.")
         return SIGNALLED + signal.SIGINT
@@ -29,26 +29,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _drop_unread_output()
 
 
-def _run(arguments: Sequence[str]) -> int:
-    with StopRequest() as stop:
-        check_envs_is_ours()
-        from a2c.cli.commands import COMMANDS, parse_command
-        from a2c.cli.flags import parse_training_flags
-        from a2c.failures import as_our_errors
-
-        short_name = Path(sys.argv[0]).name
-        if arguments and arguments[0] in COMMANDS:
-            values = parse_command(arguments[0], arguments[1:], short_name)
-            tune_process()
-            with as_our_errors(), suppress(BrokenPipeError):
-                import_module(COMMANDS[arguments[0]].module).main(stop, **values)
-        else:
-            config = parse_training_flags(arguments, short_name)
-            tune_process()
-            from a2c.launch import launch
-
-            launch(config, stop, _program())
+def _run(arguments: Sequence[str], stop: StopRequest) -> int:
+    place = Place()
+    try:
+        place = Place.from_environment()
+        _dispatch(arguments, stop)
+    except (UsageError, RunError) as error:
+        if place.local_rank == 0 or isinstance(error, OutOfMemory):  # Once on each machine.
+            _complain(f"error: {error}")
+        return BAD_USAGE if isinstance(error, UsageError) else FAILED
     return SIGNALLED + stop.signal if stop.signal else 0
+
+
+def _dispatch(arguments: Sequence[str], stop: StopRequest) -> None:
+    check_envs_is_ours()
+    from a2c.cli.commands import COMMANDS, parse_command
+    from a2c.cli.flags import parse_training_flags
+    from a2c.failures import as_our_errors
+
+    short_name = Path(sys.argv[0]).name
+    if arguments and arguments[0] in COMMANDS:
+        values = parse_command(arguments[0], arguments[1:], short_name)
+        tune_process()
+        with as_our_errors(), suppress(BrokenPipeError):
+            import_module(COMMANDS[arguments[0]].module).main(stop, **values)
+    else:
+        config = parse_training_flags(arguments, short_name)
+        tune_process()
+        from a2c.launch import launch
+
+        launch(config, stop, _program())
 
 
 def _program() -> str:

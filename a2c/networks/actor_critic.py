@@ -1,5 +1,7 @@
 """The policy and the value function, in one pass over any number of steps."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +42,23 @@ class ActorCritic(nn.Module):
         self.coder, self.normaliser = coder, normaliser
         self.prepared = prepared  # The format of what `prepare` returns.
         self._has_towers = encoder.has_towers
+        self._in_bfloat16 = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.critic.weight.device
+
+    @contextmanager
+    def mixed_precision(self) -> Iterator[None]:
+        """In here the encoder, which is most of the work, computes in bfloat16.
+
+        The core and the heads do not: advantages are small differences between large values.
+        """
+        self._in_bfloat16 = True
+        try:
+            yield
+        finally:
+            self._in_bfloat16 = False
 
     def forward(
         self,
@@ -52,7 +71,7 @@ class ActorCritic(nn.Module):
 
         `starts[t, n]` says that observation t opens an episode of environment n.
         """
-        encoded = self.encoder(observations.flatten(0, 1))
+        encoded = self._features(self.encoder, observations.flatten(0, 1))
         features, state = self.core(encoded.view(*starts.shape, -1), state, starts)
         for_actor, for_critic = features.chunk(2, -1) if self._has_towers else (features, features)
         values = self.critic(for_critic).squeeze(-1)
@@ -62,7 +81,8 @@ class ActorCritic(nn.Module):
         self, observations: Tensor, state: Tensor, starts: Tensor, action_masks: Tensor | None
     ) -> tuple[Distribution, Tensor]:
         """The distribution and the next state for one step [N, ...], without the critic's work."""
-        features, state = self.core.step(self.encoder.for_actor(observations), state, starts)
+        encoded = self._features(self.encoder.for_actor, observations)
+        features, state = self.core.step(encoded, state, starts)
         return self.actor.forward(features, action_masks), state
 
     def prepare(self, frames: Tensor) -> Tensor:
@@ -88,4 +108,11 @@ class ActorCritic(nn.Module):
         return torch.cat([*prepared, self.prepare(newest)], -1)
 
     def initial_state(self, num_envs: int) -> Tensor:
-        return torch.zeros(num_envs, self.core.state_size, device=self.critic.weight.device)
+        return torch.zeros(num_envs, self.core.state_size, device=self.device)
+
+    def _features(self, encoder: Callable[[Tensor], Tensor], observations: Tensor) -> Tensor:
+        if not self._in_bfloat16:
+            return encoder(observations)
+        # A cached cast of the weights would be baked into a CUDA graph.
+        with torch.autocast(observations.device.type, torch.bfloat16, cache_enabled=False):
+            return encoder(observations).float()

@@ -32,7 +32,8 @@ class CategoricalHead(nn.Module):
         return Categorical(logits.view(*logits.shape[:-1], *self._grid))
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        uniform = torch.rand((*batch, *self._grid), generator=generator, device=generator.device)
+        device = self.linear.weight.device
+        uniform = torch.rand((*batch, *self._grid), generator=generator, device=device)
         return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
 
@@ -47,4 +48,4 @@ class GaussianHead(nn.Module):
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
         shape = (*batch, len(self.log_std))
-        return torch.randn(shape, generator=generator, device=generator.device)
+        return torch.randn(shape, generator=generator, device=self.log_std.device)

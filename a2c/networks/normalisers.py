@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from a2c.distributed.shard import Shard
+
 CLIP = 10.0
 TINY_VARIANCE = 1e-8
 # A pixel that hardly ever changes is scaled as if it had this share of the mean variance.
@@ -22,12 +24,13 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", torch.ones(shape))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
-    def update(self, rows: Tensor) -> None:
-        rows = rows.float()
-        mean = rows.mean(0)
-        variance = (rows - mean).square_().mean(0)
-        self.count += len(rows)
-        share = len(rows) / self.count
+    def update(self, rows: Tensor, shard: Shard) -> None:
+        """Each of the shard's environments gives the same number of `rows`."""
+        rows, added = rows.float(), len(rows) // shard.size * shard.total
+        mean = shard.average(rows.mean(0))
+        variance = shard.average((rows - mean).square_().mean(0))
+        self.count += added
+        share = added / self.count
         shift = mean - self.mean
         self.variance.lerp_(variance + (1 - share) * shift.square(), share)
         self.mean.lerp_(mean, share)
@@ -48,16 +51,16 @@ class RewardNormaliser(nn.Module):
 
     sums: Tensor
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    def __init__(self, shard: Shard, gamma: float) -> None:
         super().__init__()
-        self._gamma = gamma
+        self._shard, self._gamma = shard, gamma
         self.moments = RunningMoments(())
-        self.register_buffer("sums", torch.zeros(num_envs))
+        self.register_buffer("sums", torch.zeros(shard.size))
 
     def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
         sums = torch.empty_like(rewards)
         for t in range(len(rewards)):
             torch.add(rewards[t], self.sums, alpha=self._gamma, out=sums[t])
             torch.mul(sums[t], ~ended[t], out=self.sums)
-        self.moments.update(sums.flatten())
+        self.moments.update(sums.flatten(), self._shard)
         return (rewards * (self.moments.variance + TINY_VARIANCE).rsqrt()).clamp_(-CLIP, CLIP)

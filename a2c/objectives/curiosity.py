@@ -5,6 +5,7 @@ from math import prod, sqrt
 import torch
 from torch import Tensor, nn
 
+from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import PolicyOutput
 from a2c.networks.encoders import ConvEncoder, Encoder, MlpEncoder
 from a2c.networks.heads import CategoricalHead
@@ -29,9 +30,12 @@ class Curiosity(Objective):
     typical_error: Tensor
     updates: Tensor
 
-    def __init__(self, config: Config, frames: FrameFormat, actions: ActionFormat) -> None:
+    def __init__(
+        self, config: Config, frames: FrameFormat, actions: ActionFormat, shard: Shard
+    ) -> None:
         super().__init__()
-        self._config, self._choices = config, actions.choices
+        self._config, self._choices, self._shard = config, actions.choices, shard
+        self.can_be_captured = shard.is_whole
         shape = frames.stacked_shape(config.num_stack)
         self.encoder: Encoder
         if frames.is_image:
@@ -104,6 +108,7 @@ class Curiosity(Objective):
         The root makes the bonus's share of a return's noise about eta, whatever the discount.
         """
         self.updates += 1
-        self.typical_error.lerp_(errors.mean(), 1 / self.updates.clamp(max=ERROR_MEMORY))
+        mean = self._shard.average(errors.mean())
+        self.typical_error.lerp_(mean, 1 / self.updates.clamp(max=ERROR_MEMORY))
         scale = self._config.curiosity_eta * sqrt(1 - min(self._config.gamma, 0.999) ** 2)
         return scale * errors / (self.typical_error + 1e-12)

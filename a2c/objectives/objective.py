@@ -23,6 +23,8 @@ class Objective(nn.Module):
     """Its parameters are trained with the policy's, and its state is saved with the run."""
 
     needs_final_observations = False
+    # A CUDA graph can hold its `forward`: no solver, no exchange between ranks, state in buffers.
+    can_be_captured = True
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         raise NotImplementedError

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from a2c.distributed.shard import Shard
+from a2c.matmul import for_solver
 from a2c.networks.actor_critic import PolicyOutput
 from a2c.objectives.objective import Contribution, Objective
 from a2c.rollout import Rollout
@@ -15,9 +17,8 @@ LARGEST_RATIO = 1000
 
 def singular_values(features: Tensor) -> Tensor:
     """Of the matrix with one row a step, largest first."""
-    # The trainer reports non-finite features, better than the solver's error would.
-    sigmas: Tensor = torch.linalg.svdvals(features.flatten(0, -2).float().nan_to_num(0, 0, 0))
-    return sigmas
+    sigmas: Tensor = torch.linalg.svdvals(for_solver(features.flatten(0, -2).float()))
+    return sigmas.to(features.device)
 
 
 def max_minus_min(sigmas: Tensor) -> Tensor:
@@ -34,19 +35,27 @@ PENALTIES = {"maxminusmin": max_minus_min, "maxdividemin": max_divide_min}
 
 
 class RankRegulariser(Objective):
-    def __init__(self, kind: str, coefficient: float) -> None:
+    can_be_captured = False
+
+    def __init__(self, kind: str, coefficient: float, shard: Shard) -> None:
         super().__init__()
-        self._penalty, self._coefficient = PENALTIES[kind], coefficient
+        self._penalty, self._coefficient, self._shard = PENALTIES[kind], coefficient, shard
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
-        penalty = self._penalty(singular_values(output.features))
+        penalty = self._penalty(singular_values(self._shard.widen(output.features)))
         return Contribution(self._coefficient * penalty, scalars={"rank_penalty": penalty})
 
 
 class SpectrumLog(Objective):
+    def __init__(self, shard: Shard) -> None:
+        super().__init__()
+        self._shard = shard
+
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
+        features = output.features.detach()
+
         def spectrum() -> dict[str, Any]:
-            sigmas = singular_values(output.features.detach()).tolist()
+            sigmas = singular_values(self._shard.whole(features, axis=1)).tolist()
             return {"sigmas": [float(f"{sigma:.4g}") for sigma in sigmas]}
 
         return Contribution(details=spectrum)

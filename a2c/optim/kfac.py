@@ -8,15 +8,18 @@ and G is summed over the patches of an image (Grosse and Martens 2016).
 from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from a2c.matmul import times_transposed
+from a2c.distributed.shard import Shard
+from a2c.matmul import for_solver, times_transposed
 from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, drop_negligible
 from a2c.optim.rules import UpdateRule
 from a2c.seeds import Stream, seed_of
+from a2c.transfer import on_device
 
 MOMENTUM = 0.9
 STATISTICS_DECAY = 0.99
@@ -29,8 +32,10 @@ LOG_STD_FISHER = 2.0  # Exact, for a Gaussian's log deviation.
 
 
 class Kfac(UpdateRule):
-    def __init__(self, flat: FlatParameters, model: nn.Module, seed: int) -> None:
-        self._flat, self._seed, self._steps = flat, seed, 0
+    study_can_be_captured = False
+
+    def __init__(self, flat: FlatParameters, model: nn.Module, seed: int, shard: Shard) -> None:
+        self._flat, self._seed, self._shard, self._steps = flat, seed, shard, 0
         self._natural, self._velocity = torch.zeros_like(flat.values), torch.zeros_like(flat.values)
         self._generator = torch.Generator(flat.values.device)
         grads, naturals = flat.matrices(flat.grads), flat.matrices(self._natural)
@@ -39,17 +44,22 @@ class Kfac(UpdateRule):
             if isinstance(module, Dense | Conv) and module.weight.requires_grad:
                 parts = f"{name}.weight", f"{name}.bias"
                 views = [grads[part] for part in parts], [naturals[part] for part in parts]
-                self._layers[name] = _Layer(module, *views)
+                self._layers[name] = _Layer(module, shard, *views)
 
     def study(self, log_probs: Tensor, values: Tensor) -> None:
         """Backpropagates the log-likelihood of the actions, and of a unit Gaussian around V."""
         self._generator.manual_seed(seed_of(self._seed, Stream.FISHER, self._steps))
-        noise = torch.randn(values.shape, generator=self._generator, device=values.device)
-        outputs = [output for layer in self._layers.values() for _, output in layer.calls]
-        likelihood = (log_probs + noise * values).sum()
+        layers, batch = self._layers.values(), (len(values), self._shard.total)
+        noise = torch.randn(batch, generator=self._generator, device=values.device)
+        outputs = [output for layer in layers for _, output in layer.calls]
+        likelihood = (log_probs + noise[:, self._shard.rows] * values).sum()
         grads = iter(torch.autograd.grad(likelihood, outputs, retain_graph=True))
-        for layer in self._layers.values():
-            layer.observe([next(grads) for _ in layer.calls], values.numel(), self._steps)
+        factors = []
+        for layer in layers:
+            factors += layer.factors([next(grads) for _ in layer.calls], len(values), self._steps)
+        running = [layer.state[side] for layer in layers for side in "ag"]
+        for mean, factor in zip(running, self._shard.average_each(factors), strict=True):
+            mean.lerp_(factor, 1 - STATISTICS_DECAY if self._steps else 1.0)
 
     def step(self, lr: float) -> None:
         # Only a log deviation lies outside the layers, which overwrite their own parts.
@@ -85,8 +95,10 @@ class Kfac(UpdateRule):
 class _Layer:
     """A weight and its bias, as one matrix whose last column sees an input of 1."""
 
-    def __init__(self, module: Dense | Conv, grads: list[Tensor], naturals: list[Tensor]) -> None:
-        self._module, self._grads, self._naturals = module, grads, naturals
+    def __init__(
+        self, module: Dense | Conv, shard: Shard, grads: list[Tensor], naturals: list[Tensor]
+    ) -> None:
+        self._module, self._shard, self._grads, self._naturals = module, shard, grads, naturals
         self.calls: list[tuple[Tensor, Tensor]] = []  # An LSTM calls one layer at every step.
         module.register_forward_hook(self._record)
         outputs, inputs = grads[0].shape
@@ -102,31 +114,44 @@ class _Layer:
         self.calls.append((inputs[0].detach(), output))
         return output.clone()  # Or an in-place activation would change what was recorded.
 
-    def observe(self, output_grads: list[Tensor], samples: int, step: int) -> None:
-        inputs, grads = torch.cat([given for given, _ in self.calls]), torch.cat(output_grads)
+    def factors(self, output_grads: list[Tensor], steps: int, update: int) -> list[Tensor]:
+        """This rank's A and G, from a rollout of `steps` steps."""
+        inputs = torch.cat([given for given, _ in self.calls]).float()
+        grads = torch.cat(output_grads).float()
         self.calls.clear()
+        count: float = inputs[..., 0].numel()
         if isinstance(self._module, Conv):
-            every = min(ceil(grads[:, 0].numel() / MOST_PATCHES), len(inputs))
-            inputs = _patches(self._module, inputs[step % every :: every])
+            inputs, count = self._some_patches(self._module, inputs, grads[0, 0].numel(), update)
             grads = grads.movedim(1, -1)
         inputs = nn.functional.pad(inputs.flatten(0, -2), (0, 1), value=1)
         grads = grads.flatten(0, -2)
-        share = 1 - STATISTICS_DECAY if step else 1.0
-        self.state["a"].lerp_(times_transposed(inputs.T, inputs.T) / len(inputs), share)
-        self.state["g"].lerp_(times_transposed(grads.T, grads.T) / samples, share)
+        return [
+            times_transposed(inputs.T, inputs.T) / count,
+            times_transposed(grads.T, grads.T) / (steps * self._shard.size),
+        ]
+
+    def _some_patches(
+        self, conv: Conv, images: Tensor, patches_each: int, update: int
+    ) -> tuple[Tensor, float]:
+        """Of every so-manyth image of all ranks', with the count that makes their sum a mean."""
+        shard = self._shard
+        numbers = np.arange(len(images) // shard.size * shard.total).reshape(-1, shard.total)
+        every = min(ceil(numbers.size * patches_each / MOST_PATCHES), numbers.size)
+        is_chosen = numbers % every == update % every
+        ours = on_device(np.flatnonzero(is_chosen[:, shard.rows]), images.device)
+        return _patches(conv, images[ours]), int(is_chosen.sum()) * patches_each * shard.share
 
     def decompose(self) -> None:
         for side in "ag":
             drop_negligible(self.state[side])
-            # The trainer reports a non-finite gradient, better than the solver's error would.
-            factor = self.state[side].nan_to_num(0, 0, 0)
+            factor = for_solver(self.state[side])
             try:
                 values, vectors = torch.linalg.eigh(factor)
             except RuntimeError:  # Dead units repeat the eigenvalue 0 many times.
                 values, vectors = torch.linalg.eigh(factor.double())
             drop_negligible(vectors, below=SMALLEST_COMPONENT)
-            self.state[f"{side}_values"].copy_(values.clamp(min=0))
-            self.state[f"{side}_vectors"].copy_(vectors)
+            self.state[f"{side}_values"].copy_(values.clamp(min=0).float())
+            self.state[f"{side}_vectors"].copy_(vectors.float())
 
     def precondition(self) -> None:
         """Solves (G (x) A + damping I) v = gradient, in the eigenbases of the factors."""

@@ -15,6 +15,8 @@ LONG_AFTER_BIAS_CORRECTION = 1e30
 class UpdateRule(ABC):
     """Moves the flat parameters against the gradient that they hold."""
 
+    study_can_be_captured = True  # By a CUDA graph. `step` never is.
+
     def study(self, log_probs: Tensor, values: Tensor) -> None:  # noqa: B027
         """Sees the forward pass before its graph is used up. Most rules have no need to."""
 

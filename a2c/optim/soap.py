@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from a2c.matmul import times_transposed
+from a2c.matmul import for_solver, times_transposed
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, adam_step, drop_negligible
 from a2c.optim.rules import UpdateRule
@@ -109,15 +109,15 @@ class _Layer:
     def refresh_bases(self, *, from_scratch: bool) -> None:
         mean = self.unrotate(self._mean)
         for side, basis in self._bases.items():
-            # The trainer reports a non-finite gradient, better than a solver's error would.
-            covariance = self._covariances[side].nan_to_num(0, 0, 0)
+            covariance = self._covariances[side]
             if from_scratch:
-                basis.copy_(torch.linalg.eigh(covariance.double()).eigenvectors.T.flip(0))
+                vectors = torch.linalg.eigh(for_solver(covariance).double()).eigenvectors
+                basis.copy_(vectors.T.flip(0).float())
                 continue
             # One step of power iteration, with the vectors kept in order of their eigenvalues.
             pushed = times_transposed(basis, covariance)
             order = (pushed * basis).sum(1).argsort(descending=True, stable=True)
-            basis.copy_(torch.linalg.qr(pushed[order].T).Q.T)
+            basis.copy_(torch.linalg.qr(for_solver(pushed[order].T)).Q.T)
             self._mean_square.copy_(self._mean_square.index_select(side, order))
         drop_negligible(*self._covariances.values())
         drop_negligible(*self._bases.values(), below=SMALLEST_COMPONENT)

@@ -50,16 +50,16 @@ def encode(
         "training": training,
     }
     buffer = io.BytesIO()
-    torch.save(_portable(content, "checkpoint"), buffer)
+    torch.save(portable(content), buffer)
     return buffer.getbuffer()
 
 
-def _portable(value: Any, name: str) -> Any:
+def portable(value: Any, name: str = "checkpoint") -> Any:
     """With each tensor finite, on the CPU, and in plain storage of its own."""
     if isinstance(value, dict):
-        return {key: _portable(item, f"{name}.{key}") for key, item in value.items()}
+        return {key: portable(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list):
-        return [_portable(item, name) for item in value]
+        return [portable(item, name) for item in value]
     if not isinstance(value, Tensor):
         return value
     copy = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

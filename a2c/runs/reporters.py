@@ -44,7 +44,7 @@ class _Bar(tqdm):
     monitor_interval = 0  # No thread of its own, which would outlive the run.
 
 
-def progress_bar(total: int, unit: str, initial: int = 0) -> tqdm:
+def progress_bar(total: int, unit: str, initial: int = 0, *, wanted: bool = True) -> tqdm:
     """It shows only when stderr is a terminal."""
     return _Bar(
         initial=initial,
@@ -54,17 +54,19 @@ def progress_bar(total: int, unit: str, initial: int = 0) -> tqdm:
         smoothing=0.05,
         dynamic_ncols=True,
         leave=False,
-        disable=sys.stderr is None or not sys.stderr.isatty(),
+        disable=not wanted or sys.stderr is None or not sys.stderr.isatty(),
     )
 
 
 class Console:
     """The log line on stdout, and a progress bar."""
 
-    def __init__(self, first_frame: int, last_frame: int, extras: tuple[str, ...]) -> None:
+    def __init__(
+        self, first_frame: int, last_frame: int, extras: tuple[str, ...], *, with_bar: bool
+    ) -> None:
         self.reader_left = False
         self._extras = extras
-        self._bar = progress_bar(last_frame, "steps", first_frame)
+        self._bar = progress_bar(last_frame, "steps", first_frame, wanted=with_bar)
 
     def write(self, step: int, metrics: Row) -> None:
         try:

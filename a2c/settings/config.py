@@ -40,7 +40,7 @@ class Config:
         (), ENV, "a Gymnasium wrapper class; repeat it for more, innermost first",
         metavar="module:Class", fixed=True)
     num_processes: int = _setting(
-        16, ENV, "environments played at once", least=1, most=65_536)
+        16, ENV, "environments played at once, over all ranks", least=1, most=65_536)
     num_stack: int = _setting(
         4, ENV, "frames in one observation; 1 for vectors", least=1, most=64, fixed=True)
     frame_size: int | None = _setting(
@@ -176,7 +176,7 @@ class Config:
         None, HARDWARE, "the back end; subproc for emulators and slow steps, else serial",
         choices=("subproc", "sb3", "serial"))
     num_workers: int | None = _setting(
-        None, HARDWARE, "processes that share the environments; one a usable core if left out",
+        None, HARDWARE, "processes that share a rank's environments; one a core if left out",
         least=1, most=1024)
     num_threads: int | None = _setting(
         None, HARDWARE, "torch's threads; by the cores and the network's size if left out",
@@ -189,6 +189,10 @@ class Config:
         pattern=(r"auto|cpu|cuda(:\d{1,2})?|mps", "auto, cpu, cuda, cuda:N or mps"))
     no_cuda: bool = _setting(
         False, HARDWARE, "the same as --device cpu")
+    cuda_graphs: bool = _setting(
+        False, HARDWARE, "replay acting and the update as CUDA graphs")
+    amp: bool = _setting(
+        False, HARDWARE, "run the encoder in bfloat16 while training")
     # fmt: on
 
     # The names that the caller chose. A field, so that `dataclasses.replace` carries it along.

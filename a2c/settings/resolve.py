@@ -37,14 +37,14 @@ NEED_OUR_OWN_ENVIRONMENTS = (
 
 
 def resolve(
-    chosen: Layer, resumed: Layer | None = None, given: Any = None
+    chosen: Layer, resumed: Layer | None = None, given: Any = None, ranks: int = 1
 ) -> tuple[Config, EnvSpec, Interface]:
     """Lowest first: defaults, the family's, the preset, the resumed run's, the chosen ones.
 
-    `given` is an environment from Python, in place of --env-name.
+    `given` is an environment from Python, in place of --env-name. Each rank has its own.
     """
     if given is not None:
-        chosen = _with_given(chosen, given)
+        chosen = _with_given(chosen, given, ranks)
     chosen = _with_game_named(chosen, resumed or {})
     if resumed is not None:
         _check_can_change(chosen, resumed)
@@ -79,11 +79,11 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
     )
 
 
-def _with_given(chosen: Layer, given: Any) -> Layer:
+def _with_given(chosen: Layer, given: Any, ranks: int) -> Layer:
     implied: Layer = {"env_name": FROM_PYTHON}
     if hasattr(given, "num_envs"):
         implied |= {name: SETTINGS[name].default for name in NEED_OUR_OWN_ENVIRONMENTS}
-        implied |= {"num_processes": given.num_envs, "vec_env": "serial"}
+        implied |= {"num_processes": given.num_envs * ranks, "vec_env": "serial"}
     elif not callable(given):
         raise UsageError(
             "env must be a function that makes an environment, a Stable-Baselines3 VecEnv or a "

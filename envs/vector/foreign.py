@@ -44,9 +44,9 @@ class ForeignVecEnv:
         self._to_env = Actions(interface.action_space).to_env
 
     def start(self, positions: Sequence[Position]) -> Step:
-        out = self._step
+        out, fleet = self._step, self._fleet
         with self._blamed():
-            self._show(self._dialect.reset(game_seed(self._fleet.seed, 0, positions[0].game)))
+            self._show(self._dialect.reset(game_seed(fleet.seed, fleet.first, positions[0].game)))
         for array in (out.scores, out.lengths, out.terminated, out.truncated, out.game_over):
             array[:] = 0
         return out

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from envs.errors import EnvFailure, one_line
+from envs.errors import one_line
 from envs.player import Player, Position
 from envs.vector.protocol import Fleet
 from envs.vector.step import Step
@@ -39,7 +39,8 @@ class Group:
                 player.env.close()
 
     def _make(self, row: int) -> None:
-        self._players[row] = Player(self._fleet.spec, self._fleet.seed, self._out, row)
+        fleet = self._fleet
+        self._players[row] = Player(fleet.spec, fleet.seed, fleet.first + row, self._out, row)
 
     def _replay(self, row: int, position: Position) -> None:
         self._players[row].start(position.game)
@@ -59,5 +60,5 @@ class Group:
                 call(row)
             except (Exception, SystemExit) as error:
                 cause = f"raised {one_line(error)}\n{traceback.format_exc().rstrip()}"
-                raise EnvFailure.of(self._fleet.spec.name, [row], cause) from error
+                raise self._fleet.failure([row], cause) from error
             self._calls[row] += 1

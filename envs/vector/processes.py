@@ -23,7 +23,7 @@ import numpy as np
 from envs import old_gym
 from envs.errors import EnvFailure
 from envs.vector.protocol import Fleet
-from envs.vector.watchdog import TICK_SECONDS, Watchdog
+from envs.vector.watchdog import TICK_SECONDS
 
 SPAWN = multiprocessing.get_context("spawn")
 STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
@@ -93,9 +93,9 @@ class Crew:
     """Waits for workers without spinning, and turns a death or a hang into an `EnvFailure`."""
 
     def __init__(self, fleet: Fleet, workers: Sequence[Worker], calls: np.ndarray) -> None:
-        self._name, self._calls = fleet.spec.name, calls
+        self._fleet, self._calls = fleet, calls
         self._workers = {worker.pipe: worker for worker in workers}
-        self._watchdog = Watchdog(self._name, fleet.timeout, calls)
+        self._watchdog = fleet.watchdog(calls)
         self._awaited: list[Connection] = []
         self._wait = _waiter(list(self._workers))
         # Or Python would wait at exit for workers that ignore its SIGTERM.
@@ -156,4 +156,4 @@ class Crew:
         if code == -9:
             how += ", as happens when memory runs out"
         culprits = [row for row in worker.rows if self._calls[row] % 2] or worker.rows
-        return EnvFailure.of(self._name, culprits, f"stopped: the worker process died ({how}).")
+        return self._fleet.failure(culprits, f"stopped: the worker process died ({how}).")

@@ -1,15 +1,17 @@
 """What every back end is given, and what it offers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from envs.errors import EnvFailure
 from envs.interface import Interface
 from envs.player import Position
 from envs.spec import EnvSpec
 from envs.vector.step import Layout, Step
+from envs.vector.watchdog import Watchdog
 
 
 class VectorEnv(Protocol):
@@ -33,6 +35,13 @@ class Fleet:
     size: int
     seed: int
     timeout: float | None = None  # Seconds that one call to one environment may take, unless 0.
+    first: int = 0  # The number of row 0 among all ranks' environments. It goes into the seeds.
+
+    def failure(self, rows: Iterable[int], cause: str) -> EnvFailure:
+        return EnvFailure.of(self.spec.name, [self.first + row for row in rows], cause)
+
+    def watchdog(self, calls: np.ndarray) -> Watchdog:
+        return Watchdog(self.spec.name, self.timeout, calls, self.first)
 
     def layout(self) -> Layout:
         n = self.size

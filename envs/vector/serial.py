@@ -8,14 +8,14 @@ from envs.player import Position
 from envs.vector.group import Group
 from envs.vector.protocol import Fleet
 from envs.vector.step import Step
-from envs.vector.watchdog import Alarm, Watchdog
+from envs.vector.watchdog import Alarm
 
 
 class SerialVecEnv:
     def __init__(self, fleet: Fleet) -> None:
         self._step = Step.over(fleet.layout())
         self._group = Group(fleet, range(fleet.size), self._step)
-        self._alarm = Alarm(Watchdog(fleet.spec.name, fleet.timeout, self._step.calls))
+        self._alarm = Alarm(fleet.watchdog(self._step.calls))
 
     def start(self, positions: Sequence[Position]) -> Step:
         with self._alarm.watching():

@@ -16,8 +16,9 @@ TICK_SECONDS = 0.25
 class Watchdog:
     """Counts ticks and not the clock, so a laptop's sleep or a suspended job is no hang."""
 
-    def __init__(self, name: str, limit: float | None, calls: np.ndarray) -> None:
-        self._name, self.limit, self._calls = name, limit, calls
+    def __init__(self, name: str, limit: float | None, calls: np.ndarray, first: int = 0) -> None:
+        """`calls` has a row for each environment, and `first` is the number of row 0."""
+        self._name, self.limit, self._calls, self._first = name, limit, calls, first
         self._last_seen = calls.copy()
         self._stuck_ticks = np.zeros_like(calls)
 
@@ -30,7 +31,7 @@ class Watchdog:
         limit = self.limit
         if limit and (hung := np.flatnonzero(self._stuck_ticks * TICK_SECONDS >= limit)).size:
             cause = f"hung for more than {limit:g} s. If it is only slow, raise --env-timeout."
-            raise EnvFailure.of(self._name, hung, cause)
+            raise EnvFailure.of(self._name, self._first + hung, cause)
 
 
 class _Hang(BaseException):

@@ -6,6 +6,7 @@ from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kfac import Kfac
 from a2c.seeds import Stream, seed_of
+from tests.parts import alone
 from tests.running import TOY, rows, saved, train
 
 BATCH, SCALE, DAMPING = 12, 0.5, 0.01
@@ -29,7 +30,7 @@ def test_a_step_equals_the_explicit_damped_kronecker_inverse(lr, is_clipped):
     torch.manual_seed(0)
     model = nn.ModuleDict({"conv": Conv(2, 3, 3, 2, 1, SCALE), "dense": Dense(27, 4)})
     flat = FlatParameters(model.named_parameters())
-    kfac = Kfac(flat, model, seed=7)
+    kfac = Kfac(flat, model, seed=7, shard=alone(BATCH))
     images = torch.randn(BATCH, 2, 5, 5)
     maps = model.conv(images)
     hidden = maps.tanh().flatten(1)
@@ -41,7 +42,7 @@ def test_a_step_equals_the_explicit_damped_kronecker_inverse(lr, is_clipped):
     )
     likelihood = log_probs - 0.5 * (values - (values + noise).detach()).square()
     at_maps, at_outputs = torch.autograd.grad(likelihood.sum(), [maps, outputs], retain_graph=True)
-    kfac.study(log_probs, values)
+    kfac.study(log_probs[None], values[None])
     flat.differentiate((values.square() - log_probs).mean())
     grads = flat.views(flat.grads)
     gradients = [as_matrix(grads[f"{name}.weight"], grads[f"{name}.bias"]) for name in model]

@@ -14,6 +14,7 @@ from a2c.networks.heads import CategoricalHead
 from a2c.networks.normalisers import RewardNormaliser, RunningMoments
 from a2c.returns import generalised_advantages
 from a2c.stacking import push_frames
+from tests.parts import alone
 
 seeds, sizes, shares = st.integers(0, 10**6), st.integers(1, 7), st.floats(0, 1)
 
@@ -125,12 +126,12 @@ def test_running_moments_equal_those_of_all_rows(seed, batch_sizes):
     rows = np.random.default_rng(seed).normal(5, 3, (sum(batch_sizes), 2))
     moments = RunningMoments((2,))
     for batch in torch.tensor(rows).split(batch_sizes):
-        moments.update(batch)
+        moments.update(batch, alone(1))
     np.testing.assert_allclose(moments.mean, rows.mean(0), atol=1e-4)
     np.testing.assert_allclose(moments.variance, rows.var(0), atol=1e-4)
 
 
 def test_rewards_are_scaled_by_the_deviation_of_the_discounted_sums():
     rewards, ended = torch.tensor([[1.0], [2], [4]]), torch.tensor([[False], [True], [False]])
-    scaled = RewardNormaliser(1, gamma=0.5)(rewards, ended)
+    scaled = RewardNormaliser(alone(1), gamma=0.5)(rewards, ended)
     torch.testing.assert_close(scaled, rewards / np.std([1, 2.5, 4]))

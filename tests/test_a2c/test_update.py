@@ -63,7 +63,7 @@ def test_one_update_equals_sb3s(gae_lambda):
         rollout = next(r for r in rollouts if r.starts[1:].any() and r.rewards.any())
         before = named_as_in_sb3(run.model.state_dict())
         theirs, logged = update_in_sb3(before, rollout, run.config)
-        metrics = run.learner.update(rollout, 0).metrics()
+        metrics = run.learner.update(rollout, 0).metrics(run.shard)
 
     assert metrics["value_loss"] == pytest.approx(logged["train/value_loss"], rel=1e-4)
     assert metrics["policy_loss"] == pytest.approx(logged["train/policy_loss"], rel=1e-4)

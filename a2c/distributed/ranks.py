@@ -1,0 +1,134 @@
+"""A team of processes, through torch.distributed."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from a2c.distributed.place import Place
+from a2c.distributed.rendezvous import fresh_store
+from a2c.distributed.team import T, Team
+from a2c.errors import RunError, UsageError
+from envs.errors import EnvFailure, EnvSetupError, one_line
+
+FOR_EVER = timedelta(days=7)
+SHARED_FAULTS = (UsageError, RunError, EnvSetupError, EnvFailure)
+
+
+@contextmanager
+def joined(place: Place, asked_to_stop: Callable[[], bool]) -> Iterator[Team]:
+    """A process group that the caller has made is used, and left as it was."""
+    is_ours = not dist.is_initialized()
+    try:
+        if is_ours:
+            store = fresh_store(place, asked_to_stop)
+            dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.size)
+        team = Ranks(place, dist.new_group(backend="gloo", timeout=FOR_EVER))
+    except RuntimeError as error:
+        raise RunError(
+            f"the ranks could not connect ({one_line(error)}). Between machines, set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins them."
+        ) from error
+    try:
+        with team.sharing_faults():
+            yield team
+    finally:
+        team.close()
+        if is_ours:
+            dist.destroy_process_group()
+
+
+@dataclass(frozen=True)
+class _Fault:
+    error: Exception
+
+
+class Ranks(Team):
+    """Messages go between hosts over gloo, so they never make a GPU wait."""
+
+    def __init__(self, place: Place, hosts: Any) -> None:
+        self.place, self.back_end = place, "gloo"
+        self._hosts, self._patience = hosts, FOR_EVER
+        self._gpus: Any = None
+        self._has_failed = False
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.place.size
+        with self._in_contact():
+            dist.all_gather_object(values, value, group=self._hosts)
+        for each in values:
+            if isinstance(each, _Fault):
+                self._has_failed = True
+                raise each.error
+        return values
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        with self.sharing_faults():
+            parcel: list[Any] = [work() if self.leads else None]
+        self.meet()
+        with self._in_contact():
+            dist.broadcast_object_list(parcel, src=0, group=self._hosts)
+        result: T = parcel[0]
+        return result
+
+    @contextmanager
+    def sharing_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except SHARED_FAULTS as error:
+            if not self._has_failed:
+                self.gather(_Fault(error))
+            raise
+
+    @contextmanager
+    def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
+        before, self._patience = self._patience, _as_timeout(seconds)
+        self._hosts.set_timeout(self._patience)
+        try:
+            yield
+        finally:
+            self._patience = before
+            self._hosts.set_timeout(before)
+
+    def connect(self, device: torch.device, seconds: float | None) -> None:
+        gpu = None
+        if device.type == "cuda" and dist.is_nccl_available():
+            gpu = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
+        gpus = self.gather(gpu)
+        if None not in gpus and len(set(gpus)) == len(gpus):  # NCCL refuses a shared GPU.
+            with self._in_contact():
+                self._gpus = dist.new_group(backend="nccl", timeout=_as_timeout(seconds))
+            self.back_end = "NCCL"
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        with self._in_contact():
+            if self._gpus is not None:
+                dist.all_reduce(tensor, group=self._gpus)
+            else:
+                dist.all_reduce(on_host := tensor.cpu(), group=self._hosts)
+                tensor.copy_(on_host)
+
+    def close(self) -> None:
+        for group in (self._gpus, self._hosts):
+            if group is not None:
+                dist.destroy_process_group(group)
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._has_failed = True
+            raise RunError(
+                "lost contact with another rank, which died, or was silent for twice "
+                f"--env-timeout. The last checkpoint is intact. ({one_line(error)[:200]})"
+            ) from error
+
+
+def _as_timeout(seconds: float | None) -> timedelta:
+    return timedelta(seconds=min(seconds, FOR_EVER.total_seconds())) if seconds else FOR_EVER

@@ -1,0 +1,82 @@
+"""Puts a checkpoint's training state back into the trainer's parts."""
+
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from a2c.collector import Collector
+from a2c.learner import Learner
+from a2c.plan import Plan
+from a2c.progress import Progress
+from a2c.runs.atomic import writing
+from a2c.runs.checkpoint import Checkpoint, reading
+from a2c.runs.folder import RunFolder
+from a2c.scoreboard import Scoreboard
+
+
+@dataclass(frozen=True)
+class Outset:
+    """Where a launch begins, for the parts that are made after the games are open."""
+
+    progress: Progress
+    logs: dict[str, Any] | None = None
+    best_score: float | None = None
+    evaluated_at: int = 0
+
+
+def resume(
+    plan: Plan,
+    source: Checkpoint,
+    folder: RunFolder,
+    collector: Collector,
+    learner: Learner,
+    scoreboard: Scoreboard,
+) -> Outset:
+    config, saved, best_score = plan.config, source.training or {}, None
+    with reading(source.path):
+        progress = Progress(config, **saved["progress"])
+        learner.load_state_dict(saved)
+        obstacle = collector.resume(saved["collector"])
+        scoreboard.load_state_dict(saved["scoreboard"], same_games=obstacle is None)
+        if plan.own_folder:
+            # An evaluation's score and training's mean do not compare.
+            same_measure = bool(source.settings["eval_interval"]) == bool(config.eval_interval)
+            best_score = saved["best_score"] if same_measure else float("-inf")
+        elif plan.team.leads:
+            _copy_logs(source, folder)
+        _announce(plan, progress, obstacle, saved)
+        return Outset(progress, saved["logs"], best_score, saved.get("evaluated_at", 0))
+
+
+def finished_goal(plan: Plan) -> str | None:
+    """The goal, if any, that a run has met already. Its folder is then left untouched."""
+    if plan.resumed is None or plan.own_folder is None:
+        return None
+    config, saved = plan.config, plan.resumed.training or {}
+    scoreboard = Scoreboard(plan.fleet.interface, config.num_processes, config.score_window)
+    with reading(plan.resumed.path):
+        scoreboard.load_state_dict(saved["scoreboard"], same_games=False)
+        return Progress(config, **saved["progress"]).goal_met(scoreboard)
+
+
+def _copy_logs(resumed: Checkpoint, folder: RunFolder) -> None:
+    """A run that goes on in a new folder takes its history along."""
+    if source := RunFolder.holding(resumed.path):
+        for old in (source.progress, source.monitor, source.evaluations):
+            if old.exists():
+                with writing(new := folder.path / old.name):
+                    shutil.copyfile(old, new)
+
+
+def _announce(plan: Plan, progress: Progress, obstacle: str | None, saved: dict[str, Any]) -> None:
+    tell = plan.team.tell
+    tell(f"Resuming at update {progress.update}, after {progress.frames:,} steps.")
+    if obstacle:
+        tell(f"Starting fresh episodes, because {obstacle}.")
+    drift = "Rounding will differ from an unbroken run's, which had"
+    if (ranks := saved.get("ranks", 1)) != plan.team.place.size:
+        tell(f"{drift} {ranks} rank{'s' * (ranks > 1)}.")
+    elif saved["threads"] != torch.get_num_threads():
+        tell(f"{drift} --num-threads {saved['threads']}.")

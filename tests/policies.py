@@ -1,0 +1,30 @@
+"""Every kind of policy, optimiser and add-on, as settings that are quick to run."""
+
+from tests.running import TOY
+
+# The limit is no multiple of the steps, so episodes are cut off all over the rollout.
+SMALL = {"num_processes": 5, "num_steps": 4, "max_episode_length": 7, "hidden_size": 16}
+VECTORS = SMALL | {"env_name": "CartPole-v1"}
+IMAGES = SMALL | {"env_name": TOY + "BrightSide-v0"}
+REALS = SMALL | {"env_name": "Pendulum-v1"}
+
+# A new feature that computes belongs in this table. Devices, graphs and ranks all go through it.
+POLICIES = {
+    "classic": IMAGES,
+    "mlp, rmsprop-tf, linear": VECTORS
+    | {"optimizer": "rmsprop-tf", "lr_schedule": "linear", "num_frames": 200},
+    "lstm, adam, gae": IMAGES
+    | {"network": "a3c-elu", "recurrent_policy": True, "optimizer": "adam", "gae_lambda": 0.9},
+    "normalisers, continuous": REALS | {"normalize_obs": True, "normalize_rewards": True},
+    "masks, epsilon": SMALL | {"env_name": "Taxi-v4", "epsilon": 0.2},
+    "nested, ragged choices": SMALL | {"env_name": TOY + "Nested-v0", "num_stack": 2},
+    "soap": IMAGES | {"network": "small", "optimizer": "soap", "normalize_obs": True},
+    "kfac": IMAGES | {"preset": "acktr", "network": "a3c-relu", "num_steps": 8},
+    "kfac, lstm, continuous": REALS | {"preset": "acktr", "recurrent_policy": True},
+    "curiosity": IMAGES | {"curiosity": True},
+    "curiosity, continuous": REALS | {"curiosity": True},
+    "maxminusmin": VECTORS | {"rank_reg_type": "maxminusmin", "rank_reg_coef": 0.1},
+    "maxdividemin": IMAGES | {"rank_reg_type": "maxdividemin", "rank_reg_coef": 1e-3},
+    "sigmas": VECTORS | {"save_sigmas": True},
+    "frozen encoder": IMAGES | {"encoder_from": "unread.pt", "normalize_obs": True},
+}
