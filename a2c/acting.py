@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c.devices.graphs import Graphs
+from a2c.devices.transfer import on_device, upload
 from a2c.distributed.shard import Shard
-from a2c.graphs import Graphs
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.normalisers import RewardNormaliser
 from a2c.rollout import Rollout
 from a2c.seeds import Stream, seed_of
 from a2c.settings.config import Config
 from a2c.stacking import push_frames
-from a2c.transfer import on_device, upload
 from envs.observations import FrameFormat
 from envs.vector.step import Step
 

@@ -8,8 +8,9 @@ from a2c.actor import Actor
 from a2c.errors import UsageError
 from a2c.settings.config import Config, PathLike
 from envs.actions import Actions
-from envs.atari import CROPPED_ROWS, SCREEN_HEIGHT
+from envs.atari import CROPPED_PART
 from envs.observations import Observations, resize
+from envs.screens import part_of
 
 State = tuple[np.ndarray, ...]
 
@@ -91,11 +92,7 @@ class Agent:
 
     def _seen(self, screen: np.ndarray) -> np.ndarray:
         """An image of another size is taken to show the whole screen."""
-        if not self.config.crop:
-            return screen
-        rows = np.array([CROPPED_ROWS.start, CROPPED_ROWS.stop]) * len(screen) / SCREEN_HEIGHT
-        top, bottom = np.rint(rows).astype(int)
-        return screen[top:bottom]
+        return part_of(screen, CROPPED_PART) if self.config.crop else screen
 
 
 def load(run: PathLike) -> Agent:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from a2c.errors import UsageError
 from a2c.global_random import global_random_kept
 from a2c.interrupts import StopRequest
-from a2c.launch import launch
 from a2c.settings.config import Config
+from a2c.startup.launch import launch
 
 if TYPE_CHECKING:
     from gymnasium import Env

@@ -25,13 +25,22 @@ class Examiner:
         return interval is not None and update % interval == 0 and update > self.last_update
 
     def examine(self, update: int, asked_to_stop: Callable[[], bool]) -> Evaluation | None:
-        def play() -> Evaluation | None:
-            assert self.envs is not None
-            episodes = self.actor.config.eval_episodes
-            return evaluate(self.actor, self.envs, self.fleet, episodes, asked_to_stop)
+        """Rank 0 plays, and calls the others at each step, so that none seems to be lost."""
+        team, episodes, result = self.team, self.actor.config.eval_episodes, None
 
-        with global_random_kept(), self.team.waiting_at_most(None):
-            result = self.team.from_leader(play)
-        if result is not None:
+        def call_the_roll(*, playing: bool) -> tuple[bool, bool]:
+            """Whether any rank is still playing, and whether any wants to stop."""
+            players, wishes = zip(*team.gather((playing, asked_to_stop())), strict=True)
+            return any(players), any(wishes)
+
+        def must_stop() -> bool:
+            return call_the_roll(playing=True)[1]
+
+        if self.envs is not None:
+            with global_random_kept(), team.sharing_faults():
+                result = evaluate(self.actor, self.envs, self.fleet, episodes, must_stop)
+        while call_the_roll(playing=False)[0]:
+            pass
+        if (result := team.gather(result)[0]) is not None:
             self.last_update = update
         return result

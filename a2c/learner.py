@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from a2c import losses
+from a2c.devices.graphs import Graphs
 from a2c.distributed.shard import Shard
-from a2c.graphs import Graphs
 from a2c.lesson import Lesson
 from a2c.networks.actor_critic import ActorCritic
 from a2c.objectives.objective import Contribution

@@ -45,6 +45,7 @@ class Record:
             np.concatenate([getattr(record, name) for record in records], axis=1)
             for name in ("actions", "rewards", "ended", "game_over")
         )
-        games_by_env = [games for r in records for games in [iter(r.games)] * r.game_over.shape[1]]
-        in_order = [next(games_by_env[env]) for env in game_over.nonzero()[1]]
+        queues = [iter(record.games) for record in records]
+        owners = np.repeat(range(len(records)), [record.ended.shape[1] for record in records])
+        in_order = [next(queues[owners[env]]) for env in game_over.nonzero()[1]]
         return cls(actions, rewards, ended, game_over, in_order)

@@ -15,7 +15,7 @@ Stepper = Callable[[np.ndarray], Any]
 
 
 def ours(**settings: object) -> Stepper:
-    from a2c.machine import usable_cores
+    from a2c.devices.machine import usable_cores
     from a2c.settings.resolve import resolve
     from envs.player import Position
     from envs.vector.protocol import Fleet

@@ -1,23 +1,24 @@
 """Checks the CUDA path, then measures it beside Stable-Baselines3, within 8 minutes.
 
-It exits with 1 if anything failed or did not fit the time. With --device cpu it rehearses what
-needs no GPU.
+Run it as `python -m benchmarks.gpu`. It exits with 1 if anything failed or did not fit the time.
+With --device cpu it rehearses what needs no GPU.
 """
 
 import argparse
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from a2c.hardware import using_device, using_threads
 from benchmarks import gpu_checks
-from benchmarks.measure import PONG, EndedEarly, Measurement, hardware, ours, sb3
+from benchmarks.measure import PONG, Measurement, hardware, ours, running, sb3
 
 TARGET_RATIO = 4
+CHECKS_SHARE_OF_TIME = 0.35
 OURS = {
     "ours": [],
     "ours, graphs": ["--cuda-graphs"],
@@ -25,24 +26,20 @@ OURS = {
 }
 
 
-def passes(label: str, check: Callable[[], float | None], deadline: float) -> bool:
-    try:
-        assert time.monotonic() < deadline, "no time was left"
-        figure = check()
-    except Exception as error:  # The other checks still have something to say.
-        print(f"FAILED {label}: {type(error).__name__}: {error}", flush=True)
-        return False
-    print(f"ok     {label}" + ("" if figure is None else f": {figure:.2g}"), flush=True)
-    return True
+def check_all(device: str, seconds: float) -> bool:
+    """Each kind of check has a process, so a hang or a CUDA error costs no other its result."""
 
+    def passes(name: str) -> bool:
+        command = [sys.executable, "-m", "benchmarks.gpu_checks", name, device]
+        with running(command, seconds) as process:
+            lines, status = process.stdout.read(), process.wait()
+        print(lines + f"FAILED {name}: killed, or out of time\n" * (status < 0), end="", flush=True)
+        return status == 0
 
-def check_all(device: str, deadline: float) -> bool:
-    checks = {"checkpoints_travel": partial(gpu_checks.checkpoints_travel, device)}
-    for check in gpu_checks.ON_CUDA if device.startswith("cuda") else gpu_checks.ON_ANY_DEVICE:
-        for name, settings in gpu_checks.CASES.items():
-            checks[f"{check.__name__} ({name})"] = partial(check, device, settings)
-    results = [passes(label, check, deadline) for label, check in checks.items()]
-    return all(results)
+    skipped = () if device.startswith("cuda") else gpu_checks.NEED_CUDA
+    names = [name for name, check in gpu_checks.CHECKS.items() if check not in skipped]
+    with ThreadPoolExecutor(len(names)) as pool:
+        return all(list(pool.map(passes, names)))
 
 
 def race(device: str, count: int, seconds: float, deadline: float) -> bool:
@@ -57,12 +54,14 @@ def race(device: str, count: int, seconds: float, deadline: float) -> bool:
         return sb3(seconds, PONG, "fork", count, device, limit=limit)
 
     turns = [(name, one_of_ours(flags)) for name, flags in OURS.items()]
+    if not device.startswith("cuda"):
+        turns = turns[:1]
     turns = [turns[0], ("SB3", theirs), *turns]
     rates: dict[str, list[float]] = {}
     for name, turn in turns:
         try:
             result = turn(deadline - time.monotonic())
-        except EndedEarly as error:
+        except Exception as error:  # The other contestants still have something to say.
             print(f"FAILED {count} environments, {name}: {error}", flush=True)
             continue
         rates.setdefault(name, []).append(result.rate)
@@ -87,8 +86,7 @@ def main() -> int:
         parser.error("torch finds no CUDA device. --device cpu rehearses the script.")
     name = torch.cuda.get_device_name(options.device) if is_cuda else options.device
     print(f"{name}, {hardware()}, torch {torch.__version__}, Python {platform.python_version()}")
-    with using_device(torch.device(options.device)), using_threads(1):
-        results = [check_all(options.device, deadline)]
+    results = [check_all(options.device, 60 * options.minutes * CHECKS_SHARE_OF_TIME)]
     print("Columns: steady rate, time to the first log line, PSS.")
     results += [race(options.device, count, options.seconds, deadline) for count in options.envs]
     return int(not all(results))

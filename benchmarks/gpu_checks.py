@@ -1,21 +1,33 @@
 """Checks of training on a real device. Each returns what it measured, or fails an assertion."""
 
 import io
+import subprocess
+import sys
 import tempfile
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, redirect_stderr, redirect_stdout
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from a2c.devices.hardware import using_device, using_threads
+from a2c.distributed.place import Place
+from a2c.distributed.ranks import joined
+from benchmarks.measure import FALL_BACK, TORCHRUN, TRAINER
 from tests.parts import parts
 from tests.policies import IMAGES, POLICIES
-from tests.running import rows, saved, train
+from tests.running import flags, rows, saved, train
 
-# Convolutions on a GPU round their inputs to 10 bits, and bfloat16 keeps 7.
-TOLERANCE, AMP_TOLERANCE = 0.03, 0.2
+TOLERANCE, AMP_TOLERANCE = 0.005, 0.2
+STEP_TOLERANCE = 0.05  # RMSprop's and Adam's first steps magnify the smallest gradients.
 UPDATES = 6
+
+
+def exactly() -> AbstractContextManager:
+    """Left alone, cuDNN rounds its inputs to 10 bits, and sums in any order."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -24,7 +36,7 @@ def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
     """The relative error of one update's gradient, from the same weights and rollout."""
-    with parts(**settings) as cpu, parts(device, **settings, amp=amp) as other:
+    with exactly(), parts(**settings) as cpu, parts(device, **settings, amp=amp) as other:
         rollout, _ = cpu.collector.collect(0)
         arrays = {field.name: getattr(rollout, field.name) for field in fields(rollout)}
         moved = replace(rollout, **{k: v.to(device) for k, v in arrays.items() if v is not None})
@@ -37,7 +49,7 @@ def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
     # K-FAC draws noise on its device, and SOAP's first bases are not unique.
     if not amp and cpu.config.optimizer not in ("kfac", "soap"):
         off = distance(ours.values.cpu() - before, theirs.values - before)
-        assert off < 3 * TOLERANCE, f"the step is off by {off:.1e}"
+        assert off < STEP_TOLERANCE, f"the step is off by {off:.1e}"
     assert ours.values.isfinite().all()
     return error
 
@@ -52,17 +64,21 @@ def graphs_equal_eager(device: str, settings: dict) -> float:
     for graphed in (False, True):
         with (
             redirect_stderr(notes),
-            torch.backends.cudnn.flags(enabled=True, deterministic=True),
+            exactly(),
             parts(device, **settings, cuda_graphs=graphed) as run,
         ):
             before = run.learner.parameters.values.clone()
             for number in range(UPDATES):
                 run.update(number)
             movements.append(run.learner.parameters.values - before)
-    assert "Warning" not in notes.getvalue(), notes.getvalue().strip()
+    assert FALL_BACK not in notes.getvalue(), notes.getvalue().strip()
     error = distance(*movements)
     assert error < TOLERANCE, f"the weights are off by {error:.1e}"
     return error
+
+
+def graphs_equal_eager_with_amp(device: str, settings: dict) -> float:
+    return graphs_equal_eager(device, settings | {"amp": True})
 
 
 def waits_once_a_step(device: str, settings: dict) -> float:
@@ -96,6 +112,53 @@ def checkpoints_travel(device: str) -> None:
     assert "fresh episodes" not in notes.getvalue()
 
 
-ON_ANY_DEVICE = (equals_the_cpu, amp_is_near_the_cpu)
-ON_CUDA = (*ON_ANY_DEVICE, graphs_equal_eager, waits_once_a_step)
+def two_ranks_train(device: str) -> None:
+    """Over NCCL where there are two GPUs, and over gloo where they share one."""
+    with tempfile.TemporaryDirectory() as folder:
+        task = flags(**IMAGES, device=device, normalize_obs=True, num_frames=400, log_dir=folder)
+        command = [*TORCHRUN, "2", TRAINER[1], *task, "--cuda-graphs"]
+        run = subprocess.run(command, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr[:2000]
+        assert device == "cpu" or FALL_BACK not in run.stderr, run.stderr
+        assert rows(Path(folder))[-1]["frames"] == 400
+
+
+def one_rank_adds_up(device: str) -> None:
+    """So that NCCL is set up and ended even where there is one GPU."""
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        with joined(Place(), lambda: False) as team:
+            team.connect(torch.device(device), 60)
+            team.add_up(ones := torch.ones(3, device=device))
+            assert ones.tolist() == [1, 1, 1]
+            assert team.back_end == ("NCCL" if ones.is_cuda else "gloo")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 CASES = POLICIES | {"pong": {"env_name": "PongNoFrameskip-v4", "num_processes": 4}}
+NEED_CUDA = (graphs_equal_eager, graphs_equal_eager_with_amp, waits_once_a_step)
+FOR_EACH_CASE = (equals_the_cpu, amp_is_near_the_cpu, *NEED_CUDA)
+ONCE = (checkpoints_travel, two_ranks_train, one_rank_adds_up)
+CHECKS = {check.__name__: check for check in (*FOR_EACH_CASE, *ONCE)}
+
+
+def main(name: str, device: str) -> int:
+    """Runs one kind of check, and prints a line for each case."""
+    check, failures = CHECKS[name], 0
+    trials = {f"{name} ({case})": partial(check, device, each) for case, each in CASES.items()}
+    with using_device(torch.device(device)), using_threads(1):
+        for label, trial in ({name: partial(check, device)} if check in ONCE else trials).items():
+            try:
+                figure = trial()
+                print(f"ok     {label}" + ("" if figure is None else f": {figure:.2g}"), flush=True)
+            except Exception as error:  # The other cases still have something to say.
+                print(f"FAILED {label}: {type(error).__name__}: {error}", flush=True)
+                failures += 1
+    return min(failures, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

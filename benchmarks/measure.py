@@ -17,16 +17,18 @@ from typing import NamedTuple
 
 import psutil
 
-from a2c.machine import usable_cores
+from a2c.devices.machine import usable_cores
 
 ROOT = Path(__file__).parent.parent
 TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
+FALL_BACK = "--cuda-graphs is off"
 PONG = "PongNoFrameskip-v4"
 WARM_UP_UPDATES = 10
 
 
-class EndedEarly(Exception):
-    """A contestant failed, or ran out of time."""
+class NotMeasured(Exception):
+    """A contestant failed, ran out of time, or fell back from CUDA graphs."""
 
 
 class Measurement(NamedTuple):
@@ -60,12 +62,14 @@ def running(command: list[str], limit: float = 3600) -> Iterator[subprocess.Pope
                 yield process
             finally:
                 timer.cancel()
-                notes.seek(0)
                 has_failed = process.poll() not in (None, 0, -signal.SIGKILL)
                 kill()
-                for line in notes:
-                    if has_failed or line.startswith("Warning"):  # A fall-back changes the figure.
-                        print(line, end="", file=sys.stderr)
+                notes.seek(0)
+                said = notes.read()
+                if has_failed:
+                    print(said, file=sys.stderr)
+                elif FALL_BACK in said:
+                    raise NotMeasured(said.strip())
 
 
 def memory_of(pid: int, kind: str = "pss") -> float:
@@ -81,6 +85,8 @@ def measure(command: list[str], seconds: float, limit: float = 600) -> Measureme
     first_line = steady = None
     with running(command, limit) as process:
         for line in process.stdout:
+            if not line.startswith("Updates"):
+                continue
             now = time.perf_counter()
             updates, frames = map(int, re.findall(r"\d+", line)[:2])
             first_line = first_line or now - began
@@ -90,7 +96,7 @@ def measure(command: list[str], seconds: float, limit: float = 600) -> Measureme
                 rate = (frames - steady[1]) / (now - steady[0])
                 return Measurement(rate, first_line, memory_of(process.pid))
         status = process.wait()
-        raise EndedEarly("out of time" if status == -signal.SIGKILL else f"exit status {status}")
+        raise NotMeasured("out of time" if status == -signal.SIGKILL else f"exit status {status}")
 
 
 def ours(seconds: float, *flags: str, device: str = "cpu", limit: float = 600) -> Measurement:

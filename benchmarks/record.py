@@ -1,6 +1,7 @@
 """Trains with the flags that follow NAME, and keeps the evidence in results/NAME.
 
-The run itself goes to results/runs/NAME, and continues from there if it was stopped.
+The run itself goes to results/runs/NAME, and continues from there if it was stopped. After Ctrl-C
+its checkpoint is kept with the evidence too, so that the same command goes on in any clone.
 """
 
 import argparse
@@ -10,11 +11,11 @@ import shlex
 import shutil
 import subprocess
 from contextlib import suppress
-from math import ceil
 from pathlib import Path
 
 import psutil
 
+from a2c.interrupts import StopRequest
 from benchmarks.measure import ROOT, TRAINER, hardware, memory_of
 
 KEPT_ROWS = 150
@@ -23,33 +24,42 @@ KEPT_METRICS = {
     *("mean_distance", "flag_rate", "sigmas", "pss_mb", "rss_mb"),
 }
 UPDATES_BETWEEN_MEMORY_SAMPLES = 500
+SIGNALLED = 128
 
 
-def thinned(progress: Path) -> list[dict]:
-    rows = [json.loads(line) for line in progress.read_text().splitlines()]
-    return [
-        {k: round(v, 3) if isinstance(v, float) else v for k, v in row.items() if k in KEPT_METRICS}
-        for row in rows[:: -ceil(len(rows) / KEPT_ROWS)][::-1]
-    ]
-
-
-def train(flags: list[str], run: Path) -> None:
-    """Passes the log lines on, and notes the memory in use at some of them."""
+def train(flags: list[str], run: Path) -> bool:
+    """Notes the memory in use at some log lines. False if a signal stopped the trainer."""
     command = [*TRAINER, *flags, "--auto-resume", "--log-dir", run]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as trainer:
+    with (
+        subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as trainer,
+        StopRequest(),  # Ctrl-C reaches the trainer too, and we wait while it saves.
+    ):
         for line in trainer.stdout:
             print(line, end="", flush=True)
             updates, frames = map(int, re.findall(r"\d+", line)[:2])
             if updates % UPDATES_BETWEEN_MEMORY_SAMPLES == 0:
-                with suppress(psutil.Error), (run / "memory.jsonl").open("a") as file:
-                    used = {f"{k}_mb": round(memory_of(trainer.pid, k)) for k in ("pss", "rss")}
-                    print(json.dumps({"frames": frames} | used), file=file)
-    if trainer.returncode:
+                note_memory(trainer.pid, frames, run / "memory.jsonl")
+    if trainer.returncode and trainer.returncode < SIGNALLED:
         raise SystemExit(trainer.returncode)
+    return trainer.returncode == 0
 
 
-def write_rows(path: Path, rows: list[dict]) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+def note_memory(pid: int, frames: int, log: Path) -> None:
+    with suppress(psutil.Error), log.open("a") as file:
+        used = {f"{kind}_mb": round(memory_of(pid, kind)) for kind in ("pss", "rss")}
+        print(json.dumps({"frames": frames} | used), file=file)
+
+
+def keep_thinned(log: Path, folder: Path) -> dict:
+    """Keeps the last row of each equal span of steps, and returns the very last."""
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    by_span = {(row["frames"] - 1) * KEPT_ROWS // rows[-1]["frames"]: row for row in rows}
+    kept = [
+        {k: round(v, 3) if isinstance(v, float) else v for k, v in row.items() if k in KEPT_METRICS}
+        for row in by_span.values()
+    ]
+    (folder / log.name).write_text("".join(json.dumps(row) + "\n" for row in kept))
+    return kept[-1]
 
 
 def output_of(*command: object) -> str:
@@ -60,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", type=int, default=30, help="to evaluate on; 0 skips that")
     parser.add_argument("--shared", action="store_true", help="other work runs, so times mislead")
+    parser.add_argument("--agent", action="store_true", help="keep the agent too, as agent.pt")
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     options = parser.parse_args()
@@ -69,20 +80,34 @@ def main() -> None:
         "commit": output_of("git", "describe", "--always", "--dirty"),
         "hardware": hardware() + ", shared with other work" * options.shared,
     }
-    train(options.flags, run)
-    rows = thinned(run / "progress.jsonl")
-    facts["last_row"] = {name: value for name, value in rows[-1].items() if name != "sigmas"}
+    checkpoint = Path("checkpoints", "latest.pt")
+    if (kept / checkpoint).exists():
+        earlier = json.loads((kept / "result.json").read_text())
+        leg = {"commit": earlier["commit"], "hardware": earlier["hardware"]}
+        legs = [*earlier.get("earlier_legs", []), leg | {"frames": earlier["last_row"]["frames"]}]
+        facts["earlier_legs"] = legs
+        if not run.exists():
+            shutil.copytree(kept, run)
+    facts["finished"] = is_finished = train(options.flags, run)
     if options.games:
         scoring = output_of(*TRAINER, "eval", run, "--json", "--episodes", options.games)
         facts["evaluation"] = json.loads(scoring)
 
     kept.mkdir(parents=True, exist_ok=True)
     shutil.copy(run / "config.json", kept)
-    write_rows(kept / "progress.jsonl", rows)
+    last_row = keep_thinned(run / "progress.jsonl", kept)
+    facts["last_row"] = {name: value for name, value in last_row.items() if name != "sigmas"}
     if (run / "memory.jsonl").exists():
-        write_rows(kept / "memory.jsonl", thinned(run / "memory.jsonl"))
+        keep_thinned(run / "memory.jsonl", kept)
     lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in facts.items()]
     (kept / "result.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    if not is_finished:
+        (kept / checkpoint).parent.mkdir(exist_ok=True)
+        shutil.copy(run / checkpoint, kept / checkpoint)
+        return
+    shutil.rmtree((kept / checkpoint).parent, ignore_errors=True)
+    if options.agent:
+        output_of(*TRAINER, "export", run, "--out", kept / "agent.pt")
 
 
 if __name__ == "__main__":

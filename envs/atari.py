@@ -15,7 +15,7 @@ from envs.screens import FRAME_SKIP, RENDER_METADATA, Lens
 NOOP_MAX = 30
 # The rows that the A3C scripts keep: Pong's court, without its score.
 CROPPED_ROWS = slice(34, 194)
-SCREEN_HEIGHT = 210
+CROPPED_PART = (CROPPED_ROWS.start / 210, CROPPED_ROWS.stop / 210)  # Of the usual screen.
 
 
 class AtariEnv(gym.Env):
@@ -61,9 +61,8 @@ class AtariEnv(gym.Env):
         self._read_screen = ale.getScreenRGB if colour else ale.getScreenGrayscale
         self._screens = np.stack([self._read_screen()] * 2)
         self._rows = CROPPED_ROWS if crop else slice(None)
-        height = len(self._screens[0])
         # The top and the bottom of what the agent sees, as shares of the screen's height.
-        self.seen_part = [row / height for row in self._rows.indices(height)[:2]]
+        self.seen_part = CROPPED_PART if crop else (0, 1)
         self._lens = Lens(frame_size, colour)
         self._held = Action.NOOP
         self._score = 0.0

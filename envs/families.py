@@ -23,9 +23,12 @@ def own_registration(env_id: str) -> Registration | None:
     """For the ids that Gymnasium's registry does not hold, or holds under other rules."""
     if mario := MarioId.parse(env_id):
         return Registration(env_id, CLASSES["mario"], kwargs=vars(mario))
-    if env_id not in gym.registry and is_retro_id(env_id):
+    if env_id in gym.registry:
+        return None
+    if is_retro_id(env_id):
         return Registration(env_id, CLASSES["retro"], kwargs={"game": env_id})
-    return None
+    # The A3C scripts' ids, which ale-py has dropped. They meant the fixed skip that we always use.
+    return gym.registry.get(env_id.replace("Deterministic-v", "NoFrameskip-v"))
 
 
 def emulator_family(spec: EnvSpec) -> str | None:

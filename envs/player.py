@@ -51,7 +51,8 @@ class Player:
 
     An environment with lives says `game_continues` in the info of a step that ends only a life,
     and is then reset with the option `continue_game`. One whose score is not the sum of its
-    rewards gives `game_score`.
+    rewards gives `game_score`. `metadata["game_stats"]` names any other numbers to log, which the
+    info of a game's last step holds.
     """
 
     def __init__(self, spec: EnvSpec, seed: int, number: int, out: Step, row: int) -> None:

@@ -1,5 +1,6 @@
 """From an emulator's screen to the small square frame that an agent sees."""
 
+from collections.abc import Sequence
 from functools import cache
 from math import gcd
 
@@ -59,3 +60,9 @@ def _overlaps(inputs: int, outputs: int) -> np.ndarray:
     shared -= np.maximum(out * inputs, into * outputs)
     overlaps: np.ndarray = shared.clip(0).astype(np.float32)
     return overlaps
+
+
+def part_of(picture: np.ndarray, seen_part: Sequence[float]) -> np.ndarray:
+    """The rows of a whole screen, of any size, between two shares of its height."""
+    top, bottom = (round(share * len(picture)) for share in seen_part)
+    return picture[top : max(top + 1, bottom)]

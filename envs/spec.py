@@ -10,6 +10,11 @@ from gymnasium.envs.registration import EnvSpec as Registration
 FROM_PYTHON = "from-python"
 
 
+def is_vector_env(given: Any) -> bool:
+    """Stable-Baselines3's and Gymnasium's share no base class."""
+    return hasattr(given, "num_envs")
+
+
 @dataclass(frozen=True)
 class EnvSpec:
     name: str
@@ -24,4 +29,4 @@ class EnvSpec:
 
     @property
     def is_vector(self) -> bool:
-        return hasattr(self.given, "num_envs")
+        return is_vector_env(self.given)

@@ -3,11 +3,11 @@
 from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
-from a2c.build import build_workings
 from a2c.distributed.shard import Shard
 from a2c.distributed.team import Team
 from a2c.networks.factory import build_model
 from a2c.settings.resolve import resolve
+from a2c.startup.build import build_workings
 from a2c.stopwatch import Stopwatch
 from envs.vector.choose import open_back_end
 from envs.vector.protocol import Fleet

@@ -1,18 +1,26 @@
-"""Imports run one way."""
+"""Imports run one way, the loop stays short, and the public API stays as it is."""
 
 import ast
+import inspect
+import json
 from graphlib import TopologicalSorter
 from pathlib import Path
+
+import a2c
+from a2c.settings.config import SETTINGS
+from a2c.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from later ones. All others are in the last.
 LAYERS = [
     ("a2c.cli",),
-    ("a2c.api", "a2c.launch", "a2c.tools"),
-    ("a2c.build", "a2c.resuming", "a2c.plan", "a2c.sources"),
+    ("a2c.api", "a2c.tools"),
+    ("a2c.startup",),
     ("a2c.trainer",),
     ("a2c.collector", "a2c.learner", "a2c.examiner"),
-    ("a2c.acting", "a2c.objectives", "a2c.optim"),
+    ("a2c.acting", "a2c.objectives", "a2c.optim", "a2c.agent", "a2c.evaluation"),
+    ("a2c.rollout", "a2c.actor"),
+    ("a2c.networks",),
 ]
 
 
@@ -46,3 +54,25 @@ def test_envs_knows_nothing_of_the_trainer_or_torch():
 
 def test_there_is_no_cycle():
     assert "a2c.trainer" in list(TopologicalSorter(imports_by_module()).static_order())
+
+
+def test_the_trainers_loop_fits_on_a_page():
+    assert len(inspect.getsourcelines(Trainer.run)[0]) <= 40
+
+
+def test_the_public_api_is_the_released_one():
+    """Names may be added to this list, and none may ever change or go."""
+    assert sorted(a2c.__all__) == ["Agent", "Config", "RunError", "UsageError", "load", "train"]
+    assert [name for name in vars(a2c.Agent) if not name.startswith("_")] == ["config", "predict"]
+    assert parameters_of(a2c.train) == "(config, env=None, *, callback=None)"
+    assert parameters_of(a2c.load) == "(run)"
+    assert parameters_of(a2c.Agent.predict) == (
+        "(self, obs, state=None, episode_start=None, deterministic=False, *, action_masks=None)"
+    )
+    released = json.loads((ROOT / "tests" / "fixtures" / "settings.json").read_text())
+    assert released == json.loads(json.dumps({n: s.default for n, s in SETTINGS.items()}))
+
+
+def parameters_of(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))

@@ -10,7 +10,7 @@ from a2c.cli.parser import Parser
 from a2c.errors import UsageError
 from a2c.settings.config import SETTINGS, Config, unknown_setting
 from a2c.settings.files import read_settings_file
-from a2c.settings.presets import PRESETS
+from a2c.settings.presets import PRESETS, Layer
 from envs.errors import suggestion
 
 DESCRIPTION = "Trains a synchronous, vectorised A2C agent.\n\nother commands:\n" + "\n".join(
@@ -33,14 +33,16 @@ def parse_training_flags(arguments: Sequence[str], program: str) -> Config:
         raise unknown_setting(name, as_flag=True)
     file = flags.pop("config", None)
     from_file = read_settings_file(Path(os.path.expanduser(file))) if file is not None else {}
-    preset = SETTINGS["preset"].read(flags.get("preset"))
-    if (
-        preset
-        and preset != from_file.get("preset")
-        and PRESETS[preset]["any"].keys() <= from_file.keys()
-    ):
+    if _is_overruled(preset := SETTINGS["preset"].read(flags.get("preset")), from_file):
         raise UsageError(f"{file} sets all that --preset {preset} would. Drop one of the two.")
     return Config(**from_file | flags)
+
+
+def _is_overruled(preset: str | None, from_file: Layer) -> bool:
+    """A file outranks a preset, and a run's config.json holds every setting."""
+    if preset is None or preset == from_file.get("preset"):
+        return False
+    return PRESETS[preset]["any"].keys() <= from_file.keys()
 
 
 def _parser(program: str) -> Parser:

@@ -56,7 +56,7 @@ def _dispatch(arguments: Sequence[str], stop: StopRequest) -> None:
     else:
         config = parse_training_flags(arguments, short_name)
         tune_process()
-        from a2c.launch import launch
+        from a2c.startup.launch import launch
 
         launch(config, stop, _program())
 

@@ -22,7 +22,7 @@ SHARED_FAULTS = (UsageError, RunError, EnvSetupError, EnvFailure)
 
 @contextmanager
 def joined(place: Place, asked_to_stop: Callable[[], bool]) -> Iterator[Team]:
-    """A process group that the caller has made is used, and left as it was."""
+    """A process group that the caller has made for the same ranks is used, and left as it was."""
     is_ours = not dist.is_initialized()
     try:
         if is_ours:
@@ -37,6 +37,9 @@ def joined(place: Place, asked_to_stop: Callable[[], bool]) -> Iterator[Team]:
     try:
         with team.sharing_faults():
             yield team
+    except BaseException:
+        team.abort()
+        raise
     finally:
         team.close()
         if is_ours:
@@ -53,7 +56,7 @@ class Ranks(Team):
 
     def __init__(self, place: Place, hosts: Any) -> None:
         self.place, self.back_end = place, "gloo"
-        self._hosts, self._patience = hosts, FOR_EVER
+        self._hosts = hosts
         self._gpus: Any = None
         self._has_failed = False
 
@@ -85,15 +88,8 @@ class Ranks(Team):
                 self.gather(_Fault(error))
             raise
 
-    @contextmanager
-    def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
-        before, self._patience = self._patience, _as_timeout(seconds)
-        self._hosts.set_timeout(self._patience)
-        try:
-            yield
-        finally:
-            self._patience = before
-            self._hosts.set_timeout(before)
+    def wait_at_most(self, seconds: float | None) -> None:
+        self._hosts.set_timeout(_as_timeout(seconds))
 
     def connect(self, device: torch.device, seconds: float | None) -> None:
         gpu = None
@@ -113,10 +109,16 @@ class Ranks(Team):
                 dist.all_reduce(on_host := tensor.cpu(), group=self._hosts)
                 tensor.copy_(on_host)
 
+    def abort(self) -> None:
+        """NCCL's orderly end would wait for a sum that a dead rank never joins."""
+        if self._gpus is not None:
+            self._gpus.abort()
+
     def close(self) -> None:
-        for group in (self._gpus, self._hosts):
+        for group in (self._hosts, self._gpus):
             if group is not None:
                 dist.destroy_process_group(group)
+        self._hosts = self._gpus = None  # Only this closes the sockets, which tells the others.
 
     @contextmanager
     def _in_contact(self) -> Iterator[None]:
@@ -126,7 +128,8 @@ class Ranks(Team):
             self._has_failed = True
             raise RunError(
                 "lost contact with another rank, which died, or was silent for twice "
-                f"--env-timeout. The last checkpoint is intact. ({one_line(error)[:200]})"
+                "--env-timeout. If it was only slow, raise that. The last checkpoint is intact. "
+                f"({one_line(error)[:200]})"
             ) from error
 
 

@@ -1,11 +1,11 @@
 """What ranks do together. Every rank must make the same calls in the same order."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from a2c.devices.machine import usable_cores
 from a2c.distributed.place import Place
-from a2c.machine import usable_cores
 from a2c.runs.reporters import tell
 
 if TYPE_CHECKING:
@@ -52,9 +52,8 @@ class Team:
         """A fault that leaves this block is raised on all ranks, from their next `gather`."""
         yield
 
-    def waiting_at_most(self, seconds: float | None) -> AbstractContextManager[None]:
-        """In here, a rank that is silent for longer counts as lost. None waits for any time."""
-        return nullcontext()
+    def wait_at_most(self, seconds: float | None) -> None:
+        """From now on, a rank that is silent for longer counts as lost."""
 
     def connect(self, device: "torch.device", seconds: float | None) -> None:
         """Prepares `add_up` for tensors on `device`."""

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from a2c.devices.matmul import for_solver
 from a2c.distributed.shard import Shard
-from a2c.matmul import for_solver
 from a2c.networks.actor_critic import PolicyOutput
 from a2c.objectives.objective import Contribution, Objective
 from a2c.rollout import Rollout

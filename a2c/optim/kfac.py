@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from a2c.devices.matmul import for_solver, times_transposed
+from a2c.devices.transfer import on_device
 from a2c.distributed.shard import Shard
-from a2c.matmul import for_solver, times_transposed
 from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, drop_negligible
 from a2c.optim.rules import UpdateRule
 from a2c.seeds import Stream, seed_of
-from a2c.transfer import on_device
 
 MOMENTUM = 0.9
 STATISTICS_DECAY = 0.99

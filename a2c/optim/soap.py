@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from a2c.matmul import for_solver, times_transposed
+from a2c.devices.matmul import for_solver, times_transposed
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, adam_step, drop_negligible
 from a2c.optim.rules import UpdateRule

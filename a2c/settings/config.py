@@ -123,6 +123,8 @@ class Config:
         fixed=True)
     recurrent_policy: bool = _setting(
         False, NET, "put an LSTM between the encoder and the heads", fixed=True)
+    amp: bool = _setting(
+        False, NET, "run the encoder in bfloat16 while training")
 
     curiosity: bool = _setting(
         False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
@@ -191,8 +193,6 @@ class Config:
         False, HARDWARE, "the same as --device cpu")
     cuda_graphs: bool = _setting(
         False, HARDWARE, "replay acting and the update as CUDA graphs")
-    amp: bool = _setting(
-        False, HARDWARE, "run the encoder in bfloat16 while training")
     # fmt: on
 
     # The names that the caller chose. A field, so that `dataclasses.replace` carries it along.

@@ -24,7 +24,7 @@ from envs.families import emulator_family
 from envs.interface import Interface, probe
 from envs.mario.ids import MarioId
 from envs.registry import locate
-from envs.spec import FROM_PYTHON, EnvSpec
+from envs.spec import FROM_PYTHON, EnvSpec, is_vector_env
 from envs.vector.foreign import probe_foreign
 
 NEED_OUR_OWN_ENVIRONMENTS = (
@@ -51,13 +51,15 @@ def resolve(
         chosen = _without_stale_device(resumed, chosen) | chosen
     config = Config(**chosen)
     # The family sets the frame size and the frames show the family, so this may take two rounds.
-    spec = env_spec(config, given)
-    family = emulator_family(spec)
-    look = probe_foreign if spec.is_vector else partial(probe, timeout=config.env_timeout)
+    draft = env_spec(config, given)
+    family = emulator_family(draft)
+    look = probe_foreign if draft.is_vector else partial(probe, timeout=config.env_timeout)
     check_family_settings(config, family)
-    config = _stack({family, "image"} if family else _traits(look(spec)), chosen)
-    spec = env_spec(config, given)
-    interface = look(spec)
+    interface = None if family else look(draft)
+    traits = _traits(interface) if interface else {family or "", "image"}
+    spec = env_spec(_stack(traits, chosen), given)
+    if interface is None or spec.frame_size != draft.frame_size:
+        interface = look(spec)
     traits = {family or "", *_traits(interface)}
     config = _stack(traits, chosen)
     check_combination(config, interface)
@@ -81,7 +83,7 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
 
 def _with_given(chosen: Layer, given: Any, ranks: int) -> Layer:
     implied: Layer = {"env_name": FROM_PYTHON}
-    if hasattr(given, "num_envs"):
+    if is_vector_env(given):
         implied |= {name: SETTINGS[name].default for name in NEED_OUR_OWN_ENVIRONMENTS}
         implied |= {"num_processes": given.num_envs * ranks, "vec_env": "serial"}
     elif not callable(given):

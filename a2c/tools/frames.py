@@ -8,12 +8,13 @@ import cv2
 import numpy as np
 
 from a2c.actor import Actor
+from a2c.devices.machine import usable_cores
 from a2c.errors import UsageError
 from a2c.evaluation import play_games
-from a2c.machine import usable_cores
 from a2c.runs.reporters import progress_bar, tell
 from envs.make import make_env
 from envs.observations import resize
+from envs.screens import part_of
 from envs.vector.choose import open_for_games
 from envs.vector.protocol import Fleet
 
@@ -46,7 +47,7 @@ def screenshot_frames(folder: Path, fleet: Fleet, most: int) -> np.ndarray:
     if not folder.is_dir():
         raise UsageError(f"--screenshots {folder} is not a folder.")
     with closing(make_env(fleet.spec)) as env:
-        top, bottom = getattr(env.unwrapped, "seen_part", (0, 1))
+        seen_part = getattr(env.unwrapped, "seen_part", (0, 1))
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     frames: list[np.ndarray] = []
     skipped = 0
@@ -57,7 +58,7 @@ def screenshot_frames(folder: Path, fleet: Fleet, most: int) -> np.ndarray:
         if (picture := _read_picture(path)) is None:
             skipped += 1
             continue
-        seen = picture[int(top * len(picture)) : max(1, round(bottom * len(picture)))]
+        seen = part_of(picture, seen_part)
         seen = cv2.cvtColor(seen, cv2.COLOR_BGR2RGB if form.shape[-1] == 3 else cv2.COLOR_BGR2GRAY)
         frames.append(resize(seen, form.shape[:2]))
     tell(f"Read {len(frames)} screenshots, and skipped {skipped} other files.")

@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from a2c.actor import Actor
+from a2c.devices.hardware import using_threads
 from a2c.errors import UsageError
 from a2c.evaluation import capped, play_games
-from a2c.hardware import using_threads
 from a2c.interrupts import StopRequest
 from a2c.runs.reporters import tell
 from a2c.tools.displays import Video, Window

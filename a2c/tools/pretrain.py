@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 
 from a2c.actor import Actor
-from a2c.compatibility import check_same_spaces
+from a2c.devices.hardware import choose_device, choose_threads, using_threads
 from a2c.errors import UsageError
 from a2c.evaluation import evaluation_fleet
-from a2c.footprint import check_fits
-from a2c.hardware import choose_device, choose_threads, using_threads
 from a2c.interrupts import StopRequest
 from a2c.networks.autoencoder import Autoencoder
 from a2c.networks.factory import build_model
@@ -28,6 +26,8 @@ from a2c.runs.reporters import progress_bar, tell
 from a2c.seeds import initialising
 from a2c.settings.config import Config, saved_settings
 from a2c.settings.resolve import resolve
+from a2c.startup.compatibility import check_same_spaces
+from a2c.startup.footprint import check_fits
 from a2c.tools.files import output_path
 from a2c.tools.frames import played_frames, screenshot_frames
 from envs.vector.protocol import Fleet

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from a2c.actor import Actor
-from a2c.compatibility import check_same_spaces
 from a2c.settings.combinations import check_family_settings
 from a2c.settings.resolve import env_spec
+from a2c.startup.compatibility import check_same_spaces
 from envs.families import emulator_family
 from envs.interface import probe
 from envs.vector.protocol import Fleet

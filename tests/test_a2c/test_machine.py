@@ -1,6 +1,6 @@
 import pytest
 
-from a2c import machine
+from a2c.devices import machine
 
 V2, V1 = "0::/job/step\n", "4:cpu,cpuacct:/job\n3:memory:/job\n"
 

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from a2c import Config
-from a2c.matmul import HAS_ONEDNN_AVX512
+from a2c.devices.matmul import HAS_ONEDNN_AVX512
 from a2c.networks import layers
 from a2c.networks.cores import Lstm
 from a2c.networks.encoders import ConvEncoder

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import a2c
+from a2c.devices.hardware import choose_device
 from a2c.distributed.place import Place
-from a2c.hardware import choose_device
 from tests.policies import VECTORS
 from tests.running import call, rows, saved, train
 

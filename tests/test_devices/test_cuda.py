@@ -13,15 +13,16 @@ def needs_cuda(test):
 
 
 @needs_cuda
-@pytest.mark.parametrize("check", gpu_checks.ON_CUDA, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", gpu_checks.FOR_EACH_CASE, ids=lambda check: check.__name__)
 def test_every_policy(check):
     for settings in gpu_checks.CASES.values():
         check("cuda", settings)
 
 
 @needs_cuda
-def test_checkpoints_travel():
-    gpu_checks.checkpoints_travel("cuda")
+@pytest.mark.parametrize("check", gpu_checks.ONCE, ids=lambda check: check.__name__)
+def test_checkpoints_and_ranks(check):
+    check("cuda")
 
 
 @needs_cuda

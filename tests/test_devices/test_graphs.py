@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from a2c.graphs import Graphs
+from a2c.devices.graphs import Graphs
 from tests.parts import parts
 from tests.policies import IMAGES, POLICIES, VECTORS
 from tests.running import assert_same_run, train
@@ -15,7 +15,7 @@ UPDATES = 5
 @pytest.fixture
 def recorder(monkeypatch):
     recorder = TapeRecorder()
-    monkeypatch.setattr("a2c.build.recorder_for", lambda device: recorder)
+    monkeypatch.setattr("a2c.startup.build.recorder_for", lambda device: recorder)
     # The CPU's short cuts look at the data, which a capture forbids.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     return recorder
@@ -58,7 +58,7 @@ def test_a_bad_graph_warns_once_and_leaves_no_trace(
             raise RuntimeError("operation not permitted when stream is capturing")
         return (lambda: None) if its_kind == kind else replay, result
 
-    monkeypatch.setattr("a2c.build.recorder_for", lambda device: record_badly)
+    monkeypatch.setattr("a2c.startup.build.recorder_for", lambda device: record_badly)
     settings = VECTORS | {"curiosity": True, "recurrent_policy": True, "num_frames": 200}
     graphed = train(tmp_path / "graphed", **settings, cuda_graphs=True)
     said = capsys.readouterr().err

@@ -7,6 +7,7 @@ from stable_baselines3.common.monitor import Monitor
 from envs.atari import AtariEnv
 from envs.make import make_env
 from envs.player import Position
+from envs.registry import locate
 from envs.spec import EnvSpec
 from tests.fleets import opened
 
@@ -129,3 +130,8 @@ def test_a_game_that_ends_in_the_moves_after_a_lost_life_is_over():
     frame_of_lost_life, continues = first_ending()
     assert continues
     assert not first_ending(max_num_frames_per_episode=frame_of_lost_life + 2)[1]
+
+
+def test_the_a3c_scripts_ids_name_the_same_game():
+    old, new = (locate(EnvSpec(f"Pong{kind}-v4")) for kind in ("Deterministic", "NoFrameskip"))
+    assert old.registration == new.registration

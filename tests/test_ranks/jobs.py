@@ -23,3 +23,10 @@ def rank():
 
 def in_team():
     return joined(Place.from_environment(), lambda: False)
+
+
+_kept = []
+
+
+def keep(thing):
+    _kept.append(thing)

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -12,10 +12,12 @@ import pytest
 import torch
 
 import a2c
+from a2c.actor import Actor
 from a2c.distributed.place import Place
+from a2c.startup import launch
 from tests.policies import POLICIES, VECTORS
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train
-from tests.test_ranks.jobs import in_team, rank
+from tests.test_ranks.jobs import in_team, keep, rank
 
 BUSY = VECTORS | {"recurrent_policy": True, "normalize_obs": True, "normalize_rewards": True}
 BUSY |= {"curiosity": True, "eval_interval": 4, "eval_episodes": 2, "log_interval": 2}
@@ -156,13 +158,54 @@ def test_a_mistake_on_any_rank_is_refused_on_all(mistake, message, on_ranks, tmp
 
 def test_a_silent_rank_counts_as_lost(on_ranks):
     def job():
-        with in_team() as team, team.waiting_at_most(0.2):
+        with in_team() as team:
+            team.wait_at_most(0.2)
             time.sleep(1.5 * rank())
             with pytest.raises(a2c.RunError, match="lost contact") as lost:
                 team.meet()
         return str(lost.value)
 
     assert "Timed out" in on_ranks(job)[0].value
+
+
+def test_a_rank_that_crashes_and_lives_on_is_lost_at_once(on_ranks, tmp_path):
+    def job():
+        crash = patch("a2c.learner.Learner.update", side_effect=MemoryError)
+        with crash if rank() else nullcontext(), pytest.raises(a2c.RunError) as raised:
+            train(tmp_path, **ENDLESS)
+        keep(raised.value)  # As a notebook keeps its last traceback.
+        return str(raised.value)
+
+    first, second = statuses(on_ranks(job))
+    assert "lost contact" in first and "out of memory" in second
+
+
+def test_a_fault_outside_the_rollout_is_told_once(on_ranks, tmp_path):
+    def job():
+        fault = patch("a2c.trainer.Trainer._check_finite", side_effect=a2c.RunError("it broke"))
+        with fault if rank() else nullcontext():
+            return call(log_dir=tmp_path, **ENDLESS)
+
+    said = on_ranks(job)[0].err
+    assert said.count("it broke") == said.count("--resume") == 1
+
+
+def test_an_evaluation_may_outlast_the_ranks_patience(on_ranks, tmp_path):
+    def slow_choice(*arguments, choose=Actor.choose, **options):
+        time.sleep(0.1)
+        return choose(*arguments, **options)
+
+    def job():
+        task = {"env_name": TOY + "Counter-v0", "env_kwargs": {"length": 40}, "num_frames": 80}
+        task |= {"eval_interval": 1, "env_timeout": 1.5, "vec_env": "serial"}
+        with (
+            patch.object(launch, "SECONDS_OF_GRACE", 0),
+            patch.object(Actor, "choose", slow_choice),
+        ):
+            train(tmp_path, **task)
+
+    on_ranks(job)
+    assert [row["mean"] for row in rows(tmp_path, "evaluations.jsonl")] == [120]
 
 
 def test_each_rank_can_bring_its_own_vector_and_gets_the_same_agent(on_ranks, tmp_path):

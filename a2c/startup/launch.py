@@ -9,12 +9,12 @@ from a2c.distributed.team import Team
 from a2c.errors import RunError
 from a2c.failures import as_our_errors
 from a2c.interrupts import StopRequest
-from a2c.plan import Plan, make_plan
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.reporters import Callback, CallbackReporter, Console
 from a2c.scoreboard import metric_name
 from a2c.settings.config import Config
-from a2c.sources import refuse_if_taken
+from a2c.startup.plan import Plan, make_plan
+from a2c.startup.sources import refuse_if_taken
 from envs.errors import EnvFailure
 from envs.vector.choose import open_back_end
 
@@ -42,8 +42,8 @@ def launch(
         held.enter_context(closing(envs))
         # torch is imported only now, while the workers are loading their games.
         from a2c.agent import Agent
-        from a2c.build import build_actor, build_trainer
-        from a2c.resuming import finished_goal
+        from a2c.startup.build import build_actor, build_trainer
+        from a2c.startup.resuming import finished_goal
 
         actor = build_actor(plan, held)
         if flag := finished_goal(plan):
@@ -56,9 +56,9 @@ def launch(
             team.connect(actor.device, patience)
             _announce(plan, str(actor.device), folder)
             trainer = build_trainer(plan, actor.model, envs, folder, held)
-            team.meet()
-            with team.waiting_at_most(patience):
-                _train(trainer, plan, folder, stop, listener, program)
+            team.meet()  # A replay can take any time.
+            team.wait_at_most(patience)
+            _train(trainer, plan, folder, stop, listener, program)
     if listener.error is not None:
         raise listener.error
     return Agent(actor)
@@ -98,14 +98,15 @@ def _train(
     console = Console(progress.frames, progress.last_frame, extras, with_bar=team.leads)
     if trainer.logbook:
         trainer.logbook.reporters += [console, listener]
-    where = str(folder.path.absolute())
+    where = team.from_leader(lambda: str(folder.path.absolute()))
     resume = f"Continue with: {program} --resume {shlex.quote(where)}"
     if team.place.size > 1:
         resume = f"Continue by giving the ranks: --resume {shlex.quote(where)}"
     if plan.fleet.spec.given is not None:
         resume = f"Continue with: a2c.train(a2c.Config(resume={where!r}), env)"
     try:
-        trainer.run(lambda: stop.requested() or console.reader_left or listener.wants_stop)
+        with team.sharing_faults():
+            trainer.run(lambda: stop.requested() or console.reader_left or listener.wants_stop)
     except (EnvFailure, RunError) as error:
         raise RunError(f"{error}\n{resume}") from error
 
@@ -127,6 +128,7 @@ def _train(
 def _announce(plan: Plan, device: str, folder: RunFolder) -> None:
     config, ranks, tell = plan.config, plan.team.place.size, plan.team.tell
     workers = f" with {plan.num_workers} workers" if config.vec_env == "subproc" else ""
+    workers += " a rank" * (ranks > 1 and bool(workers))
     tell(
         f"Training {config.env_name} on {device}: {config.num_processes} environments, "
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"

@@ -8,12 +8,12 @@ import torch
 
 from a2c.collector import Collector
 from a2c.learner import Learner
-from a2c.plan import Plan
 from a2c.progress import Progress
 from a2c.runs.atomic import writing
 from a2c.runs.checkpoint import Checkpoint, reading
 from a2c.runs.folder import RunFolder
 from a2c.scoreboard import Scoreboard
+from a2c.startup.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,17 @@ from torch import nn
 from a2c.acting import Acting
 from a2c.actor import Actor
 from a2c.collector import Collector
+from a2c.devices.graphs import Graphs, recorder_for, warn_of_fall_back
+from a2c.devices.hardware import (
+    choose_device,
+    choose_threads,
+    using_device,
+    using_threads,
+    wait_for,
+)
 from a2c.distributed.shard import Shard
 from a2c.evaluation import evaluation_fleet
 from a2c.examiner import Examiner
-from a2c.graphs import Graphs, recorder_for, warn_of_fall_back
-from a2c.hardware import choose_device, choose_threads, using_device, using_threads, wait_for
 from a2c.learner import Learner
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.factory import build_model
@@ -22,9 +28,7 @@ from a2c.optim.flat import FlatParameters
 from a2c.optim.kfac import Kfac
 from a2c.optim.rules import Adam, RmsProp, UpdateRule
 from a2c.optim.soap import Soap
-from a2c.plan import Plan
 from a2c.progress import Progress
-from a2c.resuming import Outset, resume
 from a2c.rollout import Rollout
 from a2c.runs.checkpoint import load_weights, reading
 from a2c.runs.folder import RunFolder
@@ -33,6 +37,8 @@ from a2c.runs.saver import Saver
 from a2c.scoreboard import Scoreboard
 from a2c.seeds import Stream, initialising
 from a2c.settings.config import Config
+from a2c.startup.plan import Plan
+from a2c.startup.resuming import Outset, resume
 from a2c.stopwatch import Profiler, Stopwatch
 from a2c.trainer import Trainer
 from envs.interface import Interface

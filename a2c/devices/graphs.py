@@ -1,7 +1,9 @@
 """CUDA graphs, which launch a recorded series of kernels in one call."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -118,7 +120,7 @@ class _CudaRecorder:
         graph, inferring = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), _garbage_left_alone():
                 for _ in range(WARM_UP_CALLS):  # cuBLAS and cuDNN set themselves up at first use.
                     work()
                 # NCCL's own thread goes on making calls meanwhile.
@@ -129,3 +131,15 @@ class _CudaRecorder:
         finally:
             torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay, result
+
+
+@contextmanager
+def _garbage_left_alone() -> Iterator[None]:
+    """Freeing an earlier run's graph in mid-capture would spoil the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

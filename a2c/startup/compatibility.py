@@ -7,8 +7,6 @@ from a2c.settings.config import SETTINGS, Config
 from envs.interface import Interface
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from a2c.runs.checkpoint import Checkpoint
 
 NETWORK_SETTINGS = ("network", "hidden_size", "recurrent_policy", "num_stack", "normalize_obs")
@@ -34,7 +32,8 @@ def check_donor(
     if bool(donor.coder) != bool(config.encoder_from):
         fix = "Give it to --encoder-from too." if donor.coder else "Drop --encoder-from."
         raise UsageError(f"only one of {donor.path} and this run has a frozen encoder. {fix}")
-    if encoder and not all(map(_same, donor.coder.values(), encoder.coder.values())):
+    pairs = zip(donor.coder.values(), encoder.coder.values(), strict=False) if encoder else ()
+    if not all(theirs.equal(ours) for theirs, ours in pairs):
         raise UsageError(
             f"{donor.path} learnt from another encoder. Give it to --encoder-from too."
         )
@@ -57,7 +56,3 @@ def _check_same_settings(saved: "Checkpoint", config: Config, names: tuple[str, 
                 f"{saved.path} is of a different network: it has {SETTINGS[name].flag} {theirs}, "
                 f"and this run has {getattr(config, name)}. Give the same."
             )
-
-
-def _same(one: "Tensor", other: "Tensor") -> bool:
-    return one.equal(other)

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from a2c.devices.machine import usable_cores
 from a2c.distributed.place import Place
 from a2c.errors import UsageError
-from a2c.machine import usable_cores
 from a2c.settings.config import Config
 
 # Batches are small, so further threads spend longer meeting than computing.

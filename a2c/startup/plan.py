@@ -4,16 +4,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from a2c.compatibility import ENCODER_SETTINGS, check_donor, check_encoder, check_same_spaces
 from a2c.distributed.team import Team
 from a2c.errors import UsageError
-from a2c.footprint import check_fits, estimate_bytes
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.stages import previous_stage_run
 from a2c.settings.config import HARDWARE, SETTINGS, Config, chosen_settings, saved_settings
 from a2c.settings.presets import Layer
 from a2c.settings.resolve import resolve
-from a2c.sources import read_checkpoint, read_sources
+from a2c.startup.compatibility import (
+    ENCODER_SETTINGS,
+    check_donor,
+    check_encoder,
+    check_same_spaces,
+)
+from a2c.startup.footprint import check_fits, estimate_bytes
+from a2c.startup.sources import read_checkpoint, read_sources
 from envs.families import needs_own_process
 from envs.vector.choose import best_back_end
 from envs.vector.protocol import Fleet
@@ -85,10 +90,11 @@ def _with_device_present(config: Config, team: Team, *, is_inherited: bool) -> C
     """A run can move to a machine without the device that it named."""
     if config.device in ("auto", "cpu"):
         return config
-    from a2c.hardware import choose_device, is_present  # Imports torch.
+    from a2c.devices.hardware import choose_device, is_present  # Imports torch.
 
     if is_inherited and not is_present(config.device):
-        team.tell(f"This machine has no {config.device}, so the run goes on with --device auto.")
+        hint = " On a CPU, --no-amp may be faster." * config.amp
+        team.tell(f"This machine has no {config.device}, so --device auto takes its place.{hint}")
         return replace(config, device="auto")
     choose_device(config)
     return config

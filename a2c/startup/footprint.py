@@ -2,8 +2,8 @@
 
 from math import prod
 
+from a2c.devices.machine import usable_memory
 from a2c.errors import UsageError
-from a2c.machine import usable_memory
 from a2c.settings.config import Config
 from envs.families import emulator_family
 from envs.vector.protocol import Fleet

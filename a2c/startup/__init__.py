@@ -1,0 +1,1 @@
+"""From settings to a running trainer: `plan` checks, `build` makes, and `launch` leads."""

@@ -1,0 +1,53 @@
+"""Redraws every figure in results/ from the files that are kept there."""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from a2c.cli.main import main as a2c
+from benchmarks.measure import ROOT
+
+RESULTS = ROOT / "results"
+FILM_STEPS = 240
+
+
+def commands() -> dict[str, list]:
+    """The trainer's own command for each figure, up to the name of the file."""
+    seeds = sorted(RESULTS.glob("pong-fast/seed-*"))
+    add_ons = [RESULTS / "breakout-add-ons" / n for n in ("plain", "maxminusmin", "maxdividemin")]
+    film = ["play", RESULTS / "pong-fast" / "agent.pt", "--max-episode-length", FILM_STEPS]
+    return {
+        "pong/curve.png": ["plot", RESULTS / "pong", "--title", "The default settings", "--out"],
+        "pong-fast/curve.png": ["plot", *seeds, "--x", "time", "--title", "--preset fast", "--out"],
+        "pong-fast/agent.gif": [*film, "--video"],
+        "breakout-add-ons/spectra.png": ["plot", *add_ons, "--metric", "sigmas", "--out"],
+    }
+
+
+def draw_memory(log: Path, out: Path) -> None:
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    figure = Figure(figsize=(7, 2.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for key, label in (("rss_mb", "RSS"), ("pss_mb", "PSS")):
+        axes.plot([row["frames"] for row in rows], [row[key] for row in rows], label=label)
+    axes.set(xlabel="agent steps", ylabel="MB, all processes", ylim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.legend(frameon=False, ncols=2, loc="lower right")
+    axes.grid(alpha=0.3)
+    figure.savefig(out)
+
+
+def redraw(folder: Path) -> None:
+    for name, command in commands().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if status := a2c([*map(str, command), str(folder / name)]):
+            raise SystemExit(status)
+    draw_memory(RESULTS / "pong" / "memory.jsonl", folder / "pong" / "memory.png")
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    redraw(RESULTS)

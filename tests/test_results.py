@@ -1,0 +1,57 @@
+"""The evidence in results/ is whole, and its agents still play as they did."""
+
+import json
+
+import pytest
+
+from benchmarks import figures
+from tests.running import ROOT, call
+
+RESULTS = ROOT / "results"
+KEPT = [
+    path
+    for path in RESULTS.rglob("*")
+    if path.is_file() and "runs" not in path.parts[len(RESULTS.parts) :]
+]
+
+
+def named(name):
+    paths = sorted(path for path in KEPT if path.name == name)
+    return pytest.mark.parametrize("path", paths, ids=lambda p: str(p.parent.relative_to(RESULTS)))
+
+
+def evaluation(capsys, agent, **flags):
+    assert call("eval", RESULTS / agent, json=True, **flags) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("agent", ["pong-fast/agent.pt"])
+def test_a_pong_agent_leads_after_700_steps(agent, capsys):
+    """Chance is about 15 points behind by then."""
+    assert evaluation(capsys, agent, episodes=2, max_episode_length=700)["mean"] >= 3
+
+
+def test_the_mario_agent_gets_far(capsys):
+    assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
+
+
+@named("result.json")
+def test_a_result_says_how_it_came_about(path):
+    result = json.loads(path.read_text())
+    assert result["command"] and result["commit"] and result["hardware"]
+    assert len(result["evaluation"]["scores"]) >= 30
+    assert "seed" in json.loads((path.parent / "config.json").read_text())
+    last_row = json.loads((path.parent / "progress.jsonl").read_text().splitlines()[-1])
+    assert last_row["frames"] == result["last_row"]["frames"]
+
+
+def test_the_results_stay_under_25_mb():
+    assert sum(path.stat().st_size for path in KEPT) < 25e6
+
+
+def test_one_command_redraws_every_figure(tmp_path):
+    figures.redraw(tmp_path)
+    drawn = {path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")}
+    pictures = {path.relative_to(RESULTS) for path in KEPT if path.suffix in (".png", ".gif")}
+    # pretrain-encoder's own picture is a result, and no drawing of one.
+    assert drawn == {path for path in pictures if path.name != "reconstructions.png"}
