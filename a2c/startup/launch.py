@@ -127,8 +127,9 @@ def _train(
 
 def _announce(plan: Plan, device: str, folder: RunFolder) -> None:
     config, ranks, tell = plan.config, plan.team.place.size, plan.team.tell
-    workers = f" with {plan.num_workers} workers" if config.vec_env == "subproc" else ""
-    workers += " a rank" * (ranks > 1 and bool(workers))
+    count, workers = plan.num_workers, ""
+    if config.vec_env == "subproc":
+        workers = f" with {count} worker{'s' * (count > 1)}{' a rank' * (ranks > 1)}"
     tell(
         f"Training {config.env_name} on {device}: {config.num_processes} environments, "
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
