@@ -9,9 +9,9 @@ import numpy as np
 
 from a2c.actor import Actor
 from a2c.record import Game, finished_game
-from a2c.runs.reporters import progress_bar
 from a2c.scoreboard import metric_name
 from a2c.seeds import Stream, seed_of
+from a2c.terminal import progress_bar
 from envs.player import Position
 from envs.spec import EnvSpec
 from envs.vector.protocol import Fleet, VectorEnv

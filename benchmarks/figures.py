@@ -1,7 +1,6 @@
 """Redraws every figure in results/ from the files that are kept there."""
 
 import argparse
-import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -9,6 +8,7 @@ from matplotlib.ticker import EngFormatter
 
 from a2c.cli.main import main as a2c
 from benchmarks.measure import ROOT
+from benchmarks.record import rows_of
 
 RESULTS = ROOT / "results"
 FILM_STEPS = 240
@@ -28,7 +28,7 @@ def commands() -> dict[str, list]:
 
 
 def draw_memory(log: Path, out: Path) -> None:
-    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    rows = rows_of(log)
     figure = Figure(figsize=(7, 2.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     for key, label in (("rss_mb", "RSS"), ("pss_mb", "PSS")):

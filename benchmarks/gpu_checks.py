@@ -133,7 +133,7 @@ def one_rank_adds_up(device: str) -> None:
             team.connect(torch.device(device), 60)
             team.add_up(ones := torch.ones(3, device=device))
             assert ones.tolist() == [1, 1, 1]
-            assert team.back_end == ("NCCL" if ones.is_cuda else "gloo")
+            assert team.transport == ("NCCL" if ones.is_cuda else "gloo")
     finally:
         torch.distributed.destroy_process_group()
 

@@ -79,16 +79,21 @@ def memory_of(pid: int, kind: str = "pss") -> float:
     return sum(getattr(process.memory_full_info(), kind) for process in tree) / 2**20
 
 
+def counts_in(line: str) -> tuple[int, int]:
+    """The updates and the frames of a log line. Zeros for any other line."""
+    found = re.match(r"Updates (\d+), num frames (\d+)", line)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
 def measure(command: list[str], seconds: float, limit: float = 600) -> Measurement:
     """Gives up after `limit` seconds."""
     began = time.perf_counter()
     first_line = steady = None
     with running(command, limit) as process:
         for line in process.stdout:
-            if not line.startswith("Updates"):
+            now, (updates, frames) = time.perf_counter(), counts_in(line)
+            if not updates:
                 continue
-            now = time.perf_counter()
-            updates, frames = map(int, re.findall(r"\d+", line)[:2])
             first_line = first_line or now - began
             if steady is None and updates >= WARM_UP_UPDATES:
                 steady = now, frames

@@ -1,7 +1,7 @@
 """Trains with the flags that follow NAME, and keeps the evidence in results/NAME.
 
 The run itself goes to results/runs/NAME, and continues from there if it was stopped. After Ctrl-C
-its checkpoint is kept with the evidence too, so that the same command goes on in any clone.
+or --max-time, its checkpoint is kept with the evidence, so that the command goes on in any clone.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from a2c.interrupts import StopRequest
-from benchmarks.measure import ROOT, TRAINER, hardware, memory_of
+from benchmarks.measure import ROOT, TRAINER, counts_in, hardware, memory_of
 
 KEPT_ROWS = 150
 KEPT_METRICS = {
@@ -27,32 +27,47 @@ UPDATES_BETWEEN_MEMORY_SAMPLES = 500
 SIGNALLED = 128
 
 
-def train(flags: list[str], run: Path) -> bool:
-    """Notes the memory in use at some log lines. False if a signal stopped the trainer."""
+def train(flags: list[str], run: Path, leg: dict) -> bool:
+    """Whether the run reached its goal. If it makes any progress, `leg` joins its legs."""
     command = [*TRAINER, *flags, "--auto-resume", "--log-dir", run]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    has_begun = is_finished = False
     with (
-        subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as trainer,
+        subprocess.Popen(command, cwd=ROOT, **pipes) as trainer,
         StopRequest(),  # Ctrl-C reaches the trainer too, and we wait while it saves.
     ):
         for line in trainer.stdout:
             print(line, end="", flush=True)
-            updates, frames = map(int, re.findall(r"\d+", line)[:2])
-            if updates % UPDATES_BETWEEN_MEMORY_SAMPLES == 0:
+            is_finished |= bool(re.match("Reached --|The run in .* has reached its --", line))
+            updates, frames = counts_in(line)
+            if updates and not has_begun:
+                has_begun = True
+                append_row(run / "legs.jsonl", leg | {"first_logged_frames": frames})
+            if updates and updates % UPDATES_BETWEEN_MEMORY_SAMPLES == 0:
                 note_memory(trainer.pid, frames, run / "memory.jsonl")
-    if trainer.returncode and trainer.returncode < SIGNALLED:
+    if 0 < trainer.returncode < SIGNALLED:
         raise SystemExit(trainer.returncode)
-    return trainer.returncode == 0
+    return is_finished
+
+
+def append_row(log: Path, row: dict) -> None:
+    with log.open("a") as file:
+        print(json.dumps(row), file=file)
+
+
+def rows_of(log: Path) -> list[dict]:
+    return [json.loads(line) for line in log.read_text().splitlines()]
 
 
 def note_memory(pid: int, frames: int, log: Path) -> None:
-    with suppress(psutil.Error), log.open("a") as file:
+    with suppress(psutil.Error):
         used = {f"{kind}_mb": round(memory_of(pid, kind)) for kind in ("pss", "rss")}
-        print(json.dumps({"frames": frames} | used), file=file)
+        append_row(log, {"frames": frames} | used)
 
 
 def keep_thinned(log: Path, folder: Path) -> dict:
     """Keeps the last row of each equal span of steps, and returns the very last."""
-    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    rows = rows_of(log)
     by_span = {(row["frames"] - 1) * KEPT_ROWS // rows[-1]["frames"]: row for row in rows}
     kept = [
         {k: round(v, 3) if isinstance(v, float) else v for k, v in row.items() if k in KEPT_METRICS}
@@ -75,26 +90,27 @@ def main() -> None:
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     run, kept = ROOT / "results" / "runs" / options.name, ROOT / "results" / options.name
-    facts: dict[str, object] = {
-        "command": shlex.join(["python", "run_a2c.py", *options.flags]),
+    checkpoint = Path("checkpoints", "latest.pt")
+    if (kept / checkpoint).exists() and not run.exists():
+        shutil.copytree(kept, run)
+    this_leg = {
         "commit": output_of("git", "describe", "--always", "--dirty"),
         "hardware": hardware() + ", shared with other work" * options.shared,
     }
-    checkpoint = Path("checkpoints", "latest.pt")
-    if (kept / checkpoint).exists():
-        earlier = json.loads((kept / "result.json").read_text())
-        leg = {"commit": earlier["commit"], "hardware": earlier["hardware"]}
-        legs = [*earlier.get("earlier_legs", []), leg | {"frames": earlier["last_row"]["frames"]}]
-        facts["earlier_legs"] = legs
-        if not run.exists():
-            shutil.copytree(kept, run)
-    facts["finished"] = is_finished = train(options.flags, run)
+    is_finished = train(options.flags, run, this_leg)
+    legs = rows_of(run / "legs.jsonl")
+    facts: dict[str, object] = {
+        "command": shlex.join(["python", "run_a2c.py", *options.flags]),
+        **{name: legs[-1][name] for name in this_leg},
+        "finished": is_finished,
+    }
     if options.games:
         scoring = output_of(*TRAINER, "eval", run, "--json", "--episodes", options.games)
         facts["evaluation"] = json.loads(scoring)
 
     kept.mkdir(parents=True, exist_ok=True)
-    shutil.copy(run / "config.json", kept)
+    for name in ("config.json", "legs.jsonl"):
+        shutil.copy(run / name, kept)
     last_row = keep_thinned(run / "progress.jsonl", kept)
     facts["last_row"] = {name: value for name, value in last_row.items() if name != "sigmas"}
     if (run / "memory.jsonl").exists():

@@ -7,7 +7,7 @@ from a2c.distributed.shard import Shard
 from a2c.distributed.team import Team
 from a2c.networks.factory import build_model
 from a2c.settings.resolve import resolve
-from a2c.startup.build import build_workings
+from a2c.startup.build import build_collector_and_learner
 from a2c.stopwatch import Stopwatch
 from envs.vector.choose import open_back_end
 from envs.vector.protocol import Fleet
@@ -25,7 +25,9 @@ def parts(on="cpu", team=None, env=None, **settings):
     fleet = Fleet(spec, interface, shard.size, config.seed, first=shard.rows.start)
     precision = model.mixed_precision() if config.amp else nullcontext()
     with closing(open_back_end("serial", fleet, 1)) as envs, precision:
-        collector, learner = build_workings(config, fleet, envs, model, shard, Stopwatch())
+        collector, learner = build_collector_and_learner(
+            config, fleet, envs, model, shard, Stopwatch()
+        )
         collector.start()
 
         def update(number):

@@ -19,8 +19,10 @@ LAYERS = [
     ("a2c.trainer",),
     ("a2c.collector", "a2c.learner", "a2c.examiner"),
     ("a2c.acting", "a2c.objectives", "a2c.optim", "a2c.agent", "a2c.evaluation"),
-    ("a2c.rollout", "a2c.actor"),
-    ("a2c.networks",),
+    ("a2c.rollout", "a2c.actor", "a2c.journal", "a2c.lesson"),
+    ("a2c.networks", "a2c.runs"),
+    ("a2c.distributed",),
+    ("a2c.devices",),
 ]
 
 

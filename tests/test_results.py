@@ -25,7 +25,7 @@ def evaluation(capsys, agent, **flags):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("agent", ["pong-fast/agent.pt"])
+@pytest.mark.parametrize("agent", ["pong/agent.pt", "pong-fast/agent.pt"])
 def test_a_pong_agent_leads_after_700_steps(agent, capsys):
     """Chance is about 15 points behind by then."""
     assert evaluation(capsys, agent, episodes=2, max_episode_length=700)["mean"] >= 3

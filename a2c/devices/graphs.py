@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from a2c.runs.reporters import tell
+from a2c.terminal import tell
 from envs.errors import one_line
 
 T = TypeVar("T")

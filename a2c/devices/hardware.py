@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from a2c.devices.machine import usable_cores
-from a2c.distributed.place import Place
 from a2c.errors import UsageError
 from a2c.settings.config import Config
 
@@ -16,14 +15,14 @@ MOST_THREADS = 8
 LEAST_WORK_FOR_THREADS = 20e6
 
 
-def choose_device(config: Config, place: Place | None = None) -> torch.device:
+def choose_device(config: Config, local_rank: int | None = None) -> torch.device:
     """The ranks of a machine take its GPUs in turn, unless --device names one."""
     if config.no_cuda or config.device == "auto":
         device = torch.device("cuda" if not config.no_cuda and torch.cuda.is_available() else "cpu")
     elif not is_present(device := torch.device(config.device)):
         raise UsageError(f"torch finds no {device} on this machine. Use --device auto or cpu.")
-    if device.type == "cuda" and device.index is None and place and place.size > 1:
-        return torch.device("cuda", place.local_rank % torch.cuda.device_count())
+    if device.type == "cuda" and device.index is None and local_rank is not None:
+        return torch.device("cuda", local_rank % torch.cuda.device_count())
     return device
 
 

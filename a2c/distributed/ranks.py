@@ -55,7 +55,7 @@ class Ranks(Team):
     """Messages go between hosts over gloo, so they never make a GPU wait."""
 
     def __init__(self, place: Place, hosts: Any) -> None:
-        self.place, self.back_end = place, "gloo"
+        self.place, self.transport = place, "gloo"
         self._hosts = hosts
         self._gpus: Any = None
         self._has_failed = False
@@ -99,7 +99,7 @@ class Ranks(Team):
         if None not in gpus and len(set(gpus)) == len(gpus):  # NCCL refuses a shared GPU.
             with self._in_contact():
                 self._gpus = dist.new_group(backend="nccl", timeout=_as_timeout(seconds))
-            self.back_end = "NCCL"
+            self.transport = "NCCL"
 
     def add_up(self, tensor: torch.Tensor) -> None:
         with self._in_contact():

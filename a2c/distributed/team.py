@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from a2c.devices.machine import usable_cores
 from a2c.distributed.place import Place
-from a2c.runs.reporters import tell
+from a2c.terminal import tell
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +18,7 @@ class Team:
     """This one is a single process. It needs no torch, which a run imports late."""
 
     place = Place()
-    back_end: str | None = None  # That adds up tensors.
+    transport: str | None = None  # Of `add_up`.
 
     @property
     def leads(self) -> bool:

@@ -150,8 +150,8 @@ class _Layer:
             except RuntimeError:  # Dead units repeat the eigenvalue 0 many times.
                 values, vectors = torch.linalg.eigh(factor.double())
             drop_negligible(vectors, below=SMALLEST_COMPONENT)
-            self.state[f"{side}_values"].copy_(values.clamp(min=0).float())
-            self.state[f"{side}_vectors"].copy_(vectors.float())
+            self.state[f"{side}_values"].copy_(values.clamp(min=0).to(factor.dtype))
+            self.state[f"{side}_vectors"].copy_(vectors.to(factor.dtype))
 
     def precondition(self) -> None:
         """Solves (G (x) A + damping I) v = gradient, in the eigenbases of the factors."""

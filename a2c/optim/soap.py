@@ -112,7 +112,7 @@ class _Layer:
             covariance = self._covariances[side]
             if from_scratch:
                 vectors = torch.linalg.eigh(for_solver(covariance).double()).eigenvectors
-                basis.copy_(vectors.T.flip(0).float())
+                basis.copy_(vectors.T.flip(0).to(basis.dtype))
                 continue
             # One step of power iteration, with the vectors kept in order of their eigenvalues.
             pushed = times_transposed(basis, covariance)

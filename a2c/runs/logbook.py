@@ -8,8 +8,9 @@ from a2c.record import Game
 from a2c.runs.events import TensorBoard
 from a2c.runs.folder import RunFolder
 from a2c.runs.lines import LineLog
-from a2c.runs.reporters import JsonLines, Reporter, Row, tell
+from a2c.runs.reporters import JsonLines, Reporter, Row
 from a2c.settings.config import Config, saved_settings
+from a2c.terminal import tell
 
 
 class Logbook:

@@ -2,15 +2,14 @@
 
 import json
 import math
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
-from tqdm import tqdm
 
 from a2c.runs.lines import LineLog
+from a2c.terminal import progress_bar
 
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
@@ -19,12 +18,6 @@ Callback = Callable[[Row], object]
 class Reporter(Protocol):
     def write(self, step: int, metrics: Row) -> None: ...
     def close(self) -> None: ...
-
-
-def tell(message: str) -> None:
-    """A note for the user, on stderr, above the progress bar."""
-    with suppress(OSError):
-        tqdm.write(message, file=sys.stderr)
 
 
 def log_line(row: Row, extras: tuple[str, ...] = ()) -> str:
@@ -38,24 +31,6 @@ def log_line(row: Row, extras: tuple[str, ...] = ()) -> str:
         f"value loss {row['value_loss']:.5f}, policy loss {row['policy_loss']:.5f}, "
         f"episodes {row['episodes']}, mean score {number('mean_score', 1)}, fps {row['fps']:.0f}"
     ) + "".join(f", {name.replace('_', ' ')} {number(name, 2)}" for name in extras)
-
-
-class _Bar(tqdm):
-    monitor_interval = 0  # No thread of its own, which would outlive the run.
-
-
-def progress_bar(total: int, unit: str, initial: int = 0, *, wanted: bool = True) -> tqdm:
-    """It shows only when stderr is a terminal."""
-    return _Bar(
-        initial=initial,
-        total=total,
-        unit=f" {unit}",
-        unit_scale=total >= 10_000,
-        smoothing=0.05,
-        dynamic_ncols=True,
-        leave=False,
-        disable=not wanted or sys.stderr is None or not sys.stderr.isatty(),
-    )
 
 
 class Console:

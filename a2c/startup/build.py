@@ -52,7 +52,7 @@ MOST_CAPTURED_STEPS = 256
 def build_actor(plan: Plan, held: ExitStack) -> Actor:
     """With its first weights, on its device. `held` keeps what is set for training alone."""
     config, interface, team = plan.config, plan.fleet.interface, plan.team
-    device = choose_device(config, team.place)
+    device = choose_device(config, team.place.local_rank if team.place.size > 1 else None)
     held.enter_context(using_device(device))
     # Ranks with the same number of threads round alike.
     held.enter_context(
@@ -76,7 +76,9 @@ def build_trainer(
     shard, stopwatch = Shard(team, config.num_processes), Stopwatch()
     if config.profile:
         stopwatch = Profiler(partial(wait_for, model.device), has_ranks=not shard.is_whole)
-    collector, learner = build_workings(config, plan.fleet, envs, model, shard, stopwatch)
+    collector, learner = build_collector_and_learner(
+        config, plan.fleet, envs, model, shard, stopwatch
+    )
     scoreboard = Scoreboard(interface, config.num_processes, config.score_window)
     if plan.resumed is None:
         collector.start()
@@ -98,7 +100,7 @@ def build_trainer(
     )  # fmt: skip
 
 
-def build_workings(
+def build_collector_and_learner(
     config: Config,
     fleet: Fleet,
     envs: VectorEnv,
@@ -106,7 +108,6 @@ def build_workings(
     shard: Shard,
     stopwatch: Stopwatch,
 ) -> tuple[Collector, Learner]:
-    """The two parts that compute. They need no run folder."""
     objectives = build_objectives(config, fleet.interface, model, shard)
     flat = FlatParameters([*model.named_parameters(), *objectives.named_parameters("objectives")])
     rule = build_rule(config, flat, model, shard)
@@ -147,7 +148,9 @@ def build_rule(
             return Soap(flat, config.eps)
         case "kfac":
             return Kfac(flat, model, config.seed, shard)
-    return RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
+        case "rmsprop" | "rmsprop-tf":
+            return RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
+    raise NotImplementedError(config.optimizer)
 
 
 def _build_graphs(

@@ -40,7 +40,7 @@ def launch(
         folder = plan.own_folder or team.from_leader(lambda: _claim_new_folder(plan, held))
         envs = open_back_end(plan.config.vec_env or "", plan.fleet, plan.num_workers)
         held.enter_context(closing(envs))
-        # torch is imported only now, while the workers are loading their games.
+        # A new run imports torch only now, while the workers are loading their games.
         from a2c.agent import Agent
         from a2c.startup.build import build_actor, build_trainer
         from a2c.startup.resuming import finished_goal
@@ -135,7 +135,7 @@ def _announce(plan: Plan, device: str, folder: RunFolder) -> None:
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
     )
     if ranks > 1:
-        tell(f"{ranks} ranks share them, over {plan.team.back_end}. This is rank 0.")
+        tell(f"{ranks} ranks share them, over {plan.team.transport}. This is rank 0.")
     if config.num_workers and not workers:
         tell(f"--num-workers applies to the subproc back end only, not to {config.vec_env}.")
     if plan.donor:

@@ -6,7 +6,7 @@ from a2c.interrupts import StopRequest
 from a2c.runs import checkpoint
 from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import as_path, checkpoint_file
-from a2c.runs.reporters import tell
+from a2c.terminal import tell
 from a2c.tools.files import output_path, require
 
 

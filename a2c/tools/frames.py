@@ -11,7 +11,7 @@ from a2c.actor import Actor
 from a2c.devices.machine import usable_cores
 from a2c.errors import UsageError
 from a2c.evaluation import play_games
-from a2c.runs.reporters import progress_bar, tell
+from a2c.terminal import progress_bar, tell
 from envs.make import make_env
 from envs.observations import resize
 from envs.screens import part_of

@@ -12,7 +12,7 @@ from a2c.devices.hardware import using_threads
 from a2c.errors import UsageError
 from a2c.evaluation import capped, play_games
 from a2c.interrupts import StopRequest
-from a2c.runs.reporters import tell
+from a2c.terminal import tell
 from a2c.tools.displays import Video, Window
 from a2c.tools.files import output_path, require
 from a2c.tools.setting_up import fleet_for

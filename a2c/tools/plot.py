@@ -8,7 +8,7 @@ import numpy as np
 from a2c.errors import UsageError
 from a2c.interrupts import StopRequest
 from a2c.runs.atomic import write_atomically
-from a2c.runs.reporters import tell
+from a2c.terminal import tell
 from a2c.tools.curves import Curve, check_logged, group_seeds, read_curve
 from a2c.tools.files import output_path, require
 

@@ -22,12 +22,12 @@ from a2c.optim.rules import Adam
 from a2c.runs import checkpoint
 from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import as_path
-from a2c.runs.reporters import progress_bar, tell
 from a2c.seeds import initialising
 from a2c.settings.config import Config, saved_settings
 from a2c.settings.resolve import resolve
 from a2c.startup.compatibility import check_same_spaces
 from a2c.startup.footprint import check_fits
+from a2c.terminal import progress_bar, tell
 from a2c.tools.files import output_path
 from a2c.tools.frames import played_frames, screenshot_frames
 from envs.vector.protocol import Fleet

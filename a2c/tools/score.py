@@ -12,7 +12,7 @@ from a2c.devices.hardware import choose_threads, using_threads
 from a2c.devices.machine import usable_cores
 from a2c.evaluation import evaluate, evaluation_fleet
 from a2c.interrupts import StopRequest
-from a2c.runs.reporters import tell
+from a2c.terminal import tell
 from a2c.tools.setting_up import fleet_for
 from envs.vector.choose import open_for_games
 

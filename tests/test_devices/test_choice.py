@@ -5,25 +5,24 @@ import torch
 
 import a2c
 from a2c.devices.hardware import choose_device
-from a2c.distributed.place import Place
 from tests.policies import VECTORS
 from tests.running import call, rows, saved, train
 
 
 @pytest.mark.parametrize(
-    ("settings", "place", "expected"),
+    ("settings", "local_rank", "expected"),
     [
-        ({}, Place(), "cuda"),
-        ({"no_cuda": True}, Place(1, 2, 1, 2), "cpu"),
-        ({}, Place(5, 8, 1, 4), "cuda:1"),
-        ({"device": "cuda"}, Place(6, 8, 2, 4), "cuda:0"),
-        ({"device": "cuda:1"}, Place(0, 2, 0, 2), "cuda:1"),
+        ({}, None, "cuda"),
+        ({"no_cuda": True}, 1, "cpu"),
+        ({}, 1, "cuda:1"),
+        ({"device": "cuda"}, 2, "cuda:0"),
+        ({"device": "cuda:1"}, 0, "cuda:1"),
     ],
 )
-def test_ranks_take_two_gpus_in_turn(settings, place, expected, monkeypatch):
+def test_ranks_take_two_gpus_in_turn(settings, local_rank, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert str(choose_device(a2c.Config(**settings), place)) == expected
+    assert str(choose_device(a2c.Config(**settings), local_rank)) == expected
 
 
 def test_a_run_moves_to_a_machine_without_its_gpu(tmp_path, capsys):
