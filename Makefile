@@ -6,16 +6,22 @@ INSTALL_RETRO := $(INSTALL) --no-deps stable-retro
 PYTHON_3_13 ?= $(shell for python in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python; \
 	do $$python -c '' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train test install test-3.13
+.PHONY: train test lint pytest install test-3.13
 
 train: install
 	$(BIN)/python run_a2c.py --env-name PongNoFrameskip-v4 --num-processes 16 $(ARGS)
 
 test: install
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The tests start many processes, and without bytecode each would compile the trainer again.
+pytest:
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 install: .venv/installed
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.running import assert_same_run, games, same_weights, train
 
-BREAKOUT = {"env_name": "ALE/Breakout-v5", "num_processes": 3, "num_frames": 600}
+BREAKOUT = {"env_name": "ALE/Breakout-v5", "num_processes": 3, "num_frames": 600, "hidden_size": 32}
 
 
 @pytest.fixture(scope="module")
