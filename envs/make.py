@@ -10,6 +10,7 @@ import gymnasium as gym
 
 from envs.errors import EnvSetupError
 from envs.families import emulator_family, make_emulated
+from envs.frontier import FrontierStarts
 from envs.registry import locate
 from envs.spec import EnvSpec
 from envs.wrappers import WrapperSpec
@@ -29,6 +30,8 @@ def make_env(spec: EnvSpec) -> gym.Env:
     else:
         env = _make_registered(spec)
     try:
+        if spec.frontier_steps:
+            env = FrontierStarts(env, spec.frontier_steps)
         for wrapper in wrappers:
             env = wrapper.wrap(env)
     except EnvSetupError:

@@ -12,7 +12,6 @@ from envs.contract import ObservationChecker, reward_as_float
 from envs.game_stats import GameStatsReader, monitored_score
 from envs.global_generators import GlobalGenerators
 from envs.make import make_env
-from envs.mario.stages import MarioStagesEnv
 from envs.observations import ObsPreprocessor
 from envs.resets import Resetter
 from envs.spec import EnvSpec
@@ -67,7 +66,7 @@ class EnvRunner:
     An environment with lives says `game_continues` in the info of a step that ends only a life,
     and is then reset with the option `continue_game`. One whose score is not the sum of its
     rewards gives `game_score`. `metadata["game_stats"]` names any other numbers to log, which the
-    info of a game's last step holds.
+    info of a game's last step holds. Steps that say `from_frontier` are no part of any of these.
 
     `number` counts over all ranks' environments, and goes into the seeds. The caller installs any
     `generators` around each call, and each game seeds them.
@@ -85,7 +84,7 @@ class EnvRunner:
     ) -> None:
         self.env = make_env(spec)
         self._resetter = Resetter(self.env)
-        self._bare = getattr(self.env, "unwrapped", None)
+        self._set_turn = getattr(getattr(self.env, "unwrapped", None), "set_game_turn", None)
         self._preprocessor = ObsPreprocessor(self.env.observation_space, spec.frame_size)
         self._to_env = ActionMapper(self.env.action_space).to_env
         self._stats = GameStatsReader(game_stat_names(spec, self.env), warn)
@@ -97,6 +96,7 @@ class EnvRunner:
         self._monitor_agrees = True  # Any monitor inside has ended its games where we have.
         self._game = self._length = 0
         self._score = 0.0
+        self._scored_info: dict[str, Any] = {}
 
     def start(self, game: int) -> None:
         """Starts the game with this number."""
@@ -108,8 +108,10 @@ class EnvRunner:
         out, row = self._out, self._row
         observation, reward, terminated, truncated, info = self.env.step(self._to_env(action))
         reward = reward if type(reward) is float else reward_as_float(reward)
-        self._score = info.get("game_score", self._score + reward)
-        self._length += 1
+        if not info.get("from_frontier"):
+            self._score = info.get("game_score", self._score + reward)
+            self._length += 1
+            self._scored_info = info
         terminated = bool(terminated)
         # A limit lowered since these actions were played takes effect at the next real step.
         truncated = bool(truncated) or (self._length >= self._max_length and not replaying)
@@ -125,7 +127,7 @@ class EnvRunner:
             return
         out.final_observations[row] = self._preprocessor.preprocess(observation)
         if game_over:
-            self._finish_game(info, terminated)
+            self._finish_game(self._scored_info, terminated)
             self._new_game(self._game + 1)
         else:
             self._write_observation(*self._resetter.next_life())
@@ -143,8 +145,8 @@ class EnvRunner:
         seed = game_seed(self._seed, self._number, game)
         if self._generators:
             self._generators.seed(seed)
-        if isinstance(self._bare, MarioStagesEnv):
-            self._bare.set_turn(self._number + game % FIRST_EVALUATION_GAME)
+        if self._set_turn:  # It plays several levels in turn.
+            self._set_turn(self._number + game % FIRST_EVALUATION_GAME)
         self._write_observation(*self._resetter.new_game(seed))
 
     def _write_observation(self, observation: Any, info: dict[str, Any]) -> None:

@@ -284,6 +284,36 @@ class Simulated(Faulty):
         self.fork.join(5)
 
 
+class Tightrope(Toy):
+    """Action 0 walks on and pays 1. Action 1 does what `slip` says. Its state can be restored."""
+
+    def __init__(self, length=20, slip="fall"):
+        self.length, self.slip = length, slip
+
+    def reset(self, *, seed=None, options=None):
+        self.position = 0
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.array([self.position, 0], np.float32)
+
+    def step(self, action):
+        self.position += action == 0
+        won, slipped = self.position == self.length, action == 1
+        info = {"is_success": won, "dead_end": slipped and self.slip == "dead_end"}
+        terminated = won or (slipped and self.slip == "fall")
+        return self.observe(), float(action == 0), terminated, False, info | {"x": self.position}
+
+    def cell(self):
+        return self.position
+
+    def clone_state(self):
+        return self.position
+
+    def restore_state(self, state):
+        self.position = state
+
+
 gym.register("PaysForEver-v0", Toy, max_episode_steps=7)
 gym.register("Endless-v0", Toy)
 for toy in (
@@ -301,5 +331,6 @@ for toy in (
     Inspector,
     Faulty,
     Simulated,
+    Tightrope,
 ):
     gym.register(f"{toy.__name__}-v0", toy)

@@ -82,8 +82,9 @@ def capped(spec: EnvSpec) -> EnvSpec:
 
 
 def evaluation_spec(vec_spec: VecEnvSpec, episodes: int) -> VecEnvSpec:
-    """Describes the environments in which `episodes` games are to be played."""
-    return replace(vec_spec, spec=capped(vec_spec.spec), size=min(episodes, MOST_AT_ONCE))
+    """Describes the environments in which `episodes` games are to be played, from the start."""
+    spec = replace(capped(vec_spec.spec), frontier_steps=0)
+    return replace(vec_spec, spec=spec, size=min(episodes, MOST_AT_ONCE))
 
 
 def evaluate(

@@ -180,6 +180,9 @@ class Config:
     objective: tuple[str, ...] = _setting(
         (), ADD_ONS, "an a2c.Objective of your own, then any JSON arguments; repeat it for more",
         metavar="module:Class", fixed=True, takes_classes=True)
+    frontier_steps: int = _setting(
+        0, ADD_ONS, "steps to play, after a failed game, from the places that it reached",
+        least=0, most=50_000, fixed=True)
     curiosity: bool = _setting(
         False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
     curiosity_eta: float = _setting(

@@ -54,76 +54,72 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Overrides]] = {
     },
 }
 
+FAST: dict[str, Overrides] = {
+    "any": {
+        "optimizer": "soap",
+        "lr": 1e-3,
+        "eps": 1e-8,
+        "lr_schedule": "inverse",
+        "gae_lambda": 0.8,
+        "entropy_coef": 0.002,
+        "normalize_obs": True,
+    },
+    "image": {"network": "small", "hidden_size": 256},
+    "atari": {"frame_size": 42},
+    "retro": {"frame_size": 42},
+    "mario": {
+        "frame_size": 42,
+        "colour": True,  # In grey, Mario is as bright as the sky.
+        "num_steps": 10,
+        "gamma": 0.95,
+        "gae_lambda": 0.9,
+        "entropy_coef": 0.01,
+        "normalize_rewards": True,
+    },
+}
+
+TURBO: dict[str, Overrides] = {
+    **FAST,
+    "any": {
+        **FAST["any"],
+        "replay_ratio": 3.0,
+        "replay_size": 10_000,
+        "gradient_steps": 2,
+        "kl_coef": 0.1,
+        "layer_norm": True,
+        "normalize_advantages": True,
+        # Standardized advantages are about ten times as large as raw ones, and so are these.
+        "entropy_coef": 0.02,
+        "value_loss_coef": 5.0,
+        "max_grad_norm": 5.0,
+    },
+    "mario": {
+        **FAST["mario"],
+        "mario_emulator": "retro",
+        "frontier_steps": 1000,
+        "gradient_steps": 4,
+        "gamma": 0.97,
+        "entropy_coef": 0.05,
+    },
+    "continuous": {"entropy_coef": 0.0},
+    "vector": {
+        "num_processes": 8,
+        "num_steps": 16,
+        "replay_ratio": 15.0,
+        "replay_size": 50_000,
+        "gradient_steps": 4,
+        "kl_coef": 1.0,
+        "gae_lambda": 0.95,
+        "entropy_coef": 0.0,
+        "value_loss_coef": 0.5,
+        "max_grad_norm": 0.5,
+        "normalize_rewards": True,
+    },
+}
+
 PRESETS: dict[str, dict[str, Overrides]] = {
-    "fast": {
-        "any": {
-            "optimizer": "soap",
-            "lr": 1e-3,
-            "eps": 1e-8,
-            "lr_schedule": "inverse",
-            "gae_lambda": 0.8,
-            "entropy_coef": 0.002,
-            "normalize_obs": True,
-        },
-        "image": {"network": "small", "hidden_size": 256},
-        "atari": {"frame_size": 42},
-        "retro": {"frame_size": 42},
-        "mario": {
-            "frame_size": 42,
-            "colour": True,  # In grey, Mario is as bright as the sky.
-            "num_steps": 10,
-            "gamma": 0.95,
-            "gae_lambda": 0.9,
-            "entropy_coef": 0.01,
-            "normalize_rewards": True,
-        },
-    },
-    "turbo": {
-        "any": {
-            "replay_ratio": 3.0,
-            "replay_size": 10_000,
-            "gradient_steps": 2,
-            "kl_coef": 0.1,
-            "layer_norm": True,
-            "normalize_obs": True,
-            "normalize_advantages": True,
-            "optimizer": "soap",
-            "lr": 1e-3,
-            "eps": 1e-8,
-            "lr_schedule": "inverse",
-            "gae_lambda": 0.8,
-            # Standardized advantages are about ten times as large as raw ones, and so are these.
-            "entropy_coef": 0.02,
-            "value_loss_coef": 5.0,
-            "max_grad_norm": 5.0,
-        },
-        "image": {"network": "small", "hidden_size": 256},
-        "atari": {"frame_size": 42},
-        "retro": {"frame_size": 42},
-        "mario": {
-            "frame_size": 42,
-            "colour": True,
-            "num_steps": 10,
-            "gamma": 0.95,
-            "gae_lambda": 0.9,
-            "entropy_coef": 0.05,
-            "normalize_rewards": True,
-        },
-        "continuous": {"entropy_coef": 0.0},
-        "vector": {
-            "num_processes": 8,
-            "num_steps": 16,
-            "replay_ratio": 15.0,
-            "replay_size": 50_000,
-            "gradient_steps": 4,
-            "kl_coef": 1.0,
-            "gae_lambda": 0.95,
-            "entropy_coef": 0.0,
-            "value_loss_coef": 0.5,
-            "max_grad_norm": 0.5,
-            "normalize_rewards": True,
-        },
-    },
+    "fast": FAST,
+    "turbo": TURBO,
     "a3c-atari": {
         "any": {
             "recurrent_policy": True,

@@ -38,6 +38,7 @@ NEED_OUR_OWN_ENVIRONMENTS = (
     "max_episode_length",
     "num_workers",
     "eval_interval",
+    "frontier_steps",
 )
 
 
@@ -101,6 +102,7 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
             config.frame_size,
             given=given,
             info_keys=config.info_keys,
+            frontier_steps=config.frontier_steps,
         )
     )
 
@@ -178,6 +180,9 @@ def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
     if "vector" in traits:  # A console's RAM has no picture to resize.
         from_preset = {k: v for k, v in from_preset.items() if k not in ("frame_size", "crop")}
     asked = from_preset | chosen
+    emulator = asked.get("env_kwargs", {}).get("mario_emulator", asked.get("mario_emulator"))
+    if emulator == "nes-py" and "frontier_steps" not in chosen:  # It can save only one state.
+        asked.pop("frontier_steps", None)
     if asked.get("recurrent_policy"):
         traits = traits | {"recurrent"}
     defaults = overrides_for(traits, FAMILY_DEFAULTS)

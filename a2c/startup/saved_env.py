@@ -119,4 +119,4 @@ def _changed(policy: InferencePolicy, changes: dict[str, Any]) -> Config:
     changes = with_game_named(changes, {"env_name": config.env_name})
     if changes["env_name"] != config.env_name:
         changes.setdefault("stages", ())
-    return replace(config, **changes)
+    return replace(config, frontier_steps=0, **changes)  # Every game is from its true start.

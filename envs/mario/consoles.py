@@ -14,6 +14,9 @@ from envs.retro.slot import EmulatorSlot
 
 OVERSCAN = 8
 RAM_SIZE = 0x800
+ONE_SNAPSHOT = (
+    "--frontier-steps needs --mario-emulator retro, since nes-py can save only one state."
+)
 
 
 class Pad(IntFlag):
@@ -43,6 +46,12 @@ class Console(Protocol):
 
     def load_state(self) -> None:
         """Goes back to the snapshot."""
+
+    def clone_state(self) -> bytes:
+        """Returns a further snapshot, if the emulator can hold several."""
+
+    def restore_state(self, state: bytes) -> None:
+        """Goes back to a snapshot from `clone_state`."""
 
     def close(self) -> None:
         """Frees the emulator."""
@@ -77,6 +86,12 @@ class NesPy:
 
     def load_state(self) -> None:
         self._nes._restore()
+
+    def clone_state(self) -> bytes:
+        raise EnvSetupError(ONE_SNAPSHOT)
+
+    def restore_state(self, state: bytes) -> None:
+        raise EnvSetupError(ONE_SNAPSHOT)
 
     def close(self) -> None:
         self._nes.close()
@@ -116,6 +131,12 @@ class Retro:
 
     def load_state(self) -> None:
         self._slot.restore(self._snapshot)
+
+    def clone_state(self) -> bytes:
+        return self._slot.state()
+
+    def restore_state(self, state: bytes) -> None:
+        self._slot.restore(state)
 
     def close(self) -> None:
         self._slot.close()

@@ -1,5 +1,7 @@
 """Super Mario Bros. as an environment, with its actions, its reward and its endings."""
 
+from collections.abc import Hashable
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ _REVERSED_BITS = [int(f"{byte:08b}"[::-1], 2) for byte in range(256)]
 GAME_STATS = ("distance", "flag")
 STATUS_BAR_ROWS = 24
 LONGEST_CUTSCENE = 5000  # Frames.
+CELL_SIDE = 32  # Pixels, or two blocks.
 
 
 def frame_reward(before: Status, now: Status, ground: GroundCovered) -> int:
@@ -94,7 +97,28 @@ class MarioEnv(gym.Env):
         observation, info = self._observe()
         # In the whole game, the next stage has begun by now.
         info |= {"flag_get": now.at_goal, "game_continues": has_next_life}
+        info |= {"is_success": won, "dead_end": self._took_wrong_turn()}
         return observation, reward / 10, terminated, False, info
+
+    def cell(self) -> Hashable | None:
+        """Names Mario's place, for `FrontierStarts`. In mid-air he may be past saving."""
+        status = self._status
+        if self._ram[ram.IN_THE_AIR] and status.area_type != ram.WATER:
+            return None
+        x, y = status.x // CELL_SIDE, self._ram[ram.Y_IN_PAGE] // CELL_SIDE
+        return status.stage, status.area_type, x, y
+
+    def clone_state(self) -> Any:
+        """Returns a copy of the game in progress."""
+        progress = self._furthest, self._has_flag, self._ground
+        return self._console.clone_state(), deepcopy(progress)
+
+    def restore_state(self, state: Any) -> None:
+        """Goes back to a state from `clone_state`. The screen follows at the next step."""
+        console, progress = state
+        self._console.restore_state(console)
+        self._furthest, self._has_flag, self._ground = deepcopy(progress)
+        self._read_memory()
 
     def render(self) -> Any:
         return self._screen
@@ -107,6 +131,9 @@ class MarioEnv(gym.Env):
         # without this it would react a frame later than the other emulator.
         self._console.write(ram.BUTTONS_READ, _REVERSED_BITS[buttons])
         self._console.advance(int(buttons))
+        return self._read_memory()
+
+    def _read_memory(self) -> Status:
         self._ram = self._console.ram()
         self._status = read_status(self._ram)
         return self._status
@@ -117,6 +144,9 @@ class MarioEnv(gym.Env):
         distance = sum(self._furthest.values())
         info = read_info(self._ram, self._status) | {"distance": distance, "flag": self._has_flag}
         return self._warp(self._screen[STATUS_BAR_ROWS:]), info
+
+    def _took_wrong_turn(self) -> bool:
+        return self._ground.was_sent_back or self._ram[ram.RIGHT_TURNS] < self._ram[ram.TURNS]
 
     def _note_distance(self) -> None:
         stage = self._status.stage

@@ -17,6 +17,11 @@ class GroundCovered:
         self._latest_x: dict[tuple[object, ...], int] = {}
         self._paid_up_to: dict[tuple[object, ...], int] = {}
 
+    @property
+    def was_sent_back(self) -> bool:
+        """Whether a maze has sent Mario back in this life."""
+        return bool(self._paid_up_to)
+
     def paid_stride(self, before: Status, now: Status) -> int:
         """Returns the pixels to pay for one frame. They are negative for a move to the left."""
         stride = now.x - before.x if abs(now.x - before.x) <= LONGEST_STRIDE else 0

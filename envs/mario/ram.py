@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 FRAME_COUNTER = 0x0009
 MARIO_ROUTINE = 0x000E
+IN_THE_AIR = 0x001D
 X_PAGE, X_IN_PAGE, Y_PAGE = 0x006D, 0x0086, 0x00B5
 Y_IN_PAGE = 0x03B8
+# The maze of 7-4 judges three turns before it sends Mario back.
+RIGHT_TURNS, TURNS = 0x06D9, 0x06DA
 BUTTONS_READ = 0x06FC  # With the controller's bits in reverse order.
 IN_THE_CLOUDS = 0x0743
 AREA_TYPE = 0x074E
@@ -22,6 +25,7 @@ CLOCK_DIGITS = slice(0x07F8, 0x07FB)
 
 PLAY_MODE, VICTORY_MODE = 1, 2
 READY_TASK = 3
+WATER = 0
 ON_FLAGPOLE, LEAVING_STAGE, LOSING_LIFE, FIRST_CONTROLLED, DYING = 4, 5, 6, 8, 11
 
 

@@ -1,6 +1,6 @@
 """Several stages of Super Mario Bros. as one environment, which plays one of them in each game."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from math import nan
 from typing import Any
 
@@ -47,7 +47,7 @@ class MarioStagesEnv(gym.Env):
         self._unplayed = {_key(name, stage): nan for stage in stages for name in GAME_STATS}
         self.metadata = MarioEnv.metadata | {"game_stats": (*GAME_STATS, *self._unplayed)}
 
-    def set_turn(self, turn: int) -> None:
+    def set_game_turn(self, turn: int) -> None:
         """Makes the next game the one that comes after `turn` others, for exact resumes."""
         self._turn = turn
 
@@ -66,6 +66,19 @@ class MarioStagesEnv(gym.Env):
         observation, reward, terminated, truncated, info = self._games[self._stage].step(action)
         by_stage = self._unplayed | {_key(name, self._stage): info[name] for name in GAME_STATS}
         return observation, reward, terminated, truncated, info | by_stage
+
+    def cell(self) -> Hashable | None:
+        """Names Mario's place, for `FrontierStarts`."""
+        return self._games[self._stage].cell()
+
+    def clone_state(self) -> Any:
+        """Returns a copy of the game in progress."""
+        return self._stage, self._games[self._stage].clone_state()
+
+    def restore_state(self, state: Any) -> None:
+        """Goes back to a state from `clone_state`."""
+        self._stage, game = state
+        self._games[self._stage].restore_state(game)
 
     def render(self) -> Any:
         return self._games[self._stage].render()

@@ -34,6 +34,7 @@ RUNS = {
     "mario on retro, lstm": SMALL_CONSOLE
     | {"preset": "a3c-mario", "mario_emulator": "retro", "max_episode_length": 25},
     "retro": SMALL_CONSOLE | {"env_name": "Airstriker-Genesis", "max_episode_length": 25},
+    "frontier": CARTPOLE | {"env_name": TOY + "Tightrope-v0", "frontier_steps": 30},
     "curiosity, lstm": CARTPOLE | {"curiosity": True, "recurrent_policy": True},
     "rank": CARTPOLE | {"rank_reg_type": "maxdividemin", "save_sigmas": True},
     "kfac": CARTPOLE | {"preset": "acktr", "num_steps": 5},

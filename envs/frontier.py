@@ -1,0 +1,130 @@
+"""Starts episodes from the places that a failed game has reached, as Go-Explore does.
+
+See Ecoffet et al. 2019, arXiv:1901.10995. An archive holds a saved state for each cell, which is a
+group of similar places. It lasts for one game, and the episodes that start from it are further
+lives of that game. So a game's seed and actions still rebuild everything, for an exact resume.
+"""
+
+from collections.abc import Hashable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Protocol, SupportsFloat, runtime_checkable
+
+import gymnasium as gym
+import numpy as np
+
+from envs.errors import EnvSetupError
+
+MOST_STEPS_WITHOUT_A_NEW_CELL = 100
+
+
+@runtime_checkable
+class Restorable(Protocol):
+    """An environment that can go back to an earlier state of the game that it is playing."""
+
+    def cell(self) -> Hashable | None:
+        """Names the place where the agent is, or returns None if no episode should start here."""
+
+    def clone_state(self) -> Any:
+        """Returns a copy of the game's state."""
+
+    def restore_state(self, state: Any) -> None:
+        """Goes back to a state from `clone_state`, which may be used again."""
+
+
+@dataclass
+class Place:
+    """The best arrival so far in one cell, and how many episodes have started in that cell."""
+
+    state: Any
+    observation: Any
+    info: dict[str, Any]
+    score: float  # The rewards on the way here from the game's true start.
+    starts: int
+
+
+def start_probabilities(places: list[Place]) -> np.ndarray:
+    """Favours the places with the highest scores, and those that have seldom been starts."""
+    ranks = np.argsort(np.argsort([-place.score for place in places], kind="stable"))
+    weights = 1 / ((2 + ranks) ** 2 * [1 + place.starts for place in places])
+    probabilities: np.ndarray = weights / weights.sum()
+    return probabilities
+
+
+class FrontierStarts(gym.Wrapper):
+    """Follows a failed game with up to `steps` steps of episodes that start from its archive.
+
+    An episode fails if it ends without `info["is_success"]`. It is also ended, as a failure, by
+    `info["dead_end"]` or by staying too long among cells that it has seen. Steps that are not from
+    the true start have `info["from_frontier"]`, and count in no score.
+    """
+
+    def __init__(self, env: gym.Env, steps: int) -> None:
+        super().__init__(env)
+        if not isinstance(env.unwrapped, Restorable):
+            raise EnvSetupError(
+                "--frontier-steps needs an environment with the methods cell, clone_state and "
+                "restore_state, such as Super Mario Bros. See docs/add-ons.md."
+            )
+        self._game, self._steps = env.unwrapped, steps
+        self._generator = np.random.default_rng()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Starts a game or, with the option `continue_game`, its next episode."""
+        self._seen: set[Hashable] = set()
+        self._stalled_steps = 0
+        if not (options or {}).get("continue_game"):
+            self._begin_game(seed)
+        elif self._has_failed:
+            return self._start_from_archive()
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._visit(observation, info)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._score += np.asarray(reward).item()
+        self._stalled_steps += 1
+        if self._from_frontier:
+            self._steps_left -= 1
+            truncated |= self._steps_left == 0
+            info = info | {"from_frontier": True}
+        if not (terminated or info.get("dead_end")):
+            self._visit(observation, info)
+            if self._stalled_steps < MOST_STEPS_WITHOUT_A_NEW_CELL:
+                return observation, reward, False, truncated, info
+        if not (terminated and info.get("game_continues")):  # The game's own lives come first.
+            self._has_failed = bool(self._archive) and not info.get("is_success")
+            info = info | {"game_continues": self._has_failed}
+        return observation, reward, True, truncated, info
+
+    def _begin_game(self, seed: int | None) -> None:
+        if seed is not None:
+            # A stream of its own, since the environment's begins with the same seed.
+            self._generator = np.random.default_rng(seed).spawn(1)[0]
+        self._archive: dict[Hashable, Place] = {}
+        self._score, self._steps_left = 0.0, self._steps
+        self._has_failed = self._from_frontier = False
+
+    def _visit(self, observation: Any, info: dict[str, Any]) -> None:
+        if (cell := self._game.cell()) is None or cell in self._seen:
+            return
+        self._seen.add(cell)
+        self._stalled_steps = 0
+        known = self._archive.get(cell)
+        if known is None or self._score > known.score:
+            state, starts = self._game.clone_state(), known.starts if known else 0
+            self._archive[cell] = Place(
+                state, deepcopy(observation), dict(info), self._score, starts
+            )
+
+    def _start_from_archive(self) -> tuple[Any, dict[str, Any]]:
+        places = list(self._archive.values())
+        place = places[self._generator.choice(len(places), p=start_probabilities(places))]
+        place.starts += 1
+        self.env.reset()  # Restarts any time limit, and any other wrapper inside this one.
+        self._game.restore_state(place.state)
+        self._score, self._has_failed, self._from_frontier = place.score, False, True
+        return deepcopy(place.observation), dict(place.info)

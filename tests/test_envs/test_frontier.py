@@ -1,0 +1,183 @@
+"""Episodes that start from the places that a failed game reached."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import a2c
+from a2c.errors import UsageError
+from envs.frontier import MOST_STEPS_WITHOUT_A_NEW_CELL, Place, start_probabilities
+from envs.make import make_env
+from envs.spec import EnvSpec
+from tests.running import TOY, assert_same_run, call, games, rows, train
+from tests.test_envs.test_mario import NEEDS_RETRO, RUN_RIGHT, TO_THE_FLAG, mario
+
+ROPE = TOY + "Tightrope-v0"
+WALK, SLIP = 0, 1
+CONTINUE = {"continue_game": True}
+
+
+def rope(steps=1000, **kwargs):
+    return make_env(EnvSpec(ROPE, kwargs, frontier_steps=steps))
+
+
+def mario_with_frontier(name):
+    return closing(make_env(EnvSpec(name, {"mario_emulator": "retro"}, frontier_steps=1000)))
+
+
+def play_game(env, seed, policy):
+    """Returns the info of each step of one game, with all of its episodes."""
+    env.reset(seed=seed)
+    infos = []
+    while True:
+        *_, terminated, truncated, info = env.step(policy())
+        infos.append(info)
+        if truncated or (terminated and not info["game_continues"]):
+            return infos
+        if terminated:
+            env.reset(options=CONTINUE)
+
+
+def test_high_scores_and_unused_places_are_favoured():
+    places = [Place(None, None, {}, score, starts) for score, starts in [(1, 0), (9, 3), (5, 0)]]
+    weights = np.array([1 / 16, 1 / (4 * 4), 1 / 9])
+    assert start_probabilities(places) == pytest.approx(weights / weights.sum())
+
+
+@pytest.mark.parametrize("slip", ["fall", "dead_end"])
+def test_random_play_crosses_a_rope_that_it_would_cross_once_in_a_million_games(slip):
+    generator = np.random.default_rng(0)
+    for seed in range(5):
+        infos = play_game(rope(slip=slip), seed, lambda: generator.integers(2))
+        assert infos[-1]["is_success"] and infos[-1]["from_frontier"]
+
+
+def test_a_success_from_the_true_start_is_followed_by_nothing():
+    infos = play_game(rope(), 0, lambda: WALK)
+    assert len(infos) == 20 and not any("from_frontier" in info for info in infos)
+
+
+def test_a_game_ends_when_its_steps_are_spent_and_the_next_has_an_empty_archive():
+    env = rope(steps=7)
+    actions = iter([WALK] * 10 + [SLIP] * 8)
+    assert len(play_game(env, 0, actions.__next__)) == 18
+    assert {info["x"] for info in play_game(env, 1, lambda: SLIP)} == {0}
+
+
+def test_an_episode_that_finds_no_new_cell_is_ended():
+    infos = play_game(rope(steps=1, slip="stay"), 0, lambda: SLIP)
+    assert len(infos) == MOST_STEPS_WITHOUT_A_NEW_CELL + 1
+
+
+def test_a_start_shows_the_place_that_it_is_from():
+    env, starts = rope(), set()
+    env.reset(seed=0)
+    for action in [WALK] * 5 + [SLIP]:
+        env.step(action)
+    for _ in range(60):
+        observation, _ = env.reset(options=CONTINUE)
+        starts.add(observation[0])
+        assert env.step(SLIP)[-1]["x"] == observation[0]
+    assert starts == {0, 1, 2, 3, 4, 5}
+
+
+@pytest.mark.parametrize("vec_env", ["serial", "subproc"])
+def test_every_step_counts_and_only_true_starts_are_scored(vec_env, tmp_path, capsys):
+    settings = {"env_name": ROPE, "frontier_steps": 40, "info_keys": "x", "lr": 0.0}
+    settings |= {"env_kwargs": {"length": 1000}, "num_processes": 1, "vec_env": vec_env}
+    run = train(tmp_path, **settings, num_frames=900, eval_interval=180, eval_episodes=4)
+    played = games(run)
+    assert all(length == score + 1 == x + 1 for score, length, x in played)
+    assert 900 - 50 < sum(length + 40 for _, length, _ in played) <= rows(run)[-1]["frames"] == 900
+    capsys.readouterr()
+    assert call("eval", run, "--json", episodes=4) == 0
+    scored = json.loads(capsys.readouterr().out)
+    assert scored["lengths"] == [score + 1 for score in scored["scores"]]
+
+
+def test_evaluation_does_not_end_a_game_at_a_dead_end(tmp_path):
+    settings = {"env_name": ROPE, "env_kwargs": {"slip": "dead_end"}, "frontier_steps": 10}
+    run = train(tmp_path, **settings, num_frames=80, eval_interval=1, eval_episodes=2)
+    assert rows(run, "evaluations.jsonl")[-1]["mean"] == a2c.evaluate(run, 2)["mean"] == 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env_name": "CartPole-v1"}, "needs an environment with the methods cell"),
+        ({"world": 1}, "needs --mario-emulator retro"),
+    ],
+)
+def test_an_environment_that_cannot_be_restored_is_refused(settings, message):
+    with pytest.raises(UsageError, match=message):
+        a2c.resolve(a2c.Config(**settings, frontier_steps=10))
+
+
+@NEEDS_RETRO
+def test_turbo_uses_the_frontier_unless_the_emulator_cannot():
+    assert a2c.resolve(a2c.Config(world=1, preset="turbo")).frontier_steps
+    on_nes_py = a2c.Config(world=1, preset="turbo", mario_emulator="nes-py")
+    assert not a2c.resolve(on_nes_py).frontier_steps
+
+
+@NEEDS_RETRO
+@pytest.mark.parametrize("stages", [None, ["1-1", "2-1"]])
+def test_a_restored_mario_plays_on_as_he_did(stages):
+    name = "SuperMarioBros-v0" if stages else "SuperMarioBros-1-1-v0"
+    with mario(name, "retro", stages=stages) as env:
+        env.reset()
+        for action in TO_THE_FLAG[:40]:
+            env.step(action)
+        state, cell = env.clone_state(), env.cell()
+        first = [env.step(action) for action in TO_THE_FLAG[40:80]]
+        for _ in range(2):
+            env.reset()
+            env.restore_state(state)
+            assert env.cell() == cell
+            for action, (image, reward, *_, info) in zip(TO_THE_FLAG[40:], first, strict=False):
+                again = env.step(action)
+                assert (again[0] == image).all() and again[1] == reward
+                assert again[-1]["distance"] == info["distance"]
+
+
+@NEEDS_RETRO
+@pytest.mark.parametrize(("stage", "before_x"), [("4-4", 1100), ("7-4", 1300)])
+def test_a_wrong_turn_in_a_maze_ends_the_episode(stage, before_x):
+    with mario_with_frontier(f"SuperMarioBros-{stage}-v0") as env:
+        env.reset(seed=0)
+        terminated = False
+        while not terminated:
+            # Mario runs unhurt through walls and over lava, always at the height of the floor.
+            for address, value in {0x0716: 1, 0x079E: 10, 0x001D: 0, 0x00CE: 176}.items():
+                env.unwrapped._console.write(address, value)
+            *_, terminated, _, info = env.step(RUN_RIGHT)
+    assert info["dead_end"] and info["game_continues"] and 800 < info["distance"] < before_x
+
+
+@NEEDS_RETRO
+def test_the_whole_game_spends_its_own_lives_first():
+    with mario_with_frontier("SuperMarioBros-v0") as env:
+        env.reset(seed=0)
+        deaths = []
+        while len(deaths) < 4:
+            *_, terminated, _, info = env.step(RUN_RIGHT)
+            if terminated:
+                deaths.append((info["life"], "from_frontier" in info))
+                env.reset(options=CONTINUE)
+    assert deaths[:3] == [(2, False), (1, False), (0, False)] and deaths[3][1]
+
+
+@NEEDS_RETRO
+@pytest.mark.slow
+def test_mario_resumes_exactly_among_frontier_episodes(tmp_path, capsys):
+    settings = {"world": 1, "stage": 3, "preset": "turbo", "frontier_steps": 60, "hidden_size": 16}
+    settings |= {"num_processes": 1, "num_steps": 20, "vec_env": "serial", "optimizer": "adam"}
+    settings |= {"replay_ratio": 0, "log_interval": 1}
+    unbroken = train(tmp_path / "unbroken", **settings, num_frames=400)
+    broken = train(tmp_path / "broken", **settings, num_frames=140)
+    for steps in (180, 400):
+        a2c.train(a2c.Config(resume=broken, num_frames=steps))
+    assert games(unbroken) and "fresh episodes" not in capsys.readouterr().err
+    assert_same_run(unbroken, broken)
