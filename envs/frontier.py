@@ -13,6 +13,7 @@ from typing import Any, Protocol, SupportsFloat, runtime_checkable
 import gymnasium as gym
 import numpy as np
 
+from envs.contract import reward_as_float
 from envs.errors import EnvSetupError
 
 MOST_STEPS_WITHOUT_A_NEW_CELL = 100
@@ -55,8 +56,9 @@ class FrontierStarts(gym.Wrapper):
     """Follows a failed game with up to `steps` steps of episodes that start from its archive.
 
     An episode fails if it ends without `info["is_success"]`. It is also ended, as a failure, by
-    `info["dead_end"]` or by staying too long among cells that it has seen. Steps that are not from
-    the true start have `info["from_frontier"]`, and count in no score.
+    `info["dead_end"]` or by staying too long among cells that it has seen. A failure takes back
+    the rewards since the agent was last in a cell. Steps that are not from the true start have
+    `info["from_frontier"]`, and count in no score.
     """
 
     def __init__(self, env: gym.Env, steps: int) -> None:
@@ -80,24 +82,29 @@ class FrontierStarts(gym.Wrapper):
         elif self._has_failed:
             return self._start_from_archive()
         observation, info = self.env.reset(seed=seed, options=options)
+        self._score_in_last_cell = self._score
         self._visit(observation, info)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._score += np.asarray(reward).item()
+        observation, paid, terminated, truncated, info = self.env.step(action)
+        reward = reward_as_float(paid)
+        self._score += reward
         self._stalled_steps += 1
+        info = {"game_score": self._score, "from_frontier": self._from_frontier} | info
         if self._from_frontier:
             self._steps_left -= 1
             truncated |= self._steps_left == 0
-            info = info | {"from_frontier": True}
         if not (terminated or info.get("dead_end")):
             self._visit(observation, info)
             if self._stalled_steps < MOST_STEPS_WITHOUT_A_NEW_CELL:
                 return observation, reward, False, truncated, info
+        if not info.get("is_success"):
+            # Or else a long leap into a pit would pay better than a short one, and be learnt.
+            reward -= self._score - self._score_in_last_cell
         if not (terminated and info.get("game_continues")):  # The game's own lives come first.
             self._has_failed = bool(self._archive) and not info.get("is_success")
-            info = info | {"game_continues": self._has_failed}
+            info["game_continues"] = self._has_failed
         return observation, reward, True, truncated, info
 
     def _begin_game(self, seed: int | None) -> None:
@@ -109,7 +116,10 @@ class FrontierStarts(gym.Wrapper):
         self._has_failed = self._from_frontier = False
 
     def _visit(self, observation: Any, info: dict[str, Any]) -> None:
-        if (cell := self._game.cell()) is None or cell in self._seen:
+        if (cell := self._game.cell()) is None:
+            return
+        self._score_in_last_cell = self._score
+        if cell in self._seen:
             return
         self._seen.add(cell)
         self._stalled_steps = 0
@@ -126,5 +136,6 @@ class FrontierStarts(gym.Wrapper):
         place.starts += 1
         self.env.reset()  # Restarts any time limit, and any other wrapper inside this one.
         self._game.restore_state(place.state)
-        self._score, self._has_failed, self._from_frontier = place.score, False, True
+        self._score = self._score_in_last_cell = place.score
+        self._has_failed, self._from_frontier = False, True
         return deepcopy(place.observation), dict(place.info)

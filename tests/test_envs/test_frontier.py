@@ -56,7 +56,7 @@ def test_random_play_crosses_a_rope_that_it_would_cross_once_in_a_million_games(
 
 def test_a_success_from_the_true_start_is_followed_by_nothing():
     infos = play_game(rope(), 0, lambda: WALK)
-    assert len(infos) == 20 and not any("from_frontier" in info for info in infos)
+    assert len(infos) == 20 and not any(info["from_frontier"] for info in infos)
 
 
 def test_a_game_ends_when_its_steps_are_spent_and_the_next_has_an_empty_archive():
@@ -157,6 +157,24 @@ def test_a_wrong_turn_in_a_maze_ends_the_episode(stage, before_x):
 
 
 @NEEDS_RETRO
+def test_a_leap_into_a_pit_earns_nothing_and_the_score_is_the_games_own():
+    name, actions = "SuperMarioBros-1-3-v0", [RUN_RIGHT] * 40
+    with mario(name, "retro") as plain, mario_with_frontier(name) as env:
+        plain.reset(), env.reset(seed=0)
+        true_rewards, rewards, on_ground = [], [], 0
+        for action in actions:
+            true_rewards.append(plain.step(action)[1])
+            _, reward, terminated, _, info = env.step(action)
+            rewards.append(reward)
+            if terminated:
+                break
+            on_ground = len(rewards) if plain.cell() else on_ground
+    assert terminated and sum(true_rewards[on_ground:-1]) > 3 and true_rewards[-1] < -5
+    assert sum(rewards) == pytest.approx(sum(true_rewards[:on_ground]))
+    assert info["game_score"] == pytest.approx(sum(true_rewards))
+
+
+@NEEDS_RETRO
 def test_the_whole_game_spends_its_own_lives_first():
     with mario_with_frontier("SuperMarioBros-v0") as env:
         env.reset(seed=0)
@@ -164,7 +182,7 @@ def test_the_whole_game_spends_its_own_lives_first():
         while len(deaths) < 4:
             *_, terminated, _, info = env.step(RUN_RIGHT)
             if terminated:
-                deaths.append((info["life"], "from_frontier" in info))
+                deaths.append((info["life"], info["from_frontier"]))
                 env.reset(options=CONTINUE)
     assert deaths[:3] == [(2, False), (1, False), (0, False)] and deaths[3][1]
 
