@@ -8,6 +8,7 @@ lives of that game. So a game's seed and actions still rebuild everything, for a
 from collections.abc import Hashable
 from copy import deepcopy
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Protocol, SupportsFloat, runtime_checkable
 
 import gymnasium as gym
@@ -35,19 +36,20 @@ class Restorable(Protocol):
 
 @dataclass
 class Place:
-    """The best arrival so far in one cell, and how many episodes have started in that cell."""
+    """The best arrival so far in one cell, and what has come of that cell in this game."""
 
     state: Any
     observation: Any
     info: dict[str, Any]
     score: float  # The rewards on the way here from the game's true start.
-    starts: int
+    starts: int = 0
+    led_to_dead_end: bool = False
 
 
 def start_probabilities(places: list[Place]) -> np.ndarray:
-    """Favours the places with the highest scores, and those that have seldom been starts."""
-    ranks = np.argsort(np.argsort([-place.score for place in places], kind="stable"))
-    weights = 1 / ((2 + ranks) ** 2 * [1 + place.starts for place in places])
+    """Favours the places with high scores, with few starts, and that have led to no dead end."""
+    order = np.lexsort([[-p.score for p in places], [p.led_to_dead_end for p in places]])
+    weights = 1 / ((2 + np.argsort(order)) ** 2 * [1 + place.starts for place in places])
     probabilities: np.ndarray = weights / weights.sum()
     return probabilities
 
@@ -56,9 +58,12 @@ class FrontierStarts(gym.Wrapper):
     """Follows a failed game with up to `steps` steps of episodes that start from its archive.
 
     An episode fails if it ends without `info["is_success"]`. It is also ended, as a failure, by
-    `info["dead_end"]` or by staying too long among cells that it has seen. A failure takes back
-    the rewards since the agent was last in a cell. Steps that are not from the true start have
-    `info["from_frontier"]`, and count in no score.
+    `info["dead_end"]` or by staying too long among cells that it has seen. Steps that are not from
+    the true start have `info["from_frontier"]`, and count in no score.
+
+    The rewards since the agent was last in a cell are taken back if it fails, or if it comes to a
+    cell that has led to a dead end. Otherwise a leap into a pit, or a run down the wrong corridor,
+    would pay for its distance.
     """
 
     def __init__(self, env: gym.Env, steps: int) -> None:
@@ -75,14 +80,14 @@ class FrontierStarts(gym.Wrapper):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Starts a game or, with the option `continue_game`, its next episode."""
-        self._seen: set[Hashable] = set()
-        self._stalled_steps = 0
         if not (options or {}).get("continue_game"):
             self._begin_game(seed)
-        elif self._has_failed:
-            return self._start_from_archive()
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._score_in_last_cell = self._score
+        if self._has_failed:
+            observation, info = self._start_from_archive()
+        else:
+            observation, info = self.env.reset(seed=seed, options=options)
+        self._seen: set[Hashable] = set()
+        self._stalled_steps, self._since_last_cell = 0, 0.0
         self._visit(observation, info)
         return observation, info
 
@@ -90,18 +95,20 @@ class FrontierStarts(gym.Wrapper):
         observation, paid, terminated, truncated, info = self.env.step(action)
         reward = reward_as_float(paid)
         self._score += reward
+        self._since_last_cell += reward
         self._stalled_steps += 1
         info = {"game_score": self._score, "from_frontier": self._from_frontier} | info
         if self._from_frontier:
             self._steps_left -= 1
             truncated |= self._steps_left == 0
         if not (terminated or info.get("dead_end")):
-            self._visit(observation, info)
+            reward -= self._visit(observation, info)
             if self._stalled_steps < MOST_STEPS_WITHOUT_A_NEW_CELL:
                 return observation, reward, False, truncated, info
         if not info.get("is_success"):
-            # Or else a long leap into a pit would pay better than a short one, and be learnt.
-            reward -= self._score - self._score_in_last_cell
+            reward -= self._since_last_cell
+        for cell in self._seen if info.get("dead_end") else ():
+            self._archive[cell].led_to_dead_end = True
         if not (terminated and info.get("game_continues")):  # The game's own lives come first.
             self._has_failed = bool(self._archive) and not info.get("is_success")
             info["game_continues"] = self._has_failed
@@ -115,20 +122,19 @@ class FrontierStarts(gym.Wrapper):
         self._score, self._steps_left = 0.0, self._steps
         self._has_failed = self._from_frontier = False
 
-    def _visit(self, observation: Any, info: dict[str, Any]) -> None:
+    def _visit(self, observation: Any, info: dict[str, Any]) -> float:
+        """Archives the cell that the agent is in, if any, and returns the rewards to take back."""
         if (cell := self._game.cell()) is None:
-            return
-        self._score_in_last_cell = self._score
-        if cell in self._seen:
-            return
-        self._seen.add(cell)
-        self._stalled_steps = 0
-        known = self._archive.get(cell)
-        if known is None or self._score > known.score:
-            state, starts = self._game.clone_state(), known.starts if known else 0
-            self._archive[cell] = Place(
-                state, deepcopy(observation), dict(info), self._score, starts
-            )
+            return 0.0
+        if cell not in self._seen:
+            self._seen.add(cell)
+            self._stalled_steps = 0
+            place = self._archive.setdefault(cell, Place(None, None, {}, -inf))
+            if self._score > place.score:
+                place.state, place.score = self._game.clone_state(), self._score
+                place.observation, place.info = deepcopy(observation), dict(info)
+        earned, self._since_last_cell = self._since_last_cell, 0.0
+        return earned if self._archive[cell].led_to_dead_end else 0.0
 
     def _start_from_archive(self) -> tuple[Any, dict[str, Any]]:
         places = list(self._archive.values())
@@ -136,6 +142,5 @@ class FrontierStarts(gym.Wrapper):
         place.starts += 1
         self.env.reset()  # Restarts any time limit, and any other wrapper inside this one.
         self._game.restore_state(place.state)
-        self._score = self._score_in_last_cell = place.score
-        self._has_failed, self._from_frontier = False, True
+        self._score, self._has_failed, self._from_frontier = place.score, False, True
         return deepcopy(place.observation), dict(place.info)

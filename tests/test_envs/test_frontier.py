@@ -44,6 +44,18 @@ def test_high_scores_and_unused_places_are_favoured():
     places = [Place(None, None, {}, score, starts) for score, starts in [(1, 0), (9, 3), (5, 0)]]
     weights = np.array([1 / 16, 1 / (4 * 4), 1 / 9])
     assert start_probabilities(places) == pytest.approx(weights / weights.sum())
+    places[1].led_to_dead_end = True
+    weights = np.array([1 / 9, 1 / (16 * 4), 1 / 4])
+    assert start_probabilities(places) == pytest.approx(weights / weights.sum())
+
+
+def test_the_way_to_a_dead_end_pays_nothing_for_the_rest_of_the_game():
+    env = rope(slip="dead_end")
+    for seed in range(3):
+        env.reset(seed=seed)
+        assert [env.step(action)[1] for action in [WALK] * 5 + [SLIP]] == [1] * 5 + [0]
+        start = int(env.reset(options=CONTINUE)[0][0])
+        assert [env.step(WALK)[1] for _ in range(start, 8)] == [0] * (5 - start) + [1] * 3
 
 
 @pytest.mark.parametrize("slip", ["fall", "dead_end"])
