@@ -48,7 +48,7 @@ class Place:
 
 def start_probabilities(places: list[Place]) -> np.ndarray:
     """Favours the places with high scores, with few starts, and that have led to no dead end."""
-    order = np.lexsort([[-p.score for p in places], [p.led_to_dead_end for p in places]])
+    order = sorted(range(len(places)), key=lambda i: (places[i].led_to_dead_end, -places[i].score))
     weights = 1 / ((2 + np.argsort(order)) ** 2 * [1 + place.starts for place in places])
     probabilities: np.ndarray = weights / weights.sum()
     return probabilities
@@ -75,6 +75,7 @@ class FrontierStarts(gym.Wrapper):
             )
         self._game, self._steps = env.unwrapped, steps
         self._generator = np.random.default_rng()
+        self._has_failed = False  # So the next episode is to start from the archive.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
