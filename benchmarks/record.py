@@ -80,6 +80,12 @@ def output_of(*command: object) -> str:
     return subprocess.check_output(list(map(str, command)), cwd=ROOT, text=True).strip()
 
 
+def current_commit() -> str:
+    """Returns the commit, marked as dirty if a tracked file outside results/ has changed."""
+    changes = output_of("git", "diff", "HEAD", "--name-only", "--", ":!results")
+    return output_of("git", "describe", "--always") + "-dirty" * bool(changes)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", type=int, default=30, help="to evaluate on; 0 skips that")
@@ -93,7 +99,7 @@ def main() -> None:
     if (kept / checkpoint).exists() and not run.exists():
         shutil.copytree(kept, run)
     this_leg = {
-        "commit": output_of("git", "describe", "--always", "--dirty"),
+        "commit": current_commit(),
         "hardware": hardware() + ", shared with other work" * options.shared,
     }
     is_finished = train(options.flags, run, this_leg)
