@@ -108,8 +108,9 @@ class FrontierStarts(gym.Wrapper):
                 return observation, reward, False, truncated, info
         if not info.get("is_success"):
             reward -= self._since_last_cell
-        for cell in self._seen if info.get("dead_end") else ():
-            self._archive[cell].led_to_dead_end = True
+        if info.get("dead_end"):
+            for cell in self._seen:
+                self._archive[cell].led_to_dead_end = True
         if not (terminated and info.get("game_continues")):  # The game's own lives come first.
             self._has_failed = bool(self._archive) and not info.get("is_success")
             info["game_continues"] = self._has_failed

@@ -101,7 +101,7 @@ class MarioEnv(gym.Env):
         return observation, reward / 10, terminated, False, info
 
     def cell(self) -> Hashable | None:
-        """Names Mario's place, for `FrontierStarts`. In mid-air he may be past saving."""
+        """Names Mario's place, or returns None in mid-air, where a fall may be certain."""
         status = self._status
         if self._ram[ram.IN_THE_AIR] and status.area_type != ram.WATER:
             return None
