@@ -17,7 +17,9 @@ import numpy as np
 from envs.contract import reward_as_float
 from envs.errors import EnvSetupError
 
-MOST_STEPS_WITHOUT_A_NEW_CELL = 100
+MOST_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
+# Only the last cells of a route count as leading to its dead end, since earlier turns may be right.
+CELLS_BEFORE_A_DEAD_END = 24
 
 
 @runtime_checkable
@@ -87,8 +89,8 @@ class FrontierStarts(gym.Wrapper):
             observation, info = self._start_from_archive()
         else:
             observation, info = self.env.reset(seed=seed, options=options)
-        self._seen: set[Hashable] = set()
-        self._stalled_steps, self._since_last_cell = 0, 0.0
+        self._route: list[Hashable] = []  # This episode's cells, in the order first seen.
+        self._stalled_steps, self._since_last_cell, self._owed = 0, 0.0, 0.0
         self._visit(observation, info)
         return observation, info
 
@@ -109,7 +111,7 @@ class FrontierStarts(gym.Wrapper):
         if not info.get("is_success"):
             reward -= self._since_last_cell
         if info.get("dead_end"):
-            for cell in self._seen:
+            for cell in self._route[-CELLS_BEFORE_A_DEAD_END:]:
                 self._archive[cell].led_to_dead_end = True
         if not (terminated and info.get("game_continues")):  # The game's own lives come first.
             self._has_failed = bool(self._archive) and not info.get("is_success")
@@ -128,15 +130,21 @@ class FrontierStarts(gym.Wrapper):
         """Archives the cell that the agent is in, if any, and returns the rewards to take back."""
         if (cell := self._game.cell()) is None:
             return 0.0
-        if cell not in self._seen:
-            self._seen.add(cell)
+        if cell not in self._route:
+            self._route.append(cell)
             self._stalled_steps = 0
             place = self._archive.setdefault(cell, Place(None, None, {}, -inf))
             if self._score > place.score:
                 place.state, place.score = self._game.clone_state(), self._score
                 place.observation, place.info = deepcopy(observation), dict(info)
         earned, self._since_last_cell = self._since_last_cell, 0.0
-        return earned if self._archive[cell].led_to_dead_end else 0.0
+        # A penalty that is taken back stays owed, or pacing in and out of such a cell would pay.
+        if self._archive[cell].led_to_dead_end:
+            self._owed = max(0.0, self._owed - earned)
+            return earned
+        repaid = min(self._owed, max(0.0, earned))
+        self._owed -= repaid
+        return repaid
 
     def _start_from_archive(self) -> tuple[Any, dict[str, Any]]:
         places = list(self._archive.values())

@@ -285,7 +285,10 @@ class Simulated(Faulty):
 
 
 class Tightrope(Toy):
-    """Action 0 walks on and pays 1. Action 1 does what `slip` says. Its state can be restored."""
+    """Action 0 walks on and pays 1. Action 1 does what `slip` says. Its state can be restored.
+
+    Action 2, which no policy has, walks back and costs 1.
+    """
 
     def __init__(self, length=20, slip="fall"):
         self.length, self.slip = length, slip
@@ -298,11 +301,12 @@ class Tightrope(Toy):
         return np.array([self.position, 0], np.float32)
 
     def step(self, action):
-        self.position += action == 0
+        stride = (1, 0, -1)[action]
+        self.position += stride
         won, slipped = self.position == self.length, action == 1
         info = {"is_success": won, "dead_end": slipped and self.slip == "dead_end"}
         terminated = won or (slipped and self.slip == "fall")
-        return self.observe(), float(action == 0), terminated, False, info | {"x": self.position}
+        return self.observe(), float(stride), terminated, False, info | {"x": self.position}
 
     def cell(self):
         return self.position

@@ -112,7 +112,7 @@ class Sampler:
         """Restores the state. The part that belongs to the games is left out unless they go on."""
         if self._reward_normalizer is not None:
             self._reward_normalizer.moments.load_state_dict(state["return_moments"])
-        if same_games and self._replay_buffer is not None:
+        if same_games and self._replay_buffer is not None and "replay" in state:
             self._replay_buffer.load_state_dict(state["replay"])
         if same_games:
             ours, rows = self._per_env_state(), self._shard.rows

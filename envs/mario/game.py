@@ -12,8 +12,8 @@ import numpy as np
 from envs.errors import EnvSetupError, missing_extra
 from envs.mario import ram
 from envs.mario.consoles import CONSOLES, Console, Pad
-from envs.mario.ids import ROM_SUFFIXES, STAGES
-from envs.mario.maze import GroundCovered
+from envs.mario.ids import ROM_SUFFIXES, STAGES, Stage
+from envs.mario.maze import PIPE_MAZE, GroundCovered
 from envs.mario.ram import Status, read_info, read_status
 from envs.screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
 
@@ -91,7 +91,7 @@ class MarioEnv(gym.Env):
         has_next_life = self._target is None and now.spare_lives > 0 and not won
         terminated = won or (now.is_dead and not now.at_goal)
         if not (terminated or now.in_control):
-            self._note_distance()
+            self._note_distance(start.stage)  # On a warp pipe, the game already names the next.
             self._skip_cutscene()
         terminated |= self._target not in (None, self._status.stage)  # A warp pipe leads out.
         observation, info = self._observe()
@@ -140,16 +140,17 @@ class MarioEnv(gym.Env):
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         self._screen = self._console.screen()
-        self._note_distance()
+        self._note_distance(self._target or self._status.stage)
         distance = sum(self._furthest.values())
         info = read_info(self._ram, self._status) | {"distance": distance, "flag": self._has_flag}
         return self._warp(self._screen[STATUS_BAR_ROWS:]), info
 
     def _took_wrong_turn(self) -> bool:
+        if self._status.stage == PIPE_MAZE:
+            return False
         return self._ground.was_sent_back or self._ram[ram.RIGHT_TURNS] < self._ram[ram.TURNS]
 
-    def _note_distance(self) -> None:
-        stage = self._status.stage
+    def _note_distance(self, stage: Stage) -> None:
         self._furthest[stage] = max(self._furthest.get(stage, 0), self._status.x)
 
     def _skip_cutscene(self) -> None:

@@ -3,6 +3,7 @@
 from envs.mario.ram import Status
 
 MAZES = {(4, 4), (7, 4), (8, 4)}
+PIPE_MAZE = (8, 4)  # Its corridors loop on the right way too, which goes on through a pipe.
 LONGEST_STRIDE = 5  # Pixels a frame. More is a pipe, or a castle's loop.
 
 

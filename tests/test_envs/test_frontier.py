@@ -8,14 +8,20 @@ import pytest
 
 import a2c
 from a2c.errors import UsageError
-from envs.frontier import MOST_STEPS_WITHOUT_A_NEW_CELL, Place, start_probabilities
+from envs.frontier import (
+    CELLS_BEFORE_A_DEAD_END,
+    MOST_STEPS_WITHOUT_A_NEW_CELL,
+    Place,
+    start_probabilities,
+)
 from envs.make import make_env
 from envs.spec import EnvSpec
-from tests.running import TOY, assert_same_run, call, games, rows, train
+from tests.running import TOY, assert_same_run, call, games, rows, same_weights, train
 from tests.test_envs.test_mario import NEEDS_RETRO, RUN_RIGHT, TO_THE_FLAG, mario
+from tests.test_envs.test_wrappers import DropsEverything
 
 ROPE = TOY + "Tightrope-v0"
-WALK, SLIP = 0, 1
+WALK, SLIP, BACK = 0, 1, 2
 CONTINUE = {"continue_game": True}
 
 
@@ -25,6 +31,12 @@ def rope(steps=1000, **kwargs):
 
 def mario_with_frontier(name):
     return closing(make_env(EnvSpec(name, {"mario_emulator": "retro"}, frontier_steps=1000)))
+
+
+def fly(env, height):
+    """Lets Mario run for a step unhurt, through walls and over lava. The floor is at 176."""
+    for address, value in {0x0716: 1, 0x079E: 10, 0x001D: 0, 0x00CE: height}.items():
+        env.unwrapped._console.write(address, value)
 
 
 def play_game(env, seed, policy):
@@ -56,6 +68,31 @@ def test_the_way_to_a_dead_end_pays_nothing_for_the_rest_of_the_game():
         assert [env.step(action)[1] for action in [WALK] * 5 + [SLIP]] == [1] * 5 + [0]
         start = int(env.reset(options=CONTINUE)[0][0])
         assert [env.step(WALK)[1] for _ in range(start, 8)] == [0] * (5 - start) + [1] * 3
+
+
+def test_the_early_part_of_the_way_to_a_dead_end_still_pays():
+    env, length = rope(slip="dead_end", length=100), CELLS_BEFORE_A_DEAD_END + 5
+    env.reset(seed=0)
+    for action in [WALK] * length + [SLIP]:
+        env.step(action)
+    while env.reset(options=CONTINUE)[0][0] != 0:
+        pass
+    assert [env.step(WALK)[1] for _ in range(length + 1)] == [1] * 5 + [0] * (length - 5) + [1]
+
+
+def test_pacing_in_and_out_of_the_way_to_a_dead_end_earns_nothing_more():
+    env = rope(slip="dead_end")
+    env.reset(seed=0)
+    env.step(SLIP)
+    env.reset(options=CONTINUE)
+    assert [env.step(action)[1] for action in [WALK, BACK] * 3 + [WALK] * 2] == [1] + [0] * 6 + [1]
+
+
+def test_a_wrapper_that_passes_nothing_on_to_reset_changes_nothing(tmp_path):
+    settings = {"env_name": ROPE, "frontier_steps": 40, "num_processes": 2, "num_frames": 400}
+    plain = train(tmp_path / "plain", **settings)
+    wrapped = train(tmp_path / "wrapped", **settings, env_wrapper=DropsEverything)
+    assert games(plain) == games(wrapped) != [] and same_weights(plain, wrapped)
 
 
 @pytest.mark.parametrize("slip", ["fall", "dead_end"])
@@ -161,11 +198,20 @@ def test_a_wrong_turn_in_a_maze_ends_the_episode(stage, before_x):
         env.reset(seed=0)
         terminated = False
         while not terminated:
-            # Mario runs unhurt through walls and over lava, always at the height of the floor.
-            for address, value in {0x0716: 1, 0x079E: 10, 0x001D: 0, 0x00CE: 176}.items():
-                env.unwrapped._console.write(address, value)
+            fly(env, height=176)
             *_, terminated, _, info = env.step(RUN_RIGHT)
     assert info["dead_end"] and info["game_continues"] and 800 < info["distance"] < before_x
+
+
+@NEEDS_RETRO
+def test_the_loop_before_the_last_castles_first_pipe_is_no_dead_end():
+    with mario_with_frontier("SuperMarioBros-8-4-v0") as env:
+        places = [env.reset(seed=0)[1]["x_pos"]]
+        while places[-1] > max(places) - 500:
+            fly(env, height=64)
+            *_, terminated, _, info = env.step(RUN_RIGHT)
+            places.append(info["x_pos"])
+            assert not terminated
 
 
 @NEEDS_RETRO

@@ -132,7 +132,7 @@ def test_a_stage_ends_without_its_flag_where_a_warp_leaves_it():
         env.reset()
         env._console.write(WORLD, 3)
         *_, terminated, _, info = env.step(RUN_RIGHT)
-    assert terminated and not info["flag"]
+    assert terminated and not info["flag"] and info["distance"] == info["x_pos"]
 
 
 @pytest.mark.slow
