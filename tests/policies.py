@@ -39,6 +39,8 @@ POLICIES = {
     | {"replay_ratio": 2, "network": "small", "num_stack": 2, "normalize_obs": True},
     "replay, continuous, curiosity": REALS
     | {"replay_ratio": 1, "curiosity": True, "replay_size": 35},
+    "replay, curiosity, two steps": VECTORS
+    | {"replay_ratio": 3, "gradient_steps": 2, "curiosity": True, "optimizer": "adam"},
     "replay, turbo": IMAGES | TURBO | {"replay_size": 60, "num_stack": 2},
     "replay, turbo, continuous": REALS | TURBO | {"replay_ratio": 4.5},
     "overlap, lstm, masks": SMALL

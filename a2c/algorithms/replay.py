@@ -23,6 +23,7 @@ from torch import Tensor
 from a2c.algorithms.a2c import A2C, a2c_loss
 from a2c.algorithms.returns import vtrace_advantages
 from a2c.algorithms.update_metrics import UpdateMetrics
+from a2c.algorithms.user_modules import UserModules
 from a2c.rollouts.buffer import Rollout
 from a2c.rollouts.replay_buffer import ReplayBuffer
 
@@ -44,6 +45,7 @@ class ReplayA2C(A2C):
     ratio: float
     gradient_steps: int
     kl_coef: float
+    user_modules: UserModules
 
     def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
         """Returns the metrics as means over the gradient steps that have them."""
@@ -72,16 +74,24 @@ class ReplayA2C(A2C):
     def replay_loss(self, sequences: Rollout, bonuses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns V-trace's loss on replayed sequences, and the numbers to log of it."""
         assert sequences.log_probs is not None
+        with torch.no_grad(), self.user_modules.training(False):
+            last_value = self.model(sequences.observations[-1]).values
+            # Dropout in a user's encoder would otherwise pass for a change of policy.
+            may_be_noisy = self.user_modules.encoder is not None
+            noise_free = self.evaluate_actions(sequences) if may_be_noisy else None
         output, log_probs, entropies = self.evaluate_actions(sequences)
-        log_ratios = sequences.mask_autoresets(log_probs - sequences.log_probs)
+        values, log_ratios = output.values.detach(), log_probs - sequences.log_probs
+        if noise_free is not None:
+            values = noise_free[0].values
+            log_ratios = log_ratios + (noise_free[1] - log_probs).detach()  # Keeps the gradient.
+        log_ratios, settings = sequences.mask_autoresets(log_ratios), self.settings
         with torch.no_grad():
-            values, settings = output.values.detach(), self.settings
             weights = sequences.mask_autoresets(log_ratios.clamp(max=0).exp())
             advantages = vtrace_advantages(
                 self.rewards(sequences, bonuses),
                 settings.gamma * ~sequences.starts[1:],
                 values,
-                self.model(sequences.observations[-1]).values,
+                last_value,
                 weights,
                 settings.gae_lambda,
             )

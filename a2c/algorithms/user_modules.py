@@ -20,15 +20,17 @@ class UserModules:
     comm: Communicator
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Puts the encoder in train mode for the block. It acts and is evaluated in eval mode."""
-        if self.encoder is not None:
-            self.encoder.train()
+    def training(self, mode: bool = True) -> Iterator[None]:
+        """Sets the encoder's train mode for the block. It acts and is evaluated in eval mode."""
+        if self.encoder is None:
+            yield
+            return
+        before = self.encoder.training
+        self.encoder.train(mode)
         try:
             yield
         finally:
-            if self.encoder is not None:
-                self.encoder.eval()
+            self.encoder.train(before)
 
     def after_step(self) -> None:
         """Runs the objectives' hooks, and gives all ranks rank 0's buffers, as torch's DDP does."""

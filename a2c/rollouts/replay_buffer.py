@@ -28,14 +28,11 @@ class ReplayBuffer:
         generator: torch.Generator,
     ) -> None:
         """`generator` is on the CPU, and equal on all ranks."""
-        self._capacity, self._model, self._shard, self._generator = (
-            capacity,
-            model,
-            shard,
-            generator,
-        )
+        self._capacity, self._model = capacity, model
+        self._shard, self._generator = shard, generator
         self._length = len(rollout.actions)  # Of a sequence.
         self.steps_added = 0  # For each environment.
+        self._oldest = 0  # The number of the first step that the ring still holds.
         self._arrays = {
             name: rows.new_empty(capacity, *rows.shape[1:])
             for name, rows in self._rows_of(rollout).items()
@@ -44,14 +41,15 @@ class ReplayBuffer:
     def add(self, rollout: Rollout) -> None:
         """Stores a rollout, in place of the oldest steps once the ring is full."""
         self.steps_added += self._length
-        newest = self._newest_rows()
+        self._oldest = max(self._oldest, self.steps_added - self._capacity)
+        newest = self._newest_rows(self._length)
         for name, rows in self._rows_of(rollout).items():
             self._arrays[name].index_copy_(0, newest, rows)
 
     def add_bonus(self, bonus: Tensor) -> None:
         """Stores the objectives' bonus [T, N] for the newest rollout."""
-        bonuses = self._arrays["bonuses"]
-        bonuses.index_copy_(0, self._newest_rows(), bonus.expand_as(bonuses[: self._length]))
+        bonuses, newest = self._arrays["bonuses"], self._newest_rows(self._length)
+        bonuses.index_copy_(0, newest, bonus.expand_as(bonuses[: self._length]))
 
     def sample(self, per_env: int) -> tuple[Rollout, Tensor] | None:
         """Returns `per_env` sequences of T steps from each environment, with their bonuses.
@@ -60,7 +58,7 @@ class ReplayBuffer:
         observation is not stored, so it keeps the value that it had when it was played.
         """
         length, history, shard = self._length, self._model.num_stack, self._shard
-        oldest = max(0, self.steps_added - self._capacity)
+        oldest = self._oldest
         if not per_env or (choices := self.steps_added - oldest - history - length + 1) < 1:
             return None
         # Every rank draws for all environments, so the number of ranks changes no sequence.
@@ -89,22 +87,26 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the steps of all ranks, oldest first. Every rank must call it."""
-        kept = min(self.steps_added, self._capacity)
-        split = self.steps_added % self._capacity if kept == self._capacity else 0
-        parts = {name: [array[split:kept], array[:split]] for name, array in self._arrays.items()}
+        start = self._oldest % self._capacity
+        end = start + self.steps_added - self._oldest
+        parts = slice(start, end), slice(max(0, end - self._capacity))  # Either side of the seam.
         arrays = {
-            name: [self._shard.all_gather(x, axis=1) for x in both] for name, both in parts.items()
+            name: [self._shard.all_gather(array[part], axis=1) for part in parts]
+            for name, array in self._arrays.items()
         }
         return {"steps_added": self.steps_added, "arrays": arrays}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes as many of the newest steps as fit, since the saved ring may be of any size."""
         self.steps_added = state["steps_added"]
         for name, array in self._arrays.items():
-            older, newer = (part[:, self._shard.rows] for part in state["arrays"][name])
-            array[: len(newer)], array[len(newer) : len(newer) + len(older)] = newer, older
+            saved = torch.cat([part[:, self._shard.rows] for part in state["arrays"][name]])
+            kept = saved[-self._capacity :].to(array.device)
+            array.index_copy_(0, self._newest_rows(len(kept)), kept)
+            self._oldest = self.steps_added - len(kept)
 
-    def _newest_rows(self) -> Tensor:
-        steps = np.arange(self.steps_added - self._length, self.steps_added)
+    def _newest_rows(self, count: int) -> Tensor:
+        steps = np.arange(self.steps_added - count, self.steps_added)
         return on_device(steps % self._capacity, self._model.device)
 
     def _rows_of(self, rollout: Rollout) -> dict[str, Tensor]:

@@ -74,9 +74,8 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
         f"--num-mini-batch {config.num_mini_batch} is more than the {most} {unit}. Lower it.": (
             config.algo == "ppo" and config.num_mini_batch > most
         ),
-        f"--replay-ratio cannot go with {without_replay}. Drop that, or give --replay-ratio 0.": (
-            config.replay_ratio and without_replay
-        ),
+        f"replay, which --preset turbo also uses, cannot go with {without_replay}. To learn "
+        "without replay, give --replay-ratio 0.": config.replay_ratio and without_replay,
         f"--replay-size {config.replay_size} is too small. It must hold --num-steps + --num-stack "
         f"steps of each environment, which is {least_replay}.": (
             config.replay_ratio and config.replay_size < least_replay

@@ -128,11 +128,10 @@ class Config:
     clip_param: float = _setting(
         0.1, LEARN, "how far PPO lets a probability ratio go from 1; 0.2 for vectors", above=0)
     replay_ratio: float = _setting(
-        0.0, LEARN, "replayed steps that A2C learns from for each new one", least=0, most=1000,
-        fixed=True)
+        0.0, LEARN, "replayed steps that A2C learns from for each new one", least=0, most=1000)
     replay_size: int = _setting(
         50_000, LEARN, "recent steps to replay from, over all environments", least=1, most=10**10,
-        metavar="STEPS", fixed=True)
+        metavar="STEPS")
     gradient_steps: int = _setting(
         1, LEARN, "batches that replay splits each update's steps into", least=1, most=1001)
     kl_coef: float = _setting(

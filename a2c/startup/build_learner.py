@@ -104,7 +104,9 @@ def build_algorithm(
     """
     objectives = build_objectives(config, spaces, model, shard, streams)
     named = [*model.named_parameters(), *objectives.named_parameters("objectives")]
-    flat = FlatParameters(named, may_be_unused=has_user_parts(config))
+    # Replay's later batches leave the objectives' weights unused.
+    may_be_unused = has_user_parts(config) or (config.curiosity and config.gradient_steps > 1)
+    flat = FlatParameters(named, may_be_unused=may_be_unused)
     optimizer = build_optimizer(config, flat, model, shard)
     user_modules = UserModules(
         model.encoder if isinstance(model.encoder, CustomEncoder) else None,
@@ -130,7 +132,7 @@ def build_algorithm(
         generator = streams.generator(Stream.REPLAY, cpu)
         buffer = ReplayBuffer(capacity, rollout, model, shard, generator)
         replay = config.replay_ratio, config.gradient_steps, config.kl_coef
-        return ReplayA2C(*parts, buffer, *replay), rollout
+        return ReplayA2C(*parts, buffer, *replay, user_modules), rollout
     return A2C(*parts), rollout
 
 

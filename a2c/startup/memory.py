@@ -21,7 +21,8 @@ BYTES_PER_SHARED_NUMBER = 8  # The back end holds each observation, and a final 
 FLOATS_PER_INPUT, FLOATS_PER_IMPALA_INPUT = 3, 25
 FLOATS_PER_HIDDEN_UNIT = 8
 FLOATS_PER_OUTPUT = 8
-COPIES_WHILE_SAVING = 4  # Of the replay buffer: itself, a plain copy, its bytes and a reading.
+# Of the whole replay buffer, on each rank: a plain copy, its bytes, a reading, and the resumed one.
+COPIES_WHILE_SAVING = 4
 MANY_ACTIONS = 100_000
 # A weight, two copies of its gradient, and the optimiser's state.
 FLOATS_PER_WEIGHT = 5
@@ -42,11 +43,12 @@ def check_run_fits(config: Config, vec_spec: VecEnvSpec, workers: int, local_ran
 
 
 def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
-    """Returns a rough figure for the memory of one rank's processes and environments."""
+    """Returns a rough figure for the memory of one rank's processes, environments and saves."""
     per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
     per_env += EMULATOR_BYTES * (emulator_family(vec_spec.spec) is not None)
     per_worker = WORKER_BYTES[config.vec_env or "serial"]
-    return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env
+    saving = COPIES_WHILE_SAVING * _replay_bytes(config, vec_spec)
+    return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving
 
 
 def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
@@ -63,12 +65,8 @@ def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
     floats += hidden * FLOATS_PER_HIDDEN_UNIT * (config.hidden_layers if is_mlp else 2) // 2
     floats += outputs * FLOATS_PER_OUTPUT
     rollout = stored * (inputs * stored_bytes + outputs * 4) + in_one_pass * floats * 4
-    replay = 0
-    if config.replay_ratio:
-        step_bytes = prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
-        step_bytes += outputs + 8 * actions.width + 16  # Its masks, its action and four numbers.
-        kept = config.replay_size * vec_spec.size // config.num_processes
-        replay = COPIES_WHILE_SAVING * kept * step_bytes + 2 * ceil(config.replay_ratio) * rollout
+    replay = _replay_bytes(config, vec_spec) * vec_spec.size // config.num_processes
+    replay += 2 * ceil(config.replay_ratio) * rollout
 
     features = inputs if is_mlp else prod(obs_format.shape) // 2
     square_layers = 8 * config.recurrent_policy + 2 * (config.hidden_layers - 1) * is_mlp
@@ -80,6 +78,14 @@ def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
         + rollout * (1 + config.curiosity)
         + (weights * FLOATS_PER_WEIGHT + factor_floats) * 4
     )
+
+
+def _replay_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
+    """Returns the size of all ranks' replay buffers together."""
+    obs_format, actions = vec_spec.spaces.observations, vec_spec.spaces.actions
+    step_bytes = prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
+    step_bytes += sum(actions.nvec) + 8 * actions.width + 16  # Masks, action and four numbers.
+    return config.replay_size * step_bytes if config.replay_ratio else 0
 
 
 def _learns_on_cuda(config: Config) -> bool:

@@ -43,6 +43,7 @@ class Score:
             "env_name": self.config.env_name,
             "env_kwargs": dict(self.config.env_kwargs),
             "env_wrapper": list(map(str, self.config.env_wrapper)),
+            **({"stages": list(self.config.stages)} if self.config.stages else {}),
         }
 
     def __str__(self) -> str:

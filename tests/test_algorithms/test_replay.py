@@ -10,6 +10,7 @@ from hypothesis import given, strategies
 import a2c
 from a2c.algorithms.replay import kl_estimate
 from a2c.algorithms.returns import generalized_advantages, vtrace_advantages
+from tests.own_parts import OWN
 from tests.parts import parts
 from tests.policies import IMAGES, VECTORS
 from tests.running import TOY, rows, same_weights, saved, train
@@ -179,6 +180,39 @@ def test_the_kl_penalty_keeps_the_policy_near_those_that_played(tmp_path):
         for coef in (0, 100)
     )
     assert 0 < held < free / 3
+
+
+def test_dropout_and_batch_norm_do_not_pass_for_a_change_of_policy():
+    task = VECTORS | {"num_processes": 1, "network": OWN + "Noisy", "replay_ratio": 1}
+    with parts(**task) as run:
+        run.model.actor.linear.weight.data.normal_()
+        for update in range(3):
+            run.collector.collect(update)
+        with run.algorithm.user_modules.training():
+            _, scalars = run.algorithm.replay_loss(*run.algorithm.buffer.sample(1))
+            assert run.model.encoder.training
+    assert scalars["replay_weight"].item() == pytest.approx(1, abs=1e-5)
+    assert scalars["replay_kl"].item() == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize(("size", "kept"), [(35, 7), (200, 11 + 4)])
+def test_a_resume_with_another_size_keeps_the_newest_steps(size, kept, tmp_path):
+    def stored(run):
+        arrays = saved(run)["training"]["collector"]["replay"]["arrays"]
+        return torch.cat(arrays["observations"])
+
+    task = VECTORS | {"replay_ratio": 1, "lr": 0.0}
+    whole = train(tmp_path / "whole", **task, num_frames=120)
+    resized = train(tmp_path / "resized", **task, num_frames=100, replay_size=55)
+    a2c.train(a2c.Config(resume=resized, num_frames=120, replay_size=size))
+    assert stored(resized).equal(stored(whole)[-kept:])
+
+
+def test_a_resume_can_turn_replay_on_and_off(tmp_path):
+    run = train(tmp_path, **VECTORS, num_frames=60)
+    for steps, ratio in [(120, 2), (180, 0)]:
+        a2c.train(a2c.Config(resume=run, num_frames=steps, replay_ratio=ratio))
+        assert ("replay_weight" in rows(run)[-1]) == bool(ratio)
 
 
 def test_a_bonus_is_replayed_with_its_step():
