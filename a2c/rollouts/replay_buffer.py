@@ -130,8 +130,10 @@ class ReplayBuffer:
         """Turns observations [K + T, B, ...] into stacks [T + 1, B, ...] of K, as acting does."""
         singles, count = self._model.normalize(singles), self._length + 1
         episodes = starts.cumsum(0).view(*starts.shape, *[1] * (singles.ndim - 2))
-        ages = [
-            singles[age : age + count] * (episodes[age : age + count] == episodes[-count:])
-            for age in range(self._model.num_stack)
-        ]
-        return torch.cat(ages, -1)
+        num_stack = self._model.num_stack
+        # Writing in place is over twice as fast as torch.cat on an axis of so few channels.
+        stacks = singles.new_empty(count, *singles.shape[1:-1], num_stack * singles.shape[-1])
+        for age, channels in enumerate(stacks.chunk(num_stack, -1)):
+            steps = slice(age, age + count)
+            torch.mul(singles[steps], episodes[steps] == episodes[-count:], out=channels)
+        return stacks
