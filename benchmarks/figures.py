@@ -16,13 +16,15 @@ FILM_STEPS = 240
 
 def commands() -> dict[str, list]:
     """Returns the trainer's command for each figure, without the name of the file at its end."""
-    # With three seeds, their range says more than an interval that is wider than Pong's scores.
-    seeds = [RESULTS / "pong-fast", "--band", "range"]
+    # With so few seeds, their range says more than an interval that is wider than the scores.
+    band = ["--band", "range"]
+    seeds = [RESULTS / "pong-fast", *band]
     contribution = [
         RESULTS / "breakout-add-ons" / n for n in ("plain", "maxminusmin", "maxdividemin")
     ]
     film = ["play", RESULTS / "pong-fast" / "agent.pt", "--max-episode-length", FILM_STEPS]
     return {
+        "atari/curves.png": ["plot", RESULTS / "atari", *band, "--out"],
         "pong/curve.png": ["plot", RESULTS / "pong", "--title", "The default settings", "--out"],
         "pong-fast/curve.png": ["plot", *seeds, "--x", "time", "--title", "--preset fast", "--out"],
         "pong-fast/agent.gif": [*film, "--video"],
