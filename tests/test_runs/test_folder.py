@@ -85,7 +85,8 @@ def test_the_target_needs_a_full_window(tmp_path):
 
 
 def test_max_time_stops_and_saves(tmp_path):
-    last = rows(train(tmp_path, env_name="CartPole-v1", max_time=0.3))[-1]
+    # A routine row could be written just before the limit, and then serve as the last one.
+    last = rows(train(tmp_path, env_name="CartPole-v1", max_time=0.3, log_interval=10**6))[-1]
     assert last["seconds"] >= 0.3 and last["frames"] < 10**6
     assert saved(tmp_path)["training"]["progress"]["frames"] == last["frames"]
 
