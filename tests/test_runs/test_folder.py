@@ -1,6 +1,8 @@
 """What a run leaves in its folder."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,10 +86,12 @@ def test_the_target_needs_a_full_window(tmp_path):
     assert (rows(tmp_path)[-1]["update"], rows(tmp_path)[-1]["episodes"]) == (3, 48)
 
 
-def test_max_time_stops_and_saves(tmp_path):
-    # A routine row could be written just before the limit, and then serve as the last one.
-    last = rows(train(tmp_path, env_name="CartPole-v1", max_time=0.3, log_interval=10**6))[-1]
-    assert last["seconds"] >= 0.3 and last["frames"] < 10**6
+def test_max_time_stops_and_saves(tmp_path, monkeypatch):
+    """The clock gains a second at each reading, and the limit is read after the row's time."""
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr("a2c.metrics.progress.time", clock)
+    last = rows(train(tmp_path, env_name="CartPole-v1", max_time=100))[-1]
+    assert 90 < last["seconds"] < 110 and last["frames"] < 10**6
     assert saved(tmp_path)["training"]["progress"]["frames"] == last["frames"]
 
 
