@@ -1,6 +1,5 @@
 """What a run leaves in its folder."""
 
-import itertools
 import json
 from types import SimpleNamespace
 
@@ -11,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from a2c import UsageError
 from a2c.cli.main import main
+from a2c.metrics.progress import Progress
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_frames": 2000}
@@ -87,11 +87,19 @@ def test_the_target_needs_a_full_window(tmp_path):
 
 
 def test_max_time_stops_and_saves(tmp_path, monkeypatch):
-    """The clock gains a second at each reading, and the limit is read after the row's time."""
-    clock = SimpleNamespace(perf_counter=itertools.count().__next__)
+    """A real clock can pass the limit just after an update ends, so this one moves only then."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    count_update = Progress.count_update
+
+    def take_an_eighth_of_a_second(progress):
+        clock.now += 0.125
+        count_update(progress)
+
     monkeypatch.setattr("a2c.metrics.progress.time", clock)
-    last = rows(train(tmp_path, env_name="CartPole-v1", max_time=100))[-1]
-    assert 90 < last["seconds"] < 110 and last["frames"] < 10**6
+    monkeypatch.setattr(Progress, "count_update", take_an_eighth_of_a_second)
+    last = rows(train(tmp_path, env_name="CartPole-v1", max_time=0.3))[-1]
+    assert last["seconds"] >= 0.3 and last["frames"] < 10**6
+    assert last["update"] == 3
     assert saved(tmp_path)["training"]["progress"]["frames"] == last["frames"]
 
 
