@@ -34,7 +34,9 @@ def try_user_parts(
 ) -> None:
     """Raises a `UsageError` that names the part at fault. All that it builds is thrown away."""
     spaces, size = vec_spec.spaces, vec_spec.size
-    config = replace(config, ppo_epoch=1, replay_ratio=0, cuda_graphs=False)
+    config = replace(config, ppo_epoch=1, cuda_graphs=False)
+    # Too small to draw from yet, but the rollout has all that replay adds to it.
+    config = replace(config, replay_size=size * config.num_steps)
     if config.recurrent_policy:  # This rank alone may have fewer environments than minibatches.
         config = replace(config, num_mini_batch=min(config.num_mini_batch, size))
     elif not config.objective:

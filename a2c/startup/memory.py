@@ -84,7 +84,8 @@ def _replay_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
     """Returns the size of all ranks' replay buffers together."""
     obs_format, actions = vec_spec.spaces.observations, vec_spec.spaces.actions
     step_bytes = prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
-    step_bytes += sum(actions.nvec) + 8 * actions.width + 16  # Masks, action and four numbers.
+    step_bytes += 8 * actions.width + 16  # The action and four numbers.
+    step_bytes += sum(actions.nvec) * vec_spec.spaces.has_action_masks
     return config.replay_size * step_bytes if config.replay_ratio else 0
 
 

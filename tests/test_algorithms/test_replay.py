@@ -215,16 +215,37 @@ def test_a_resume_can_turn_replay_on_and_off(tmp_path):
         assert ("replay_weight" in rows(run)[-1]) == bool(ratio)
 
 
-def test_a_bonus_is_replayed_with_its_step():
-    class Echo(a2c.Objective):
-        def forward(self, rollout, output):
-            return a2c.Contribution(bonus=rollout.log_probs)
+class Echo(a2c.Objective):
+    def forward(self, rollout, output):
+        return a2c.Contribution(bonus=rollout.log_probs)
 
+
+def test_a_bonus_is_replayed_with_its_step():
     with parts(**VECTORS, replay_ratio=1, objective=Echo) as run:
         for update in range(4):
             run.update(update)
         sequences, bonuses = run.algorithm.buffer.sample(5)
     assert bonuses.equal(sequences.log_probs)
+
+
+def test_an_objective_sees_the_log_probabilities_in_its_trial_at_the_start_too(tmp_path):
+    run = train(tmp_path, **VECTORS, replay_ratio=1, objective=Echo, num_frames=200)
+    assert rows(run)[-1]["replay_weight"] > 0
+
+
+def test_only_masks_that_exist_are_in_the_memory_estimate(monkeypatch):
+    class Many(Toy):
+        action_space = gym.spaces.Discrete(10_000)
+
+    class ManyWithMasks(Many):
+        def action_masks(self):
+            return np.ones(10_000, bool)
+
+    monkeypatch.setattr("a2c.startup.memory.usable_memory", lambda: 2**31)
+    config = a2c.Config(no_cuda=True, replay_ratio=1, replay_size=100_000, num_processes=2)
+    assert a2c.resolve(config, Many).replay_size == 100_000
+    with pytest.raises(a2c.UsageError, match="Lower --replay-size"):
+        a2c.resolve(config, ManyWithMasks)
 
 
 def test_a_ratio_of_0_is_plain_a2c_and_another_is_not(tmp_path):
