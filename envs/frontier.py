@@ -7,7 +7,7 @@ lives of that game. So a game's seed and actions still rebuild everything, for a
 
 from collections.abc import Hashable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Protocol, SupportsFloat, runtime_checkable
 
@@ -18,8 +18,9 @@ from envs.contract import reward_as_float
 from envs.errors import EnvSetupError
 
 MOST_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
-# Only the last cells of a route count as leading to its dead end, since earlier turns may be right.
-CELLS_BEFORE_A_DEAD_END = 24
+LONGEST_SEARCH = 20  # In multiples of --frontier-steps.
+# After a dead end, this share of the starts holds one random action, for up to so many steps.
+HELD_SHARE, LONGEST_HOLD = 0.6, 24
 
 
 @runtime_checkable
@@ -38,34 +39,36 @@ class Restorable(Protocol):
 
 @dataclass
 class Place:
-    """The best arrival so far in one cell, and what has come of that cell in this game."""
+    """The best arrival so far in one cell, and how many of this game's episodes have been there."""
 
-    state: Any
-    observation: Any
-    info: dict[str, Any]
-    score: float  # The rewards on the way here from the game's true start.
-    starts: int = 0
-    led_to_dead_end: bool = False
+    state: Any = None
+    observation: Any = None
+    info: dict[str, Any] = field(default_factory=dict)
+    score: float = -inf  # The rewards on the way here from the game's true start.
+    visits: int = 0
 
 
-def start_probabilities(places: list[Place]) -> np.ndarray:
-    """Favours the places with high scores, with few starts, and that have led to no dead end."""
-    order = sorted(range(len(places)), key=lambda i: (places[i].led_to_dead_end, -places[i].score))
-    weights = 1 / ((2 + np.argsort(order)) ** 2 * [1 + place.starts for place in places])
+def start_probabilities(places: list[Place], *, after_dead_end: bool) -> np.ndarray:
+    """Favours high scores and few visits. After a dead end, the visits count for more."""
+    ranks = np.argsort(np.argsort([-place.score for place in places], kind="stable"))
+    visits = np.array([place.visits for place in places], float)
+    weights = 1 / ((2 + ranks) ** 2 * visits ** (2 if after_dead_end else 1))
     probabilities: np.ndarray = weights / weights.sum()
     return probabilities
 
 
 class FrontierStarts(gym.Wrapper):
-    """Follows a failed game with up to `steps` steps of episodes that start from its archive.
+    """Follows a failed game with episodes that start from its archive, until one succeeds.
 
     An episode fails if it ends without `info["is_success"]`. It is also ended, as a failure, by
-    `info["dead_end"]` or by staying too long among cells that it has seen. Steps that are not from
-    the true start have `info["from_frontier"]`, and count in no score.
+    `info["dead_end"]` or by staying too long among cells that it has seen. The search is given up
+    after `steps` steps that find no new cell, unless a dead end has shown the game to be a maze.
 
-    The rewards since the agent was last in a cell are taken back if it fails, or if it comes to a
-    cell that has led to a dead end. Otherwise a leap into a pit, or a run down the wrong corridor,
-    would pay for its distance.
+    Rewards are paid on arrival in a cell or at the goal, so a failure forfeits those since the
+    last cell. Otherwise a leap into a pit would pay for its distance.
+
+    Steps that are not from the true start have `info["from_frontier"]`, and count in no score.
+    `archived_as`, `restored_from` and `held_action` let a `SuccessRecorder` follow the search.
     """
 
     def __init__(self, env: gym.Env, steps: int) -> None:
@@ -85,72 +88,83 @@ class FrontierStarts(gym.Wrapper):
         """Starts a game or, with the option `continue_game`, its next episode."""
         if not (options or {}).get("continue_game"):
             self._begin_game(seed)
+        self._held_actions: list[int] = []
         if self._has_failed:
             observation, info = self._start_from_archive()
         else:
             observation, info = self.env.reset(seed=seed, options=options)
-        self._route: list[Hashable] = []  # This episode's cells, in the order first seen.
-        self._stalled_steps, self._since_last_cell, self._owed = 0, 0.0, 0.0
+        self._seen: set[Hashable] = set()  # This episode's cells.
+        self._stalled_steps, self._unpaid = 0, 0.0
+        info = dict(info)
         self._visit(observation, info)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        observation, paid, terminated, truncated, info = self.env.step(action)
-        reward = reward_as_float(paid)
-        self._score += reward
-        self._since_last_cell += reward
+        ours: dict[str, Any] = {"from_frontier": self._from_frontier}
+        if self._held_actions:
+            action = ours["held_action"] = self._held_actions.pop()
+        observation, earned, terminated, truncated, info = self.env.step(action)
+        self._score += (reward := reward_as_float(earned))
+        self._unpaid += reward
         self._stalled_steps += 1
-        info = {"game_score": self._score, "from_frontier": self._from_frontier} | info
-        if self._from_frontier:
-            self._steps_left -= 1
-            truncated |= self._steps_left == 0
-        if not (terminated or info.get("dead_end")):
-            reward -= self._visit(observation, info)
-            if self._stalled_steps < MOST_STEPS_WITHOUT_A_NEW_CELL:
-                return observation, reward, False, truncated, info
-        if not info.get("is_success"):
-            reward -= self._since_last_cell
-        if info.get("dead_end"):
-            for cell in self._route[-CELLS_BEFORE_A_DEAD_END:]:
-                self._archive[cell].led_to_dead_end = True
-        if not (terminated and info.get("game_continues")):  # The game's own lives come first.
+        self._search_steps += self._from_frontier
+        self._fruitless_steps += self._from_frontier
+        self._has_met_dead_end |= bool(info.get("dead_end"))
+        info = ours | {"game_score": self._score} | info
+        is_over = terminated or bool(info.get("dead_end"))
+        has_arrived = bool(info.get("is_success")) if is_over else self._visit(observation, info)
+        paid, self._unpaid = (self._unpaid, 0.0) if has_arrived else (0.0, self._unpaid)
+        is_over |= self._stalled_steps >= MOST_STEPS_WITHOUT_A_NEW_CELL
+        # The game's own lives come first.
+        if is_over and not (terminated and info.get("game_continues")):
             self._has_failed = bool(self._archive) and not info.get("is_success")
             info["game_continues"] = self._has_failed
-        return observation, reward, True, truncated, info
+        return observation, paid, is_over, truncated or self._gives_up(), info
 
     def _begin_game(self, seed: int | None) -> None:
         if seed is not None:
             # A stream of its own, since the environment's begins with the same seed.
             self._generator = np.random.default_rng(seed).spawn(1)[0]
         self._archive: dict[Hashable, Place] = {}
-        self._score, self._steps_left = 0.0, self._steps
-        self._has_failed = self._from_frontier = False
+        self._score, self._search_steps, self._fruitless_steps = 0.0, 0, 0
+        self._has_failed = self._from_frontier = self._has_met_dead_end = False
 
-    def _visit(self, observation: Any, info: dict[str, Any]) -> float:
-        """Archives the cell that the agent is in, if any, and returns the rewards to take back."""
+    def _gives_up(self) -> bool:
+        is_fruitless = self._fruitless_steps >= self._steps and not self._has_met_dead_end
+        return is_fruitless or self._search_steps >= LONGEST_SEARCH * self._steps
+
+    def _visit(self, observation: Any, info: dict[str, Any]) -> bool:
+        """Returns whether the agent is in a cell. If it archives that cell, `info` says so."""
         if (cell := self._game.cell()) is None:
-            return 0.0
-        if cell not in self._route:
-            self._route.append(cell)
-            self._stalled_steps = 0
-            place = self._archive.setdefault(cell, Place(None, None, {}, -inf))
-            if self._score > place.score:
-                place.state, place.score = self._game.clone_state(), self._score
-                place.observation, place.info = deepcopy(observation), dict(info)
-        earned, self._since_last_cell = self._since_last_cell, 0.0
-        # A penalty that is taken back stays owed, or pacing in and out of such a cell would pay.
-        if self._archive[cell].led_to_dead_end:
-            self._owed = max(0.0, self._owed - earned)
-            return earned
-        repaid = min(self._owed, max(0.0, earned))
-        self._owed -= repaid
-        return repaid
+            return False
+        if cell in self._seen:
+            return True
+        if cell not in self._archive:
+            self._archive[cell], self._fruitless_steps = Place(), 0
+        place, self._stalled_steps = self._archive[cell], 0
+        self._seen.add(cell)
+        place.visits += 1
+        if self._score > place.score:
+            place.state, place.score = self._game.clone_state(), self._score
+            place.observation, place.info = deepcopy(observation), dict(info)
+            info["archived_as"] = cell
+        return True
 
     def _start_from_archive(self) -> tuple[Any, dict[str, Any]]:
-        places = list(self._archive.values())
-        place = places[self._generator.choice(len(places), p=start_probabilities(places))]
-        place.starts += 1
+        cells, places = list(self._archive), list(self._archive.values())
+        probabilities = start_probabilities(places, after_dead_end=self._has_met_dead_end)
+        place = places[index := self._generator.choice(len(places), p=probabilities)]
+        if self._has_met_dead_end and self._generator.random() < HELD_SHARE:
+            self._hold_random_action(place.info)
         self.env.reset()  # Restarts any time limit, and any other wrapper inside this one.
         self._game.restore_state(place.state)
         self._score, self._has_failed, self._from_frontier = place.score, False, True
-        return deepcopy(place.observation), dict(place.info)
+        return deepcopy(place.observation), place.info | {"restored_from": cells[index]}
+
+    def _hold_random_action(self, info: dict[str, Any]) -> None:
+        """A way on may need a long walk against the policy's habit (Dabney et al. 2021)."""
+        space = self.action_space
+        has_masks = "action_mask" in info or self.env.has_wrapper_attr("action_masks")
+        if isinstance(space, gym.spaces.Discrete) and space.start == 0 and not has_masks:
+            action, steps = self._generator.integers([int(space.n), LONGEST_HOLD + 1]).tolist()
+            self._held_actions = [action] * steps

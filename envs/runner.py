@@ -15,6 +15,7 @@ from envs.make import make_env
 from envs.observations import ObsPreprocessor
 from envs.resets import Resetter
 from envs.spec import EnvSpec
+from envs.successes import SuccessRecorder
 from envs.vector.step import VecStep
 
 # Training numbers its games from 0, so evaluation's get other seeds even from the run's own.
@@ -97,6 +98,7 @@ class EnvRunner:
         self._game = self._length = 0
         self._score = 0.0
         self._scored_info: dict[str, Any] = {}
+        self.recorder = SuccessRecorder(number) if spec.records_successes else None
 
     def start(self, game: int) -> None:
         """Starts the game with this number."""
@@ -108,6 +110,8 @@ class EnvRunner:
         out, row = self._out, self._row
         observation, reward, terminated, truncated, info = self.env.step(self._to_env(action))
         reward = reward if type(reward) is float else reward_as_float(reward)
+        if self.recorder:
+            self.recorder.add(out.observations[row], action, info)
         if not info.get("from_frontier"):
             self._score = info.get("game_score", self._score + reward)
             self._length += 1
@@ -126,11 +130,13 @@ class EnvRunner:
             self._write_observation(observation, info)
             return
         out.final_observations[row] = self._preprocessor.preprocess(observation)
+        if self.recorder:
+            self.recorder.end_episode(info, game_over=game_over)
         if game_over:
             self._finish_game(self._scored_info, terminated)
             self._new_game(self._game + 1)
         else:
-            self._write_observation(*self._resetter.next_life())
+            self._start_episode(*self._resetter.next_life())
 
     def _finish_game(self, info: dict[str, Any], terminated: bool) -> None:
         self._out.game_stats[self._row] = self._stats.read(info)
@@ -147,7 +153,12 @@ class EnvRunner:
             self._generators.seed(seed)
         if self._set_turn:  # It plays several levels in turn.
             self._set_turn(self._number + game % FIRST_EVALUATION_GAME)
-        self._write_observation(*self._resetter.new_game(seed))
+        self._start_episode(*self._resetter.new_game(seed))
+
+    def _start_episode(self, observation: Any, info: dict[str, Any]) -> None:
+        if self.recorder:
+            self.recorder.start_episode(info)
+        self._write_observation(observation, info)
 
     def _write_observation(self, observation: Any, info: dict[str, Any]) -> None:
         self._checker.see(observation)

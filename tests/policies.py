@@ -26,6 +26,9 @@ POLICIES = {
     "kfac, lstm, continuous": REALS | {"preset": "acktr", "recurrent_policy": True},
     "curiosity": IMAGES | {"curiosity": True},
     "curiosity, continuous": REALS | {"curiosity": True},
+    "self-imitation": SMALL
+    | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"length": 3}, "self_imitation_coef": 1.0}
+    | {"frontier_steps": 10, "num_stack": 2, "normalize_obs": True},
     "maxminusmin": VECTORS | {"rank_reg_type": "maxminusmin", "rank_reg_coef": 0.1},
     "maxdividemin": IMAGES | {"rank_reg_type": "maxdividemin", "rank_reg_coef": 1e-3},
     "sigmas": VECTORS | {"save_sigmas": True},

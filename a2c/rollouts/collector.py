@@ -1,6 +1,7 @@
 """Collects rollouts: steps the environments, and checks and records what they give."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,6 +20,7 @@ from a2c.runtime.devices import using_threads
 from a2c.runtime.openmp import rest_threads
 from envs.errors import EnvFailure, EnvInterrupted
 from envs.signals import stop_requested
+from envs.successes import Success
 from envs.vector.halves import as_async, rows_of
 from envs.vector.protocol import VecEnvSpec, VectorEnv
 from envs.vector.serial import SerialVecEnv
@@ -41,11 +43,13 @@ class Collector:
         timer: Timer,
         *,
         clip_rewards: bool,
+        keep_successes: Callable[[list[Success]], None] | None,
     ) -> None:
         self._vec_spec, self._envs, self._sampler = vec_spec, envs, sampler
         self._shard, self._comm, self._timer = shard, shard.comm, timer
         self._clip_rewards, self._num_steps = clip_rewards, len(sampler.rollout.actions)
         self._async_envs, self._has_workers = as_async(envs), not isinstance(envs, SerialVecEnv)
+        self._keep_successes = keep_successes
         self._action_log = ActionLog(shard, vec_spec.spaces.actions)
 
     @torch.inference_mode()
@@ -82,7 +86,10 @@ class Collector:
         self._action_log.add(stats)
         self._action_log.note_latest(last_step)
         self._timer.lap("act")
-        return self._sampler.rollout, RolloutStats.concatenate(rank_stats)
+        all_stats = RolloutStats.concatenate(rank_stats)
+        if self._keep_successes:
+            self._keep_successes(all_stats.successes)
+        return self._sampler.rollout, all_stats
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state of all ranks' environments, so that any number of ranks can resume."""
@@ -109,6 +116,7 @@ class Collector:
                     step = self._finish_step(t, actor, stats)
                     if t + 1 < self._num_steps:
                         self._start_step(t + 1, actor, stats)
+        stats.successes.extend(self._envs.take_successes())
         return stats, step
 
     def _start_step(self, t: int, actor: Actor, stats: RolloutStats) -> None:

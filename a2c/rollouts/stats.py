@@ -1,10 +1,11 @@
 """The host's copy of what happened in a rollout, for scores and for replays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from envs.actions import ActionFormat
+from envs.successes import Success
 from envs.vector.step import VecStep
 
 
@@ -34,6 +35,7 @@ class RolloutStats:
     ended: np.ndarray  # [T, N] An episode ended, which may be only the loss of a life.
     game_over: np.ndarray  # [T, N] A whole game ended.
     games: list[GameResult]  # One for each true `game_over`, in its order.
+    successes: list[Success] = field(default_factory=list)  # Recorded only for self-imitation.
 
     @classmethod
     def allocate(cls, steps: int, num_envs: int, actions: ActionFormat) -> "RolloutStats":
@@ -53,4 +55,5 @@ class RolloutStats:
         queues = [iter(stats.games) for stats in rank_stats]
         owners = np.repeat(range(len(rank_stats)), [stats.ended.shape[1] for stats in rank_stats])
         in_order = [next(queues[owners[env]]) for env in game_over.nonzero()[1]]
-        return cls(actions, rewards, ended, game_over, in_order)
+        successes = [success for stats in rank_stats for success in stats.successes]
+        return cls(actions, rewards, ended, game_over, in_order, successes)

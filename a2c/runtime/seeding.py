@@ -21,6 +21,7 @@ class Stream(IntEnum):
     MINIBATCHES = 5
     USERS_CODE = 6
     REPLAY = 7
+    SELF_IMITATION = 8
 
 
 def seed_of(run_seed: int, *key: int) -> int:

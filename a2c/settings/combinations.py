@@ -28,6 +28,8 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
     smallest_side = min((min(shape[:2]) for shape in images), default=0)
     is_own, (most, unit) = is_own_class(config.network), most_minibatches(config)
     least_replay = (config.num_steps + config.num_stack) * config.num_processes
+    without_imitation = "--recurrent-policy" if config.recurrent_policy else ""
+    without_imitation = "K-FAC" if config.optimizer == "kfac" else without_imitation
     without_replay = (
         ("--algo ppo, which reuses its own rollouts" if config.algo == "ppo" else "")
         or (
@@ -76,6 +78,10 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
         ),
         f"replay, which --preset turbo also uses, cannot go with {without_replay}. To learn "
         "without replay, give --replay-ratio 0.": config.replay_ratio and without_replay,
+        f"self-imitation, which --preset turbo also uses for Mario, cannot go with "
+        f"{without_imitation}. Give --self-imitation-coef 0.": (
+            config.self_imitation_coef and without_imitation
+        ),
         f"--replay-size {config.replay_size} is too small. It must hold --num-steps + --num-stack "
         f"steps of each environment, which is {least_replay}.": (
             config.replay_ratio and config.replay_size < least_replay

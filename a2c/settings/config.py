@@ -180,8 +180,11 @@ class Config:
         (), ADD_ONS, "an a2c.Objective of your own, then any JSON arguments; repeat it for more",
         metavar="module:Class", fixed=True, takes_classes=True)
     frontier_steps: int = _setting(
-        0, ADD_ONS, "steps to play, after a failed game, from the places that it reached",
-        least=0, most=50_000, fixed=True)
+        0, ADD_ONS, "after a failed game, play on from the places that it reached, until this many "
+        "steps find no new one", least=0, most=4000, fixed=True)
+    self_imitation_coef: float = _setting(
+        0.0, ADD_ONS, "weight of the loss for imitating the shortest success so far", least=0,
+        fixed=True)
     curiosity: bool = _setting(
         False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
     curiosity_eta: float = _setting(

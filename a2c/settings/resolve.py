@@ -39,6 +39,7 @@ NEED_OUR_OWN_ENVIRONMENTS = (
     "num_workers",
     "eval_interval",
     "frontier_steps",
+    "self_imitation_coef",
 )
 
 
@@ -103,6 +104,7 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
             given=given,
             info_keys=config.info_keys,
             frontier_steps=config.frontier_steps,
+            records_successes=config.self_imitation_coef > 0,
         )
     )
 

@@ -102,7 +102,16 @@ def build_collector_and_algorithm(
         replay_buffer=algorithm.buffer if isinstance(algorithm, ReplayA2C) else None,
         overlap=config.overlap,
     )
-    collector = Collector(vec_spec, envs, sampler, shard, timer, clip_rewards=config.clip_rewards)
+    imitation = getattr(algorithm.objectives, "self_imitation", None)
+    collector = Collector(
+        vec_spec,
+        envs,
+        sampler,
+        shard,
+        timer,
+        clip_rewards=config.clip_rewards,
+        keep_successes=imitation.keep_shortest if imitation else None,
+    )
     return collector, algorithm
 
 

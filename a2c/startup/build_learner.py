@@ -24,6 +24,7 @@ from a2c.objectives.curiosity import Curiosity
 from a2c.objectives.custom import CustomObjective
 from a2c.objectives.objective import ObjectiveContext, Objectives
 from a2c.objectives.rank import RankRegularizer, SpectrumLog
+from a2c.objectives.self_imitation import SelfImitation
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kfac import Kfac
 from a2c.optim.optimizers import Adam, Optimizer, RmsProp
@@ -168,6 +169,9 @@ def build_objectives(
                 a2c_weight=config.curiosity_lambda,
                 gamma=config.gamma,
             )
+        if coef := config.self_imitation_coef:
+            generator = streams.generator(Stream.SELF_IMITATION, torch.device("cpu"))
+            objectives["self_imitation"] = SelfImitation(model, coef, generator)
         if config.rank_reg_type:
             objectives["rank"] = RankRegularizer(config.rank_reg_type, config.rank_reg_coef, shard)
         if config.save_sigmas:

@@ -25,7 +25,7 @@ from envs.vector.protocol import VecEnvSpec
 OUR_KEYS = {
     *("update", "frames", "seconds", "fps", "action_shares", "mean_value", "explained_variance"),
     *("entropy", "value_loss", "policy_loss", "grad_norm", "lr", "approx_kl", "clip_fraction"),
-    *("replay_value_loss", "replay_weight", "replay_kl"),
+    *("replay_value_loss", "replay_weight", "replay_kl", "imitation_loss"),
 }
 
 

@@ -120,4 +120,5 @@ def _changed(policy: InferencePolicy, changes: dict[str, Any]) -> Config:
     changes = with_game_named(changes, {"env_name": config.env_name})
     if changes["env_name"] != config.env_name:
         changes.setdefault("stages", ())
-    return replace(config, frontier_steps=0, **changes)  # Every game is from its true start.
+    # Every game is from its true start, and nothing is learnt from it.
+    return replace(config, frontier_steps=0, self_imitation_coef=0.0, **changes)

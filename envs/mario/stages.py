@@ -65,7 +65,8 @@ class MarioStagesEnv(gym.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._games[self._stage].step(action)
         by_stage = self._unplayed | {_key(name, self._stage): info[name] for name in GAME_STATS}
-        return observation, reward, terminated, truncated, info | by_stage
+        level = {"level": "{}-{}".format(*self._stage)}  # Each has a success of its own to imitate.
+        return observation, reward, terminated, truncated, info | by_stage | level
 
     def cell(self) -> Hashable | None:
         """Names Mario's place, for `FrontierStarts`."""

@@ -17,6 +17,7 @@ from envs.global_generators import CallersGenerators, GlobalGenerators
 from envs.observations import ObsPreprocessor
 from envs.runner import ResumePoint, game_seed
 from envs.spec import EnvSpec
+from envs.successes import Success
 from envs.vector.adapters import Adapter, adapter_for
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
@@ -90,6 +91,9 @@ class ExternalVecEnv:
                     out.scores[row] = score
         out.busy_seconds[:] = time.perf_counter() - began
         return out
+
+    def take_successes(self) -> list[Success]:
+        return []  # Self-imitation is refused for these environments.
 
     def close(self) -> None:
         """Leaves the environment open, since it is the caller's."""

@@ -12,6 +12,7 @@ from envs.global_generators import (
     may_use_global_generators,
 )
 from envs.runner import EnvRunner, ResumePoint, game_seed
+from envs.successes import Success
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
 
@@ -61,6 +62,13 @@ class EnvGroup:
             return []
         new, self._num_taken = list(self._warnings.values())[self._num_taken :], len(self._warnings)
         return new
+
+    def take_successes(self) -> list[Success]:
+        """Returns the recorded successes that are new since the last call."""
+        if not self._vec_spec.spec.records_successes:
+            return []
+        recorders = [runner.recorder for runner in self._runners.values() if runner.recorder]
+        return [success for recorder in recorders for success in recorder.take()]
 
     def close(self) -> None:
         """Closes every environment."""

@@ -11,6 +11,7 @@ from envs.env_spaces import EnvSpaces
 from envs.errors import EnvFailure, headline
 from envs.runner import ResumePoint
 from envs.spec import EnvSpec
+from envs.successes import Success
 from envs.vector.step import Layout, VecStep
 from envs.vector.watchdog import Watchdog
 
@@ -26,6 +27,9 @@ class VectorEnv(Protocol):
 
     def step(self, actions: np.ndarray) -> VecStep:
         """Plays `actions` [N, width], and resets in the same step where an episode ends."""
+
+    def take_successes(self) -> list[Success]:
+        """Returns the successes since the last call, if the spec asks to record them."""
 
     def close(self) -> None:
         """Closes the environments, and ends any workers."""

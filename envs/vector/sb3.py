@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from envs.errors import EnvFailure
 from envs.runner import ResumePoint
+from envs.successes import Success
 from envs.vector.group import EnvGroup
 from envs.vector.processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
 from envs.vector.protocol import VecEnvSpec
@@ -25,6 +26,7 @@ class Sb3VecEnv:
     def __init__(self, vec_spec: VecEnvSpec) -> None:
         self._warn = vec_spec.warn
         self._step = VecStep.over(vec_spec.layout())
+        self._successes: list[Success] = []
         makers: list[Any] = [partial(_OneRow, vec_spec, row) for row in range(vec_spec.size)]
         with starting_workers():
             self._sb3 = SubprocVecEnv(makers, start_method=SPAWN.get_start_method())
@@ -44,6 +46,10 @@ class Sb3VecEnv:
     def step(self, actions: np.ndarray) -> VecStep:
         return self._ask(actions)
 
+    def take_successes(self) -> list[Success]:
+        new, self._successes = self._successes, []
+        return new
+
     def close(self) -> None:
         self._pool.close(("close", None))  # SB3's own close waits for ever on a hung worker.
 
@@ -59,6 +65,7 @@ class Sb3VecEnv:
                 raise info["failure"]
             if info["warnings"]:
                 self._warn(*info["warnings"])
+            self._successes += info["successes"]
             for name in STEP_ARRAYS:
                 getattr(self._step, name)[row] = info[name]
         return self._step
@@ -88,7 +95,8 @@ class _OneRow(gym.Env):
         except EnvFailure as failure:
             return 0, 0.0, False, False, {"failure": failure}
         info = {name: getattr(self._step, name)[self._row] for name in STEP_ARRAYS}
-        return 0, 0.0, False, False, info | {"warnings": self._group.take_warnings()}
+        info |= {"warnings": self._group.take_warnings(), "successes": self._group.take_successes()}
+        return 0, 0.0, False, False, info
 
     def close(self) -> None:
         self._group.close()

@@ -7,6 +7,7 @@ import numpy as np
 
 from envs.errors import EnvFailure
 from envs.runner import ResumePoint
+from envs.successes import Success
 from envs.vector.group import EnvGroup
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
@@ -34,6 +35,9 @@ class SerialVecEnv:
         if warnings := self._group.take_warnings():
             self._warn(*warnings)
         return self._step
+
+    def take_successes(self) -> list[Success]:
+        return self._group.take_successes()
 
     def close(self) -> None:
         # An environment that hung in a step may hang here too.

@@ -12,6 +12,7 @@ import numpy as np
 
 from envs.errors import EnvFailure, EnvSetupError, one_line
 from envs.runner import ResumePoint
+from envs.successes import Success
 from envs.vector.group import EnvGroup
 from envs.vector.halves import halves
 from envs.vector.processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
@@ -37,6 +38,7 @@ class SubprocVecEnv:
         count = min(num_workers, vec_spec.size)
         pickled_spec, self._warn = _pickled(vec_spec), vec_spec.warn
         self._workers: list[Worker] = []
+        self._successes: list[Success] = []
         try:
             with starting_workers():
                 for first in range(count):  # Dealt in turn, so each worker has some of each half.
@@ -74,6 +76,10 @@ class SubprocVecEnv:
         self._receive(self._parts[rows.start, rows.stop][1])
         return self._step
 
+    def take_successes(self) -> list[Success]:
+        new, self._successes = self._successes, []
+        return new
+
     def close(self) -> None:
         self._pool.close(CLOSE)
 
@@ -86,9 +92,11 @@ class SubprocVecEnv:
         with self._pool.talking():
             for worker in self._pool.replying(workers):
                 if (reply := worker.pipe.recv_bytes()) != DONE:
-                    if isinstance(failure_or_warnings := pickle.loads(reply), EnvFailure):
-                        raise failure_or_warnings
-                    self._warn(*failure_or_warnings)
+                    if isinstance(news := pickle.loads(reply), EnvFailure):
+                        raise news
+                    warnings, successes = news
+                    self._warn(*warnings)
+                    self._successes += successes
 
 
 def _within(rows: range, part: slice) -> range:
@@ -129,8 +137,8 @@ def _serve(pipe: Connection, pickled_spec: bytes, rows: range, memory: Any) -> N
                     group.step(rows_to_step[command])
                 elif command is not None:
                     group.start(command)
-                warnings = group.take_warnings()
-                pipe.send_bytes(pickle.dumps(warnings) if warnings else DONE)
+                news = group.take_warnings(), group.take_successes()
+                pipe.send_bytes(pickle.dumps(news) if any(news) else DONE)
         except EnvFailure as failure:
             pipe.send(failure)
             while _receive(pipe) != CLOSE:  # Leaving now could reset the pipe and lose the message.

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import pytest
 import a2c
 from a2c.errors import UsageError
 from envs.frontier import (
-    CELLS_BEFORE_A_DEAD_END,
+    LONGEST_HOLD,
+    LONGEST_SEARCH,
     MOST_STEPS_WITHOUT_A_NEW_CELL,
     Place,
     start_probabilities,
@@ -52,40 +54,42 @@ def play_game(env, seed, policy):
             env.reset(options=CONTINUE)
 
 
-def test_high_scores_and_unused_places_are_favoured():
-    places = [Place(None, None, {}, score, starts) for score, starts in [(1, 0), (9, 3), (5, 0)]]
-    weights = np.array([1 / 16, 1 / (4 * 4), 1 / 9])
-    assert start_probabilities(places) == pytest.approx(weights / weights.sum())
-    places[1].led_to_dead_end = True
-    weights = np.array([1 / 9, 1 / (16 * 4), 1 / 4])
-    assert start_probabilities(places) == pytest.approx(weights / weights.sum())
+def test_high_scores_and_rarely_visited_places_are_favoured():
+    places = [Place(score=score, visits=visits) for score, visits in [(1, 1), (9, 3), (5, 2)]]
+    for after_dead_end, divisors in [(False, [16, 4 * 3, 9 * 2]), (True, [16, 4 * 9, 9 * 4])]:
+        weights = 1 / np.array(divisors)
+        found = start_probabilities(places, after_dead_end=after_dead_end)
+        assert found == pytest.approx(weights / weights.sum())
 
 
-def test_the_way_to_a_dead_end_pays_nothing_for_the_rest_of_the_game():
-    env = rope(slip="dead_end")
-    for seed in range(3):
-        env.reset(seed=seed)
-        assert [env.step(action)[1] for action in [WALK] * 5 + [SLIP]] == [1] * 5 + [0]
-        start = int(env.reset(options=CONTINUE)[0][0])
-        assert [env.step(WALK)[1] for _ in range(start, 8)] == [0] * (5 - start) + [1] * 3
-
-
-def test_the_early_part_of_the_way_to_a_dead_end_still_pays():
-    env, length = rope(slip="dead_end", length=100), CELLS_BEFORE_A_DEAD_END + 5
+def test_pacing_to_and_fro_earns_nothing():
+    env = rope()
     env.reset(seed=0)
-    for action in [WALK] * length + [SLIP]:
-        env.step(action)
-    while env.reset(options=CONTINUE)[0][0] != 0:
-        pass
-    assert [env.step(WALK)[1] for _ in range(length + 1)] == [1] * 5 + [0] * (length - 5) + [1]
+    assert [env.step(action)[1] for action in [WALK, BACK] * 3] == [1, -1] * 3
 
 
-def test_pacing_in_and_out_of_the_way_to_a_dead_end_earns_nothing_more():
-    env = rope(slip="dead_end")
+def test_only_a_dead_end_makes_some_starts_hold_an_action():
+    infos = play_game(rope(steps=100, length=10**6), 0, lambda: SLIP)
+    assert not any("held_action" in info for info in infos)
+    env, held = rope(slip="dead_end", length=10**6), []
     env.reset(seed=0)
     env.step(SLIP)
-    env.reset(options=CONTINUE)
-    assert [env.step(action)[1] for action in [WALK, BACK] * 3 + [WALK] * 2] == [1] + [0] * 6 + [1]
+    for _ in range(200):
+        start = env.reset(options=CONTINUE)[0][0]
+        while not (info := env.step(SLIP)[-1])["dead_end"]:
+            assert info["held_action"] == WALK
+        held.append(info["x"] - start)
+    assert max(held) == LONGEST_HOLD and 0.2 < np.mean(np.array(held) > 0) < 0.4
+
+
+def test_a_search_goes_on_while_it_finds_new_cells_but_not_for_ever():
+    actions = chain([SLIP], repeat(WALK))
+    assert len(play_game(rope(steps=7, length=1000), 0, actions.__next__)) == 1 + 7 * LONGEST_SEARCH
+
+
+def test_a_dead_end_makes_a_fruitless_search_go_on_to_the_limit():
+    env = rope(steps=7, slip="dead_end", length=10**6)
+    assert len(play_game(env, 0, lambda: SLIP)) == 1 + 7 * LONGEST_SEARCH
 
 
 def test_a_wrapper_that_passes_nothing_on_to_reset_changes_nothing(tmp_path):
@@ -108,7 +112,7 @@ def test_a_success_from_the_true_start_is_followed_by_nothing():
     assert len(infos) == 20 and not any(info["from_frontier"] for info in infos)
 
 
-def test_a_game_ends_when_its_steps_are_spent_and_the_next_has_an_empty_archive():
+def test_a_game_ends_when_its_steps_find_nothing_and_the_next_has_an_empty_archive():
     env = rope(steps=7)
     actions = iter([WALK] * 10 + [SLIP] * 8)
     assert len(play_game(env, 0, actions.__next__)) == 18
@@ -134,14 +138,16 @@ def test_a_start_shows_the_place_that_it_is_from():
 
 @pytest.mark.parametrize("vec_env", ["serial", "subproc"])
 def test_every_step_counts_and_only_true_starts_are_scored(vec_env, tmp_path, capsys):
-    settings = {"env_name": ROPE, "frontier_steps": 40, "info_keys": "x", "lr": 0.0}
-    settings |= {"env_kwargs": {"length": 1000}, "num_processes": 1, "vec_env": vec_env}
+    # After a dead end, each search lasts to its limit of 40 steps.
+    settings = {"env_name": ROPE, "frontier_steps": 2, "info_keys": "x", "lr": 0.0}
+    settings |= {"env_kwargs": {"length": 100, "slip": "dead_end"}}
+    settings |= {"num_processes": 1, "vec_env": vec_env}
     run = train(tmp_path, **settings, num_frames=900, eval_interval=180, eval_episodes=4)
     played = games(run)
     assert all(length == score + 1 == x + 1 for score, length, x in played)
     assert 900 - 50 < sum(length + 40 for _, length, _ in played) <= rows(run)[-1]["frames"] == 900
     capsys.readouterr()
-    assert call("eval", run, "--json", episodes=4) == 0
+    assert call("eval", run, "--json", episodes=4, env_kwargs={"slip": "fall"}) == 0
     scored = json.loads(capsys.readouterr().out)
     assert scored["lengths"] == [score + 1 for score in scored["scores"]]
 

@@ -35,6 +35,9 @@ RUNS = {
     | {"preset": "a3c-mario", "mario_emulator": "retro", "max_episode_length": 25},
     "retro": SMALL_CONSOLE | {"env_name": "Airstriker-Genesis", "max_episode_length": 25},
     "frontier": CARTPOLE | {"env_name": TOY + "Tightrope-v0", "frontier_steps": 30},
+    "self-imitation, maze": CARTPOLE
+    | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"slip": "dead_end"}}
+    | {"frontier_steps": 30, "self_imitation_coef": 1.0, "num_stack": 2},
     "curiosity, lstm": CARTPOLE | {"curiosity": True, "recurrent_policy": True},
     "rank": CARTPOLE | {"rank_reg_type": "maxdividemin", "save_sigmas": True},
     "kfac": CARTPOLE | {"preset": "acktr", "num_steps": 5},

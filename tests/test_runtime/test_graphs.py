@@ -32,7 +32,7 @@ def test_replaying_gives_the_eager_run(name, recorder, capsys):
     settings = POLICIES.get(name, IMAGES | {"amp": True})
     assert history(**settings, cuda_graphs=True) == history(**settings)
     said = capsys.readouterr().err
-    is_eager = name.startswith(("kfac", "max", "ppo", "replay", "own"))
+    is_eager = name.startswith(("kfac", "max", "ppo", "replay", "self-imitation", "own"))
     assert "Warning" not in said and ("leaves the update eager" in said) == is_eager
     replays = {kind: [tape.replays for tape in tapes] for kind, tapes in recorder.tapes.items()}
     acting_graphs = 0 if name.startswith("own") else settings["num_steps"] + 1

@@ -1,0 +1,77 @@
+"""Self-imitation of the agent's shortest success, so that a rare one is not forgotten.
+
+This is behavioural cloning of the agent's own best trajectory, as in the self-imitation of Oh et
+al. (2018, arXiv:1806.05635), but with every step weighted alike:
+
+    loss = -c_i * mean(log pi(a_t|s_t)),   over steps drawn from that trajectory
+
+c_i is --self-imitation-coef.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from a2c.networks.actor_critic import ActorCritic, PolicyOutput
+from a2c.objectives.objective import Contribution, Objective
+from a2c.rollouts.buffer import Rollout
+from a2c.runtime.transfer import on_device
+from envs.successes import Success
+
+BATCH_SIZE = 64
+
+
+class SelfImitation(Objective):
+    """Keeps the shortest success in each level, and makes its actions likelier."""
+
+    can_be_captured = False
+
+    def __init__(self, model: ActorCritic, coef: float, generator: torch.Generator) -> None:
+        """`generator` is on the CPU, and equal on all ranks."""
+        super().__init__()
+        self._model = (model,)  # In a tuple, or torch would save the policy as a part of this.
+        self._coef, self._generator = coef, generator
+        self._shortest: dict[str, tuple[Tensor, Tensor]] = {}  # Observations and actions.
+
+    def keep_shortest(self, successes: list[Success]) -> None:
+        """Takes all ranks' successes of one rollout."""
+        # Workers report in any order, which must not decide between two of equal length.
+        for success in sorted(successes, key=lambda success: success.env):
+            kept = self._shortest.get(success.level)
+            if kept is None or len(success.actions) < len(kept[1]):
+                observations, actions = map(torch.tensor, (success.observations, success.actions))
+                self._shortest[success.level] = observations, actions
+
+    def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
+        if not self._shortest:
+            return Contribution()
+        (model,) = self._model
+        singles, is_real, actions = (
+            on_device(tensor.numpy(), model.device) for tensor in self._sample(model.num_stack)
+        )
+        prepared = model.prepare(singles.flatten(0, 1)).unflatten(0, is_real.shape)
+        prepared = prepared * is_real.view(*is_real.shape, *[1] * (prepared.ndim - 2))
+        distribution = model(torch.cat(prepared.unbind(), -1)).distribution
+        loss = -distribution.log_prob(actions.to(rollout.actions.dtype)).mean()
+        return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
+
+    def get_extra_state(self) -> dict[str, tuple[Tensor, Tensor]]:
+        return self._shortest
+
+    def set_extra_state(self, state: Any) -> None:
+        self._shortest = {level: (kept[0], kept[1]) for level, kept in state.items()}
+
+    def _sample(self, num_stack: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Draws B steps, in equal numbers from each level.
+
+        Returns the observations [K, B, ...] of their frame stacks, whether each is real [K, B] or
+        pads the episode's start, and their actions [B, A].
+        """
+        parts, count = [], -(-BATCH_SIZE // len(self._shortest))
+        for observations, actions in self._shortest.values():
+            steps = torch.randint(len(actions), (count,), generator=self._generator)
+            history = steps + torch.arange(1 - num_stack, 1)[:, None]
+            parts.append((observations[history.clamp(min=0)], history >= 0, actions[steps]))
+        singles, is_real, chosen = zip(*parts, strict=True)
+        return torch.cat(singles, 1), torch.cat(is_real, 1), torch.cat(chosen)
