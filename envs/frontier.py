@@ -19,6 +19,7 @@ from envs.errors import EnvSetupError
 
 MOST_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
 LONGEST_SEARCH = 20  # In multiples of --frontier-steps.
+MOST_SEARCH_STEPS = 50_000  # So that the game stays short enough for a resume to replay.
 # After a dead end, this share of the starts holds one random action, for up to so many steps.
 HELD_SHARE, LONGEST_HOLD = 0.6, 24
 
@@ -65,7 +66,8 @@ class FrontierStarts(gym.Wrapper):
     after `steps` steps that find no new cell, unless a dead end has shown the game to be a maze.
 
     Rewards are paid on arrival in a cell or at the goal, so a failure forfeits those since the
-    last cell. Otherwise a leap into a pit would pay for its distance.
+    last cell. Otherwise a leap into a pit would pay for its distance. Penalties are only set
+    against later rewards, so that the agent is not taught never to turn back.
 
     Steps that are not from the true start have `info["from_frontier"]`, and count in no score.
     `archived_as`, `restored_from` and `held_action` let a `SuccessRecorder` follow the search.
@@ -81,6 +83,14 @@ class FrontierStarts(gym.Wrapper):
         self._game, self._steps = env.unwrapped, steps
         self._generator = np.random.default_rng()
         self._has_failed = False  # So the next episode is to start from the archive.
+        self._may_hold = False
+
+    def allow_held_actions(self, outermost: gym.Env) -> None:
+        """Turns them on, unless the actions of `outermost` are other than ours, or are masked."""
+        space = self.action_space
+        is_plain = isinstance(space, gym.spaces.Discrete) and space.start == 0
+        has_masks = outermost.has_wrapper_attr("action_masks")
+        self._may_hold = is_plain and space == outermost.action_space and not has_masks
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -113,7 +123,8 @@ class FrontierStarts(gym.Wrapper):
         info = ours | {"game_score": self._score} | info
         is_over = terminated or bool(info.get("dead_end"))
         has_arrived = bool(info.get("is_success")) if is_over else self._visit(observation, info)
-        paid, self._unpaid = (self._unpaid, 0.0) if has_arrived else (0.0, self._unpaid)
+        paid = max(0.0, self._unpaid) if has_arrived else 0.0
+        self._unpaid -= paid
         is_over |= self._stalled_steps >= MOST_STEPS_WITHOUT_A_NEW_CELL
         # The game's own lives come first.
         if is_over and not (terminated and info.get("game_continues")):
@@ -131,7 +142,8 @@ class FrontierStarts(gym.Wrapper):
 
     def _gives_up(self) -> bool:
         is_fruitless = self._fruitless_steps >= self._steps and not self._has_met_dead_end
-        return is_fruitless or self._search_steps >= LONGEST_SEARCH * self._steps
+        limit = min(LONGEST_SEARCH * self._steps, MOST_SEARCH_STEPS)
+        return is_fruitless or self._search_steps >= limit
 
     def _visit(self, observation: Any, info: dict[str, Any]) -> bool:
         """Returns whether the agent is in a cell. If it archives that cell, `info` says so."""
@@ -163,8 +175,7 @@ class FrontierStarts(gym.Wrapper):
 
     def _hold_random_action(self, info: dict[str, Any]) -> None:
         """A way on may need a long walk against the policy's habit (Dabney et al. 2021)."""
-        space = self.action_space
-        has_masks = "action_mask" in info or self.env.has_wrapper_attr("action_masks")
-        if isinstance(space, gym.spaces.Discrete) and space.start == 0 and not has_masks:
-            action, steps = self._generator.integers([int(space.n), LONGEST_HOLD + 1]).tolist()
+        if self._may_hold and "action_mask" not in info:
+            choices = gym.spaces.flatdim(self.action_space)
+            action, steps = self._generator.integers([choices, LONGEST_HOLD + 1]).tolist()
             self._held_actions = [action] * steps

@@ -30,10 +30,12 @@ def make_env(spec: EnvSpec) -> gym.Env:
     else:
         env = _make_registered(spec)
     try:
-        if spec.frontier_steps:
-            env = FrontierStarts(env, spec.frontier_steps)
+        frontier = FrontierStarts(env, spec.frontier_steps) if spec.frontier_steps else None
+        env = frontier or env
         for wrapper in wrappers:
             env = wrapper.wrap(env)
+        if frontier:
+            frontier.allow_held_actions(env)
     except EnvSetupError:
         with suppress(Exception):
             env.close()

@@ -131,12 +131,12 @@ class EnvRunner:
             return
         out.final_observations[row] = self._preprocessor.preprocess(observation)
         if self.recorder:
-            self.recorder.end_episode(info, game_over=game_over)
+            self.recorder.end_episode(info)
         if game_over:
             self._finish_game(self._scored_info, terminated)
             self._new_game(self._game + 1)
         else:
-            self._start_episode(*self._resetter.next_life())
+            self._start_episode(*self._resetter.next_life(), is_new_game=False)
 
     def _finish_game(self, info: dict[str, Any], terminated: bool) -> None:
         self._out.game_stats[self._row] = self._stats.read(info)
@@ -153,11 +153,11 @@ class EnvRunner:
             self._generators.seed(seed)
         if self._set_turn:  # It plays several levels in turn.
             self._set_turn(self._number + game % FIRST_EVALUATION_GAME)
-        self._start_episode(*self._resetter.new_game(seed))
+        self._start_episode(*self._resetter.new_game(seed), is_new_game=True)
 
-    def _start_episode(self, observation: Any, info: dict[str, Any]) -> None:
+    def _start_episode(self, observation: Any, info: dict[str, Any], *, is_new_game: bool) -> None:
         if self.recorder:
-            self.recorder.start_episode(info)
+            self.recorder.start_episode(info, is_new_game=is_new_game)
         self._write_observation(observation, info)
 
     def _write_observation(self, observation: Any, info: dict[str, Any]) -> None:

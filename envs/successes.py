@@ -18,7 +18,7 @@ class Success(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """The last step of a trajectory. Trajectories that branch share the steps before that."""
+    """A step with all that came before it, which the trajectories that branch there share."""
 
     previous: "_Step | None"
     length: int
@@ -26,39 +26,43 @@ class _Step(NamedTuple):
     action: list[Any]
 
 
+_TRUE_START = _Step(None, 0, np.empty(0), [])
+
+
 class SuccessRecorder:
     """Follows one environment, and keeps each trajectory that ends with `info["is_success"]`.
 
     An episode that `FrontierStarts` restores continues the trajectory on which it was archived.
+    Only whole trajectories from a game's start count, or a last fragment would be the shortest.
     """
 
     def __init__(self, env: int) -> None:
         self._env = env
-        self._last: _Step | None = None
+        self._last: _Step | None = None  # None where the way from the true start is not known.
         self._archived: dict[Hashable, _Step | None] = {}
         self._successes: list[Success] = []
 
-    def start_episode(self, info: dict[str, Any]) -> None:
+    def start_episode(self, info: dict[str, Any], *, is_new_game: bool) -> None:
         """Takes the info of a reset."""
-        self._last = self._archived.get(info["restored_from"]) if "restored_from" in info else None
+        if is_new_game:
+            self._archived.clear()
+        self._last = _TRUE_START if is_new_game else self._archived.get(info.get("restored_from"))
         self._note_archiving(info)
 
     def add(self, observation: np.ndarray, action: list[Any], info: dict[str, Any]) -> None:
         """Takes an observation, the action that was chosen in it, and that step's info."""
-        length = self._last.length + 1 if self._last else 1
-        action = [info["held_action"]] if "held_action" in info else action
-        previous = self._last if length <= LONGEST_SUCCESS else None
-        self._last = _Step(previous, length, observation.copy(), action)
+        last, self._last = self._last, None
+        if last and last.length < LONGEST_SUCCESS:
+            action = [info["held_action"]] if "held_action" in info else action
+            self._last = _Step(last, last.length + 1, observation.copy(), action)
         self._note_archiving(info)
 
-    def end_episode(self, info: dict[str, Any], *, game_over: bool) -> None:
+    def end_episode(self, info: dict[str, Any]) -> None:
         """Takes the info of an episode's last step."""
-        if game_over:
-            self._archived.clear()
-        step, steps = self._last, []
-        if not (info.get("is_success") and step and step.length <= LONGEST_SUCCESS):
+        if not (info.get("is_success") and self._last):
             return
-        while step:
+        step, steps = self._last, []
+        while step.previous:
             steps.append(step)
             step = step.previous
         observations = np.stack([step.observation for step in reversed(steps)])

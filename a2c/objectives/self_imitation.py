@@ -20,6 +20,7 @@ from a2c.runtime.transfer import on_device
 from envs.successes import Success
 
 BATCH_SIZE = 64
+MOST_LEVELS = BATCH_SIZE  # So that each has a step in every batch, and memory stays flat.
 
 
 class SelfImitation(Objective):
@@ -39,7 +40,8 @@ class SelfImitation(Objective):
         # Workers report in any order, which must not decide between two of equal length.
         for success in sorted(successes, key=lambda success: success.env):
             kept = self._shortest.get(success.level)
-            if kept is None or len(success.actions) < len(kept[1]):
+            has_room = len(self._shortest) < MOST_LEVELS
+            if len(success.actions) < len(kept[1]) if kept else has_room:
                 observations, actions = map(torch.tensor, (success.observations, success.actions))
                 self._shortest[success.level] = observations, actions
 
@@ -53,7 +55,7 @@ class SelfImitation(Objective):
         prepared = model.prepare(singles.flatten(0, 1)).unflatten(0, is_real.shape)
         prepared = prepared * is_real.view(*is_real.shape, *[1] * (prepared.ndim - 2))
         distribution = model(torch.cat(prepared.unbind(), -1)).distribution
-        loss = -distribution.log_prob(actions.to(rollout.actions.dtype)).mean()
+        loss = -distribution.log_prob(actions).mean()
         return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
 
     def get_extra_state(self) -> dict[str, tuple[Tensor, Tensor]]:
@@ -68,7 +70,7 @@ class SelfImitation(Objective):
         Returns the observations [K, B, ...] of their frame stacks, whether each is real [K, B] or
         pads the episode's start, and their actions [B, A].
         """
-        parts, count = [], -(-BATCH_SIZE // len(self._shortest))
+        parts, count = [], BATCH_SIZE // len(self._shortest)
         for observations, actions in self._shortest.values():
             steps = torch.randint(len(actions), (count,), generator=self._generator)
             history = steps + torch.arange(1 - num_stack, 1)[:, None]

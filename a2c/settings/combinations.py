@@ -28,8 +28,11 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
     smallest_side = min((min(shape[:2]) for shape in images), default=0)
     is_own, (most, unit) = is_own_class(config.network), most_minibatches(config)
     least_replay = (config.num_steps + config.num_stack) * config.num_processes
-    without_imitation = "--recurrent-policy" if config.recurrent_policy else ""
-    without_imitation = "K-FAC" if config.optimizer == "kfac" else without_imitation
+    without_imitation = (
+        "--recurrent-policy" * config.recurrent_policy
+        or "K-FAC" * (config.optimizer == "kfac")
+        or "continuous actions, whose noise it would shrink to 0" * (not spaces.actions.nvec)
+    )
     without_replay = (
         ("--algo ppo, which reuses its own rollouts" if config.algo == "ppo" else "")
         or (

@@ -181,7 +181,7 @@ class Config:
         metavar="module:Class", fixed=True, takes_classes=True)
     frontier_steps: int = _setting(
         0, ADD_ONS, "after a failed game, play on from the places that it reached, until this many "
-        "steps find no new one", least=0, most=4000, fixed=True)
+        "steps find no new one", least=0, most=50_000, fixed=True)
     self_imitation_coef: float = _setting(
         0.0, ADD_ONS, "weight of the loss for imitating the shortest success so far", least=0,
         fixed=True)

@@ -60,6 +60,8 @@ def resolve(
         chosen = _with_given(chosen, given, ranks)
     chosen = with_game_named(_with_acktr_as_preset(chosen), resumed or {})
     if resumed is not None:
+        # A setting that is newer than the checkpoint must not come from its preset.
+        resumed = {"self_imitation_coef": 0.0} | resumed
         chosen = _with_saved_arguments(chosen, resumed)
         _check_can_change(chosen, resumed)
         chosen = _without_stale_device(resumed, chosen) | chosen

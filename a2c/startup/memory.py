@@ -9,6 +9,7 @@ from a2c.runtime.machine import usable_memory
 from a2c.settings.combinations import has_objectives
 from a2c.settings.config import Config
 from envs.families import emulator_family
+from envs.successes import LONGEST_SUCCESS
 from envs.vector.protocol import VecEnvSpec
 
 MB, GB = 2**20, 2**30
@@ -46,6 +47,9 @@ def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
     """Returns a rough figure for the memory of one rank's processes, environments and saves."""
     per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
     per_env += EMULATOR_BYTES * (emulator_family(vec_spec.spec) is not None)
+    if config.self_imitation_coef:
+        obs_format = vec_spec.spaces.observations
+        per_env += LONGEST_SUCCESS * prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
     per_worker = WORKER_BYTES[config.vec_env or "serial"]
     saving = COPIES_WHILE_SAVING * _replay_bytes(config, vec_spec)
     return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving

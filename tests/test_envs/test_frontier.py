@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from itertools import chain, repeat
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -62,10 +63,10 @@ def test_high_scores_and_rarely_visited_places_are_favoured():
         assert found == pytest.approx(weights / weights.sum())
 
 
-def test_pacing_to_and_fro_earns_nothing():
+def test_turning_back_costs_nothing_and_pacing_earns_nothing():
     env = rope()
     env.reset(seed=0)
-    assert [env.step(action)[1] for action in [WALK, BACK] * 3] == [1, -1] * 3
+    assert [env.step(action)[1] for action in [WALK, BACK] * 3 + [WALK] * 2] == [1] + [0] * 6 + [1]
 
 
 def test_only_a_dead_end_makes_some_starts_hold_an_action():
@@ -80,6 +81,21 @@ def test_only_a_dead_end_makes_some_starts_hold_an_action():
             assert info["held_action"] == WALK
         held.append(info["x"] - start)
     assert max(held) == LONGEST_HOLD and 0.2 < np.mean(np.array(held) > 0) < 0.4
+
+
+class Masks(gym.Wrapper):
+    def action_masks(self):
+        return [False, True]
+
+
+class Narrows(gym.Wrapper):
+    action_space = gym.spaces.Discrete(1)
+
+
+@pytest.mark.parametrize(("wrapper", "holds"), [(gym.Wrapper, 1), (Masks, 0), (Narrows, 0)])
+def test_no_action_is_held_that_a_wrapper_may_rule_out(wrapper, holds):
+    env = make_env(EnvSpec(ROPE, {"slip": "dead_end"}, (wrapper,), frontier_steps=10))
+    assert any("held_action" in info for info in play_game(env, 0, lambda: SLIP)) == holds
 
 
 def test_a_search_goes_on_while_it_finds_new_cells_but_not_for_ever():

@@ -67,6 +67,31 @@ def test_a_success_past_the_longest_is_not_kept(monkeypatch):
     assert [len(each.actions) for each in found] == [21]
 
 
+@pytest.mark.parametrize("reset_info", [{}, {"restored_from": "unknown"}])
+def test_the_last_part_of_a_game_is_no_success(reset_info):
+    recorder = successes.SuccessRecorder(0)
+    for is_new_game, count in [(True, 1), (False, 0)]:
+        recorder.start_episode(reset_info, is_new_game=is_new_game)
+        recorder.add(np.zeros(2), [0], {})
+        recorder.end_episode({"is_success": True})
+        assert len(recorder.take()) == count
+
+
+def test_only_the_first_levels_are_kept():
+    with parts(**ROPE) as run:
+        imitation = run.algorithm.objectives["self_imitation"]
+        imitation.keep_shortest([success([0, 0], str(n)) for n in range(100)] + [success([1], "3")])
+        kept = imitation.get_extra_state()
+    assert list(kept) == [str(n) for n in range(64)] and len(kept["3"][1]) == 1
+
+
+@NEEDS_RETRO
+def test_a_run_from_before_the_setting_resumes_without_it():
+    settings = {"preset": "turbo", "env_name": "SuperMarioBros-1-1-v0"}
+    assert resolve(settings)[0].self_imitation_coef
+    assert not resolve({}, resumed=settings)[0].self_imitation_coef
+
+
 @NEEDS_RETRO
 def test_a_success_of_mario_names_its_stage():
     settings = {"stages": ["1-1", "2-1"], "mario_emulator": "retro", "self_imitation_coef": 1.0}
@@ -132,8 +157,12 @@ def test_every_back_end_learns_the_same(vec_env, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"recurrent_policy": True}, "--recurrent-policy"), ({"preset": "acktr"}, "K-FAC")],
+    [
+        ({"recurrent_policy": True}, "--recurrent-policy"),
+        ({"preset": "acktr"}, "K-FAC"),
+        ({"env_name": "Pendulum-v1"}, "continuous actions"),
+    ],
 )
 def test_what_cannot_imitate_is_refused_by_name(settings, cause):
     with pytest.raises(UsageError, match=f"self-imitation.* cannot go with {cause}"):
-        a2c.resolve(a2c.Config(**ROPE, **settings))
+        a2c.resolve(a2c.Config(**ROPE | settings))
