@@ -97,7 +97,7 @@ TURBO: dict[str, Overrides] = {
         **FAST["mario"],
         "mario_emulator": "retro",
         "frontier_steps": 1000,
-        "self_imitation_coef": 1.0,
+        "self_imitation_coef": 5.0,
         "num_processes": 8,
         "gamma": 0.97,
         "entropy_coef": 0.05,
