@@ -25,7 +25,7 @@ from envs.vector.protocol import VecEnvSpec
 OUR_KEYS = {
     *("update", "frames", "seconds", "fps", "action_shares", "mean_value", "explained_variance"),
     *("entropy", "value_loss", "policy_loss", "grad_norm", "lr", "approx_kl", "clip_fraction"),
-    *("replay_value_loss", "replay_weight", "replay_kl", "imitation_loss"),
+    *("replay_value_loss", "replay_weight", "replay_kl"),
 }
 
 
@@ -55,6 +55,8 @@ def try_user_parts(
 
         if config.objective:
             ours = OUR_KEYS | EpisodeTracker(spaces, size, 1).metrics().keys()
+            if config.self_imitation_coef:  # It logs nothing until there is a success.
+                ours.add("imitation_loss")
             _try_objectives(algorithm, rollout, ours)
         names = [config.network] * is_own_class(config.network) + list(config.objective)
         with blaming(f"an update with {' and '.join(names)} fails"):
@@ -72,7 +74,7 @@ def _try_objectives(algorithm: Algorithm, rollout: Rollout, taken: set[str]) -> 
             part = objective(rollout, output)
             json.dumps(details := part.details())
         for name in [*part.scalars, *details]:
-            if name in taken:
+            if name in taken and isinstance(objective, CustomObjective):
                 raise UsageError(f"{title} logs {name!r}, and that key is taken. Rename it.")
             taken.add(name)
 

@@ -16,6 +16,7 @@ from envs.spec import EnvSpec
 from envs.successes import Success
 from envs.vector.choose import open_back_end
 from envs.vector.protocol import VecEnvSpec
+from tests.own_parts import OWN
 from tests.parts import parts
 from tests.running import TOY, assert_same_run, rows, same_weights, train
 from tests.test_envs.test_mario import NEEDS_RETRO, TO_THE_FLAG
@@ -139,6 +140,27 @@ def test_a_success_is_learnt_even_against_the_rewards():
             run.algorithm.objectives["self_imitation"].keep_shortest([success([1, 1, 1, 1])])
             losses[coef] = [run.update(n) for n in range(60)][-1].scalars["imitation_loss"]
     assert losses[10.0] < 0.1 and losses[1e-6] > 1
+
+
+class LogsImitationLoss(a2c.Objective):
+    def forward(self, rollout, output):
+        return a2c.Contribution(scalars={"imitation_loss": torch.zeros(())})
+
+
+def test_the_log_key_is_taken_only_in_a_run_that_imitates(tmp_path):
+    settings = ROPE | {"objective": LogsImitationLoss, "num_frames": 20}
+    with pytest.raises(UsageError, match="'imitation_loss', and that key is taken"):
+        train(tmp_path / "with", **settings)
+    without = train(tmp_path / "without", **settings | {"self_imitation_coef": 0.0})
+    assert rows(without)[-1]["imitation_loss"] == 0
+
+
+def test_a_run_with_a_success_and_a_users_objective_resumes(tmp_path):
+    settings = ROPE | {"objective": OWN + "Predictor", "env_kwargs": {"length": 2}}
+    run = train(tmp_path, **settings, num_frames=100)
+    assert "imitation_loss" in rows(run)[-1]
+    a2c.train(a2c.Config(resume=run, num_frames=200))
+    assert rows(run)[-1]["frames"] == 200
 
 
 def test_nothing_changes_until_there_is_a_success(tmp_path):
