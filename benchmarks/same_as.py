@@ -2,9 +2,10 @@
 
     python -m benchmarks.same_as b67b843
 
-Both make a short run of every preset, optimiser and add-on. Each tensor and number in the earlier
-commit's checkpoints and logs must then be in ours, bit for bit. Times are left out. An
-evaluation's interval need agree to six digits only, since commit b67b843 approximated Student's t.
+Both make a short run of every preset, optimiser and add-on that commit b67b843 has. Each tensor and
+number in the earlier commit's checkpoints and logs must then be in ours, bit for bit. Times are
+left out. An evaluation's interval need agree to six digits only, since commit b67b843 approximated
+Student's t.
 """
 
 import argparse

@@ -17,7 +17,10 @@ from envs.wrappers import WrapperSpec
 
 
 def make_env(spec: EnvSpec) -> gym.Env:
-    """Returns a new environment inside its wrappers, of which the first is the innermost."""
+    """Returns a new environment inside its wrappers, of which the first is the innermost.
+
+    With `spec.frontier_steps`, `FrontierStarts` lies between the environment and those wrappers.
+    """
     spec = locate(spec)
     wrappers = [WrapperSpec.parse(wrapper) for wrapper in spec.wrappers]
     if spec.kwargs.get("render_mode") == "rgb_array":

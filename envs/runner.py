@@ -68,6 +68,7 @@ class EnvRunner:
     and is then reset with the option `continue_game`. One whose score is not the sum of its
     rewards gives `game_score`. `metadata["game_stats"]` names any other numbers to log, which the
     info of a game's last step holds. Steps that say `from_frontier` are no part of any of these.
+    One that plays several levels in turn has `set_game_turn`, which is called before each game.
 
     `number` counts over all ranks' environments, and goes into the seeds. The caller installs any
     `generators` around each call, and each game seeds them.

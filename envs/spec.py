@@ -31,7 +31,7 @@ class EnvSpec:
     given: Any = None  # In place of an id: a factory, or a vector environment.
     info_keys: tuple[str, ...] = ()  # Numbers to log from the `info` of each game's last step.
     frontier_steps: int = 0  # For `FrontierStarts`, which is only for training.
-    records_successes: bool = False  # For self-imitation, which is too.
+    records_successes: bool = False  # For self-imitation, which is also only for training.
 
     @property
     def is_vector(self) -> bool:

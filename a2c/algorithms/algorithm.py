@@ -102,7 +102,7 @@ class Algorithm(ABC):
         return standardize(advantages, counts, self.comm.all_reduce)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what a resume needs, apart from the model's weights."""
+        """Returns what a resume needs, apart from the model's weights and any replay buffer."""
         return {
             "optimizer": self.optimizer.state_dict(),
             "objectives": self.objectives.state_dict(),

@@ -61,6 +61,7 @@ class Objective(nn.Module):
         """Returns the contribution for a rollout, given the policy's output on its T steps.
 
         PPO calls this on the whole rollout for the bonus, and then on each minibatch for the loss.
+        Replay calls it on the fresh rollout only.
         """
         raise NotImplementedError
 

@@ -32,6 +32,7 @@ class Collector:
     """Collects rollouts from this rank's environments.
 
     Its state changes only once every rank's rollout is whole, so a run can be saved after a fault.
+    `keep_successes`, if given, is then called with the successes that all ranks found in it.
     """
 
     def __init__(

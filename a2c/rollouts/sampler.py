@@ -83,7 +83,10 @@ class Sampler:
         self._noise.copy_(self._draw_noise())
 
     def end_rollout(self, rewards: np.ndarray) -> None:
-        """Completes the rollout with its rewards [T, N], and updates the normalizers."""
+        """Completes the rollout with its rewards [T, N], and updates the normalizers.
+
+        It then adds the rollout to any replay buffer, whose steps `state_dict` also saves.
+        """
         rollout, normalizer = self.rollout, self._model.normalizer
         upload(rewards, rollout.rewards)
         if self._reward_normalizer is not None:

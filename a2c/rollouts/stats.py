@@ -1,4 +1,4 @@
-"""The host's copy of what happened in a rollout, for scores and for replays."""
+"""The host's copy of what happened in a rollout, for scores, the action log and self-imitation."""
 
 from dataclasses import dataclass, field
 

@@ -35,7 +35,7 @@ def try_user_parts(
     """Raises a `UsageError` that names the part at fault. All that it builds is thrown away."""
     spaces, size = vec_spec.spaces, vec_spec.size
     config = replace(config, ppo_epoch=1, cuda_graphs=False)
-    # Too small to draw from yet, but the rollout has all that replay adds to it.
+    # The trial draws nothing from this small buffer, but its rollout still has replay's fields.
     config = replace(config, replay_size=size * config.num_steps)
     if config.recurrent_policy:  # This rank alone may have fewer environments than minibatches.
         config = replace(config, num_mini_batch=min(config.num_mini_batch, size))
