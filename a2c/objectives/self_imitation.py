@@ -8,6 +8,7 @@ al. (2018, arXiv:1806.05635), but with every step weighted alike:
 c_i is --self-imitation-coef.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +22,23 @@ from envs.successes import Success
 
 BATCH_SIZE = 64
 MOST_LEVELS = BATCH_SIZE  # So that each has a step in every batch, and memory stays flat.
+# Each new success must be learnt anew. So for this many updates, it gives way only to one that
+# has at most this share of its steps. After that any shorter one will do, since a success may be
+# impossible to learn: it may take different actions in places that look the same.
+UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
+
+
+@dataclass
+class _Kept:
+    """A success that is being imitated, and has been for `updates` updates."""
+
+    observations: Tensor
+    actions: Tensor
+    updates: int = 0
+
+    def gives_way_to(self, success: Success) -> bool:
+        share = MUCH_SHORTER if self.updates < UPDATES_TO_LEARN else 1
+        return len(success.actions) < share * len(self.actions)
 
 
 class SelfImitation(Objective):
@@ -33,17 +51,18 @@ class SelfImitation(Objective):
         super().__init__()
         self._model = (model,)  # In a tuple, or torch would save the policy as a part of this.
         self._coef, self._generator = coef, generator
-        self._shortest: dict[str, tuple[Tensor, Tensor]] = {}  # Observations and actions.
+        self._shortest: dict[str, _Kept] = {}
 
     def keep_shortest(self, successes: list[Success]) -> None:
         """Takes all ranks' successes of one rollout."""
-        # Workers report in any order, which must not decide between two of equal length.
-        for success in sorted(successes, key=lambda success: success.env):
+        for each in self._shortest.values():
+            each.updates += 1
+        # Workers report in any order, which must not decide which one is kept.
+        for success in sorted(successes, key=lambda success: (len(success.actions), success.env)):
             kept = self._shortest.get(success.level)
-            has_room = len(self._shortest) < MOST_LEVELS
-            if len(success.actions) < len(kept[1]) if kept else has_room:
+            if kept.gives_way_to(success) if kept else len(self._shortest) < MOST_LEVELS:
                 observations, actions = map(torch.tensor, (success.observations, success.actions))
-                self._shortest[success.level] = observations, actions
+                self._shortest[success.level] = _Kept(observations, actions)
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         if not self._shortest:
@@ -58,11 +77,11 @@ class SelfImitation(Objective):
         loss = -distribution.log_prob(actions).mean()
         return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
 
-    def get_extra_state(self) -> dict[str, tuple[Tensor, Tensor]]:
-        return self._shortest
+    def get_extra_state(self) -> dict[str, tuple[Any, ...]]:
+        return {level: tuple(vars(kept).values()) for level, kept in self._shortest.items()}
 
     def set_extra_state(self, state: Any) -> None:
-        self._shortest = {level: (kept[0], kept[1]) for level, kept in state.items()}
+        self._shortest = {level: _Kept(*kept) for level, kept in state.items()}
 
     def _sample(self, num_stack: int) -> tuple[Tensor, Tensor, Tensor]:
         """Draws B steps, in equal numbers from each level.
@@ -71,9 +90,10 @@ class SelfImitation(Objective):
         pads the episode's start, and their actions [B, A].
         """
         parts, count = [], BATCH_SIZE // len(self._shortest)
-        for observations, actions in self._shortest.values():
-            steps = torch.randint(len(actions), (count,), generator=self._generator)
+        for kept in self._shortest.values():
+            steps = torch.randint(len(kept.actions), (count,), generator=self._generator)
             history = steps + torch.arange(1 - num_stack, 1)[:, None]
-            parts.append((observations[history.clamp(min=0)], history >= 0, actions[steps]))
+            stacks = kept.observations[history.clamp(min=0)]
+            parts.append((stacks, history >= 0, kept.actions[steps]))
         singles, is_real, chosen = zip(*parts, strict=True)
         return torch.cat(singles, 1), torch.cat(is_real, 1), torch.cat(chosen)

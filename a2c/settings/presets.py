@@ -97,8 +97,9 @@ TURBO: dict[str, Overrides] = {
         **FAST["mario"],
         "mario_emulator": "retro",
         "frontier_steps": 1000,
-        "self_imitation_coef": 5.0,
-        "num_processes": 8,
+        "self_imitation_coef": 300.0,  # One wrong action in hundreds can lose the game.
+        "num_processes": 4,  # Each searches alone, so more of them only repeat the work.
+        "num_steps": 20,
         "gamma": 0.97,
         "entropy_coef": 0.05,
     },

@@ -8,6 +8,7 @@ import torch
 
 import a2c
 from a2c.errors import UsageError
+from a2c.objectives.self_imitation import UPDATES_TO_LEARN
 from a2c.settings.resolve import resolve
 from envs import successes
 from envs.make import make_env
@@ -109,6 +110,20 @@ def test_the_shortest_success_of_each_level_is_kept_whatever_the_order():
             imitation.keep_shortest([success([1, 1])])
             kept = {k: v[1].flatten().tolist() for k, v in imitation.get_extra_state().items()}
         assert kept == {"": [1, 0], "b": [1] * 4}
+
+
+def test_a_new_success_gives_way_only_to_a_much_shorter_one_even_across_a_resume():
+    with parts(**ROPE) as run, parts(**ROPE) as resumed:
+        imitation, later = (each.algorithm.objectives["self_imitation"] for each in (run, resumed))
+
+        def kept_after(imitation, length):
+            imitation.keep_shortest([success([0] * length)])
+            return len(imitation.get_extra_state()[""][1])
+
+        assert [kept_after(imitation, n) for n in (100, 90, 89)] == [100, 100, 89]
+        assert {kept_after(imitation, 88) for _ in range(UPDATES_TO_LEARN - 1)} == {89}
+        later.load_state_dict(imitation.state_dict())
+        assert [kept_after(later, n) for n in (88, 87)] == [88, 88]
 
 
 def test_the_loss_is_the_cross_entropy_on_the_stacks_that_acting_makes(monkeypatch):
