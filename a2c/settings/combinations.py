@@ -109,7 +109,7 @@ def most_minibatches(config: Config) -> tuple[int, str]:
 
 
 def has_objectives(config: Config) -> bool:
-    """Returns whether the run has an objective that may change what it learns."""
+    """Returns whether the run has an objective that reads the rollout. Self-imitation does not."""
     return bool(config.curiosity or config.rank_reg_type or config.objective)
 
 

@@ -27,6 +27,7 @@ from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import Config, is_own_class, saved_settings
 from a2c.startup.build_learner import build_algorithm, from_settings
 from a2c.startup.plan import Plan
+from a2c.startup.saved_env import games_to_play
 from a2c.trainer import Trainer
 from envs.vector.choose import open_for_games
 from envs.vector.protocol import VecEnvSpec, VectorEnv
@@ -126,9 +127,10 @@ def _build_evaluator(plan: Plan, model: ActorCritic, exit_stack: ExitStack) -> E
     config, envs = plan.config, None
     if config.eval_interval is None:
         return None
-    vec_spec = evaluation_spec(plan.vec_spec, config.eval_episodes)
+    episodes = games_to_play(plan.vec_spec, config.eval_episodes)
+    vec_spec = evaluation_spec(plan.vec_spec, episodes)
     if plan.comm.is_main:
         envs = open_for_games(vec_spec, config.vec_env, plan.num_workers)
         exit_stack.callback(envs.close)
     policy = InferencePolicy(config, vec_spec.spaces, model)
-    return Evaluator(policy, envs, vec_spec, plan.comm, config.eval_interval, config.eval_episodes)
+    return Evaluator(policy, envs, vec_spec, plan.comm, config.eval_interval, episodes)

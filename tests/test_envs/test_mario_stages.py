@@ -85,6 +85,14 @@ def test_each_stage_is_logged_and_a_resume_is_exact(run, tmp_path):
 
 
 @NEEDS_RETRO
+def test_an_evaluation_in_training_plays_every_stage(tmp_path):
+    evaluations = {"eval_interval": 1, "eval_episodes": 1}
+    train(tmp_path, stages="1-1,2-1,3-1", num_frames=10, **SMALL | evaluations)
+    evaluation = json.loads((tmp_path / "evaluations.jsonl").read_text().splitlines()[-1])
+    assert all(evaluation[f"mean_distance/{stage}"] > 0 for stage in ("1-1", "2-1", "3-1"))
+
+
+@NEEDS_RETRO
 def test_eval_plays_other_stages_and_each_at_least_once(run, capsys):
     def evaluated(**settings):
         assert call("eval", run, "--json", episodes=1, **settings) == 0

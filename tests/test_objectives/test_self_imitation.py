@@ -82,7 +82,8 @@ def test_the_last_part_of_a_game_is_no_success(reset_info):
 def test_only_the_first_levels_are_kept():
     with parts(**ROPE) as run:
         imitation = run.algorithm.objectives["self_imitation"]
-        imitation.keep_shortest([success([0, 0], str(n)) for n in range(100)] + [success([1], "3")])
+        imitation.keep_shortest([success([0, 0], str(n)) for n in range(100)])
+        imitation.keep_shortest([success([1], "3")])
         kept = imitation.get_extra_state()
     assert list(kept) == [str(n) for n in range(64)] and len(kept["3"][1]) == 1
 
