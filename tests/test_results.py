@@ -31,8 +31,9 @@ def test_a_pong_agent_leads_after_700_steps(agent, capsys):
     assert evaluation(capsys, agent, episodes=2, max_episode_length=700)["mean"] >= 3
 
 
-def test_the_mario_agent_gets_far(capsys):
+def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
+    assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
 
 
 @named("result.json")

@@ -1,4 +1,4 @@
-"""Self-imitation of the agent's shortest success, so that a rare one is not forgotten.
+"""Self-imitation of a short success of the agent's, so that a rare one is not forgotten.
 
 This is behavioural cloning of the agent's own best trajectory, as in the self-imitation of Oh et
 al. (2018, arXiv:1806.05635), but with every step weighted alike:
@@ -23,7 +23,7 @@ from envs.successes import Success
 BATCH_SIZE = 64
 MOST_LEVELS = BATCH_SIZE  # So that each has a step in every batch, and memory stays flat.
 # Each new success must be learnt anew. So for this many updates, it gives way only to one that
-# has at most this share of its steps. After that any shorter one will do, since a success may be
+# has less than this share of its steps. After that any shorter one will do, since a success may be
 # impossible to learn: it may take different actions in places that look the same.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
 
@@ -42,7 +42,7 @@ class _Kept:
 
 
 class SelfImitation(Objective):
-    """Keeps the shortest success in each level, and makes its actions likelier."""
+    """Keeps a short success in each level, and makes its actions likelier."""
 
     can_be_captured = False
 

@@ -183,7 +183,7 @@ class Config:
         0, ADD_ONS, "after a failed game, play on from the places that it reached, until this many "
         "steps find no new one", least=0, most=50_000, fixed=True)
     self_imitation_coef: float = _setting(
-        0.0, ADD_ONS, "weight of the loss for imitating the shortest success so far", least=0,
+        0.0, ADD_ONS, "weight of the loss for imitating a short success of the run", least=0,
         fixed=True)
     curiosity: bool = _setting(
         False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
