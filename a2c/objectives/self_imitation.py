@@ -53,8 +53,8 @@ class SelfImitation(Objective):
         self._coef, self._generator = coef, generator
         self._shortest: dict[str, _Kept] = {}
 
-    def keep_shortest(self, successes: list[Success]) -> None:
-        """Takes all ranks' successes of one rollout."""
+    def add_successes(self, successes: list[Success]) -> None:
+        """Takes all ranks' successes of one rollout. Each call counts as one update."""
         for each in self._shortest.values():
             each.updates += 1
         # Workers report in any order, which must not decide which one is kept.

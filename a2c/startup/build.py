@@ -111,7 +111,7 @@ def build_collector_and_algorithm(
         shard,
         timer,
         clip_rewards=config.clip_rewards,
-        keep_successes=imitation.keep_shortest if imitation else None,
+        keep_successes=imitation.add_successes if imitation else None,
     )
     return collector, algorithm
 
