@@ -53,7 +53,8 @@ class Evaluation:
         return {
             "scores": scores.tolist(),
             "mean": mean,
-            "std": scores.std().item(),
+            # Rounding in the mean would give equal scores a spread.
+            "std": scores.std().item() if np.ptp(scores) else 0.0,
             "interval": interval,
             "lengths": [game.length for game in self.games],
             "cut_off": sum(game.truncated for game in self.games),

@@ -4,6 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
+from a2c.evaluation.scoring import Evaluation
+from a2c.rollouts.stats import GameResult
 from tests.running import ROOT, TOY, assert_same_run, call, command, rows, saved, train
 
 
@@ -31,6 +33,11 @@ def test_a_checkpoint_alone_scores_under_its_own_preprocessing(tmp_path, scored)
     assert result["interval"] == pytest.approx(scores.mean() + np.array([-margin, margin]), 1e-3)
     assert scored(alone) == result
     assert result != scored(alone, seed=1) and result != scored(alone, deterministic=True)
+
+
+def test_equal_scores_have_no_spread():
+    assert np.std([0.1] * 30) > 0
+    assert "std 0.00," in str(Evaluation([GameResult(0.1, 5, ())] * 30, ()))
 
 
 def test_short_games_are_not_favoured(tmp_path, scored):
