@@ -51,21 +51,21 @@ class SelfImitation(Objective):
         super().__init__()
         self._model = (model,)  # In a tuple, or torch would save the policy as a part of this.
         self._coef, self._generator = coef, generator
-        self._shortest: dict[str, _Kept] = {}
+        self._kept: dict[str, _Kept] = {}
 
     def add_successes(self, successes: list[Success]) -> None:
         """Takes all ranks' successes of one rollout. Each call counts as one update."""
-        for each in self._shortest.values():
+        for each in self._kept.values():
             each.updates += 1
         # Workers report in any order, which must not decide which one is kept.
         for success in sorted(successes, key=lambda success: (len(success.actions), success.env)):
-            kept = self._shortest.get(success.level)
-            if kept.gives_way_to(success) if kept else len(self._shortest) < MOST_LEVELS:
+            kept = self._kept.get(success.level)
+            if kept.gives_way_to(success) if kept else len(self._kept) < MOST_LEVELS:
                 observations, actions = map(torch.tensor, (success.observations, success.actions))
-                self._shortest[success.level] = _Kept(observations, actions)
+                self._kept[success.level] = _Kept(observations, actions)
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
-        if not self._shortest:
+        if not self._kept:
             return Contribution()
         (model,) = self._model
         singles, is_real, actions = (
@@ -78,10 +78,10 @@ class SelfImitation(Objective):
         return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
 
     def get_extra_state(self) -> dict[str, tuple[Any, ...]]:
-        return {level: tuple(vars(kept).values()) for level, kept in self._shortest.items()}
+        return {level: tuple(vars(kept).values()) for level, kept in self._kept.items()}
 
     def set_extra_state(self, state: Any) -> None:
-        self._shortest = {level: _Kept(*kept) for level, kept in state.items()}
+        self._kept = {level: _Kept(*kept) for level, kept in state.items()}
 
     def _sample(self, num_stack: int) -> tuple[Tensor, Tensor, Tensor]:
         """Draws B steps, in equal numbers from each level.
@@ -89,8 +89,8 @@ class SelfImitation(Objective):
         Returns the observations [K, B, ...] of their frame stacks, whether each is real [K, B] or
         pads the episode's start, and their actions [B, A].
         """
-        parts, count = [], BATCH_SIZE // len(self._shortest)
-        for kept in self._shortest.values():
+        parts, count = [], BATCH_SIZE // len(self._kept)
+        for kept in self._kept.values():
             steps = torch.randint(len(kept.actions), (count,), generator=self._generator)
             history = steps + torch.arange(1 - num_stack, 1)[:, None]
             stacks = kept.observations[history.clamp(min=0)]
