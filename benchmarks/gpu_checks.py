@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
+from a2c.distributed.communicator import RankInfo
 from a2c.distributed.process_group import join_process_group
-from a2c.distributed.rank_info import RankInfo
 from a2c.optim.flat import FlatParameters
 from a2c.runtime.devices import using_device, using_threads
 from benchmarks.measure import FALL_BACK, TORCHRUN, TRAINER

@@ -6,6 +6,8 @@ states are swapped around each call. A run is then the same for any number of wo
 
 import ctypes
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -116,3 +118,14 @@ class _NumpyState:
 
     def _bytes(self) -> bytes | None:
         return ctypes.string_at(self._address, MT19937_BYTES) if self._address else None
+
+
+@contextmanager
+def global_random_kept() -> Iterator[None]:
+    """Puts both generators back, at the end of the block, as they were at its start."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

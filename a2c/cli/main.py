@@ -1,6 +1,8 @@
 """The entry point: runs a command, and turns its outcome into an exit status."""
 
+import ctypes
 import os
+import platform
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,14 +11,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from a2c.cli.tuning import tune_process
-from a2c.distributed.rank_info import RankInfo
-from a2c.errors import OutOfMemory, RunError, UsageError, check_envs_is_ours
+from a2c.distributed.communicator import RankInfo
+from a2c.errors import OutOfMemory, RunError, UsageError, as_our_errors, check_envs_is_ours
 
 if TYPE_CHECKING:
     from a2c.runtime.signals import StopRequest
 
 FAILED, BAD_USAGE = 1, 2
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+MB = 2**20
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,7 +62,6 @@ def _run(arguments: Sequence[str], stop: "StopRequest") -> int:
 def _dispatch(arguments: Sequence[str], stop: "StopRequest") -> None:
     from a2c.cli.commands import COMMANDS, parse_command
     from a2c.cli.flags import parse_training_flags, program
-    from a2c.runtime.failures import as_our_errors
 
     short_name = Path(sys.argv[0]).name
     if arguments and arguments[0] in COMMANDS:
@@ -87,3 +89,27 @@ def _discard_output_to_closed_pipes() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def tune_process() -> None:
+    """Configures OpenMP and the memory allocator, before torch is imported.
+
+    The settings hold for the whole process, so `a2c.train` does not make them.
+    """
+    _keep_idle_threads_off_the_cores()
+    _keep_freed_memory()
+
+
+def _keep_idle_threads_off_the_cores() -> None:
+    """By default, idle OpenMP threads spin for milliseconds while the workers need the cores."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
+
+
+def _keep_freed_memory() -> None:
+    """By default, glibc frees each update's activations and pays page faults to get them back."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 1024 * MB) or libc.mallopt(M_MMAP_THRESHOLD, 32 * MB)
+        libc.mallopt(M_TRIM_THRESHOLD, 1024 * MB)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from a2c.distributed.communicator import Communicator
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import Evaluation, evaluate
-from a2c.runtime.global_random import global_random_kept
+from envs.global_generators import global_random_kept
 from envs.vector.protocol import VecEnvSpec, VectorEnv
 
 

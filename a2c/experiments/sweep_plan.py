@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from a2c.distributed.communicator import Communicator
-from a2c.errors import RunError, UsageError
+from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.experiments.groups import as_text, learning_settings, split_by
 from a2c.experiments.run_logs import RunLog, last_rows, read_run_settings
 from a2c.runs.folder import RunFolder
-from a2c.runtime.failures import as_our_errors
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.signals import StopRequest
 from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_settings

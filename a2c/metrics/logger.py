@@ -11,8 +11,8 @@ from a2c.metrics.tensorboard import TensorBoard
 from a2c.metrics.trackers import open_tracker
 from a2c.metrics.writers import JsonLines, Listener, Row, Writer
 from a2c.rollouts.stats import GameResult
+from a2c.runs.atomic import LineLog
 from a2c.runs.folder import RunFolder
-from a2c.runs.line_log import LineLog
 from a2c.runtime.terminal import log_info
 
 

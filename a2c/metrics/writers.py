@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from a2c.metrics.game_stats import format_score
-from a2c.runs.line_log import LineLog
+from a2c.runs.atomic import LineLog
 from a2c.runtime.terminal import progress_bar
 
 Row = dict[str, Any]

@@ -17,7 +17,7 @@ from torch import Tensor
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.objectives.objective import Contribution, Objective
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.transfer import on_device
+from a2c.runtime.devices import on_device
 from envs.successes import Success
 
 BATCH_SIZE = 64

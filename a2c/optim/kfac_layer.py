@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from a2c.distributed.shard import Shard
 from a2c.networks.layers import Conv
 from a2c.optim.kernels import SMALLEST_COMPONENT, drop_negligible
+from a2c.runtime.devices import on_device
 from a2c.runtime.matmul import for_solver, times_transposed
-from a2c.runtime.transfer import on_device
 
 DAMPING = 0.01
 # A convolution's A comes from about this many patches. All of them would cost more than the update.

@@ -5,6 +5,7 @@ In the equations, w is a weight and g its gradient.
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from torch import Tensor
 
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible, rmsprop_step
+
+STEPS_TO_HALVE = 500_000
+
+SCHEDULES: dict[str, Callable[[int, int], float]] = {
+    "constant": lambda steps, total: 1.0,
+    "linear": lambda steps, total: 1 - steps / total,
+    # It ignores the total, so a run follows one curve however long it is meant to be.
+    "inverse": lambda steps, total: 1 / (1 + steps / STEPS_TO_HALVE),
+}
 
 
 class Optimizer(ABC):

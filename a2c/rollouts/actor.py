@@ -10,8 +10,8 @@ from torch import Tensor
 from a2c.networks.actor_critic import ActorCritic
 from a2c.rollouts.buffer import Rollout
 from a2c.rollouts.frame_stack import push_onto_stacks
+from a2c.runtime.devices import on_device, upload
 from a2c.runtime.graphs import Graphs
-from a2c.runtime.transfer import on_device, upload
 from envs.vector.step import VecStep
 
 

@@ -19,13 +19,11 @@ from a2c.rollouts.stats import RolloutStats, finished_game
 from a2c.runtime.devices import using_threads
 from a2c.runtime.openmp import rest_threads
 from envs.errors import EnvFailure, EnvInterrupted
-from envs.signals import stop_requested
 from envs.successes import Success
-from envs.vector.halves import as_async, rows_of
-from envs.vector.protocol import VecEnvSpec, VectorEnv
+from envs.vector.protocol import VecEnvSpec, VectorEnv, as_async, rows_of
 from envs.vector.serial import SerialVecEnv
 from envs.vector.step import VecStep
-from envs.vector.watchdog import GRACE_SECONDS
+from envs.vector.watchdog import GRACE_SECONDS, stop_requested
 
 
 class Collector:

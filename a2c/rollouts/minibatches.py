@@ -11,7 +11,7 @@ from torch import Tensor
 
 from a2c.distributed.shard import Shard
 from a2c.rollouts.buffer import PER_ENV, Rollout
-from a2c.runtime.transfer import on_device
+from a2c.runtime.devices import on_device
 
 Unit = Literal["steps", "sequences", "environments"]
 Take = Callable[[Tensor], Tensor]

@@ -9,7 +9,7 @@ from torch import Tensor
 from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.transfer import on_device
+from a2c.runtime.devices import on_device
 
 
 class ReplayBuffer:

@@ -11,11 +11,11 @@ from a2c.networks.normalizers import RewardNormalizer
 from a2c.rollouts.actor import Actor
 from a2c.rollouts.buffer import Rollout
 from a2c.rollouts.replay_buffer import ReplayBuffer
+from a2c.runtime.devices import on_device, upload
 from a2c.runtime.graphs import Graphs
 from a2c.runtime.seeding import RandomStreams, Stream
-from a2c.runtime.transfer import on_device, upload
 from envs.observations import ObsFormat
-from envs.vector.halves import halves, rows_of
+from envs.vector.protocol import halves, rows_of
 from envs.vector.step import VecStep
 
 

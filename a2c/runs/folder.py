@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
@@ -19,6 +20,8 @@ from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config, PathLike, saved_settings
 
 DEFAULT_PARENT = Path("results", "runs")
+# How progress.jsonl and evaluations.jsonl begin, and how monitor.csv does.
+LOG_BEGINNINGS = (b'{"update"', b'#{"t_start"')
 
 
 class RunFolder:
@@ -176,3 +179,37 @@ def _usable(path: Path) -> Iterator[None]:
         raise UsageError(
             f"cannot use {path} as the run folder: {error.strerror}. Choose another --log-dir."
         ) from None
+
+
+def replace_links(folder: RunFolder) -> None:
+    """Replaces each link that a run would write through: its logs and its subfolders.
+
+    All other files are replaced whole when they are written, which leaves a link's target alone.
+    """
+    for log in folder.logs:
+        if log.is_symlink() or (log.exists() and (log.stat().st_nlink > 1 or not log.is_file())):
+            copy_log(log, log)
+    if (tracker_files := folder.path / "wandb").is_symlink():  # wandb makes it again.
+        with writing(tracker_files):
+            tracker_files.unlink()
+    if (link := folder.latest.parent).is_symlink():
+        copies = link.with_name(".checkpoints.partial")
+        with writing(link):
+            shutil.rmtree(copies, ignore_errors=True)
+            copies.mkdir()
+            for file in filter(Path.is_file, folder.checkpoints):
+                shutil.copyfile(file, copies / file.name)
+            link.unlink()
+            copies.rename(link)
+        log_info(f"{link} was a link. It is now a folder, with copies of the checkpoints.")
+
+
+def copy_log(source: Path, path: Path) -> None:
+    """Copies one of our logs to `path`. Any other file that `source` links to is left uncopied."""
+    content = b""
+    with writing(path):
+        if source.is_file():
+            with source.open("rb") as file:
+                if (beginning := file.read(64)).startswith(LOG_BEGINNINGS):
+                    content = beginning + file.read()
+    write_atomically(path, content)

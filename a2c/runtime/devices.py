@@ -1,12 +1,13 @@
-"""The device and the threads that torch computes with."""
+"""The device and the threads that torch computes with, and copies to that device."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from a2c.errors import UsageError
-from a2c.runtime.failures import is_out_of_memory
+from a2c.errors import UsageError, is_out_of_memory
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.terminal import log_info
 from envs.errors import one_line
@@ -25,6 +26,7 @@ FIXES = {
     ),
     ("busy or unavailable",): "Another process holds the GPU. Name a free one with --device.",
 }
+SHARE_THE_HOSTS_MEMORY = ("cpu", "mps")
 
 
 def choose_device(name: str, no_cuda: bool, local_rank: int | None = None) -> torch.device:
@@ -107,3 +109,18 @@ def wait_for(device: torch.device) -> None:
     """Returns when the device has finished all the work that it was given."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def upload(array: np.ndarray, out: Tensor) -> Tensor:
+    """Copies `array` into `out`, and returns `out`. The array may be overwritten at once."""
+    source = torch.from_numpy(array).to(out.dtype)
+    if out.device.type in SHARE_THE_HOSTS_MEMORY:
+        return out.copy_(source)
+    # torch keeps a pool of pinned blocks, and reuses none before its copy is done.
+    return out.copy_(source.pin_memory(), non_blocking=True)
+
+
+def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Returns a copy of `array` as a new tensor on `device`."""
+    dtype = getattr(torch, array.dtype.name)
+    return upload(array, torch.empty(array.shape, dtype=dtype, device=device))

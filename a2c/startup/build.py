@@ -15,7 +15,7 @@ from a2c.metrics.progress import Goals, Progress
 from a2c.metrics.timer import Profiler, Timer
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.normalizers import RewardNormalizer
-from a2c.optim.schedules import SCHEDULES
+from a2c.optim.optimizers import SCHEDULES
 from a2c.rollouts.collector import Collector
 from a2c.rollouts.sampler import Sampler
 from a2c.runs.checkpointer import Checkpointer

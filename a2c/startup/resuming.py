@@ -6,8 +6,7 @@ from a2c.metrics.episodes import saved_mean_score
 from a2c.runs import checkpoint
 from a2c.runs.atomic import write_atomically, writing
 from a2c.runs.checkpoint import Checkpoint, reading
-from a2c.runs.folder import RunFolder
-from a2c.runs.links import copy_log
+from a2c.runs.folder import RunFolder, copy_log
 from a2c.runs.torch_file import to_cpu
 from a2c.settings.config import Config
 from a2c.trainer import Trainer

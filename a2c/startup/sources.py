@@ -1,17 +1,18 @@
 """Finds and reads the earlier runs and the files that a launch starts from."""
 
-from contextlib import ExitStack
+import json
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from a2c.errors import UsageError
-from a2c.runs.folder import RunFolder, as_path
-from a2c.runs.stages import previous_stage_run
+from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path
 from a2c.settings.config import Config, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.presets import Overrides
 from a2c.settings.resolve import with_game_named
+from envs.mario.ids import MarioId
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
@@ -105,3 +106,37 @@ def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Overrides |
     if resumed.training is None:
         raise UsageError(f"{resumed.path} holds weights but no training state. Use --init-from.")
     return resumed, resumed.settings
+
+
+def previous_stage_run(config: Config) -> Path:
+    """Returns the latest such run among the default run folders and those beside --log-dir."""
+    current = MarioId.parse(config.env_name)
+    if current is None or (previous := current.previous()) is None:
+        raise UsageError(
+            f"no stage comes before {config.env_name}. Drop --load-from-previous-stage."
+        )
+    if config.init_from and _stage_of(as_path(config.init_from)) == previous:
+        return as_path(config.init_from)  # A run's own config.json repeats that run.
+    parents = {DEFAULT_PARENT.absolute()}
+    if config.log_dir:
+        parents.add(as_path(config.log_dir).absolute().parent)
+    saved_at = {
+        path: max(file.stat().st_mtime for file in RunFolder(path).checkpoints if file.exists())
+        for parent in parents
+        for path in parent.glob("*")
+        if _stage_of(path) == previous
+    }
+    if not saved_at:
+        raise UsageError(
+            f"there is no run of the previous stage, {previous}, in "
+            f"{' or '.join(map(str, sorted(parents)))}. Train one, or name it with --init-from."
+        )
+    return max(saved_at, key=saved_at.__getitem__)
+
+
+def _stage_of(run: Path) -> MarioId | None:
+    folder = RunFolder(run)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Not a run.
+        if folder.has_checkpoint():
+            return MarioId.parse(json.loads(folder.config.read_bytes())["env_name"])
+    return None

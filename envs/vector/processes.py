@@ -22,10 +22,9 @@ import numpy as np
 import psutil
 
 from envs.errors import EnvFailure
-from envs.signals import STOP_SIGNALS
 from envs.vector import worker_main
 from envs.vector.protocol import VecEnvSpec
-from envs.vector.watchdog import TICK_SECONDS
+from envs.vector.watchdog import STOP_SIGNALS, TICK_SECONDS
 
 SPAWN = multiprocessing.get_context("spawn")
 SECONDS_TO_CLOSE = 2.0

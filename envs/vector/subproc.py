@@ -14,9 +14,8 @@ from envs.errors import EnvFailure, EnvSetupError, one_line
 from envs.runner import ResumePoint
 from envs.successes import Success
 from envs.vector.group import EnvGroup
-from envs.vector.halves import halves
 from envs.vector.processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
-from envs.vector.protocol import VecEnvSpec
+from envs.vector.protocol import VecEnvSpec, halves
 from envs.vector.step import VecStep, size_in_bytes
 
 CLOSE = "close"

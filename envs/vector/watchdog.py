@@ -1,4 +1,4 @@
-"""Notices an environment that stays too long in one call, or that tries to end our process."""
+"""Notices an environment that hangs, holds up a stop, or tries to end our process."""
 
 import os
 import signal
@@ -11,8 +11,13 @@ from typing import NoReturn
 import numpy as np
 
 from envs.errors import EnvFailure, EnvInterrupted
-from envs.signals import stop_requested
 
+# Job schedulers send the last three shortly before a job's time runs out.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+# The trainer sets this while it wants to stop. A long call to an environment is then given up.
+stop_requested = threading.Event()
 TICK_SECONDS = 0.25
 # How long one call may last once the run has been asked to stop.
 GRACE_SECONDS = 3.0

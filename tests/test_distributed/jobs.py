@@ -6,8 +6,8 @@ import pickle
 from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
+from a2c.distributed.communicator import RankInfo
 from a2c.distributed.process_group import join_process_group
-from a2c.distributed.rank_info import RankInfo
 
 
 def as_rank(variables, job):

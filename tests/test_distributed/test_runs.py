@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import a2c
-from a2c.distributed.rank_info import RankInfo
+from a2c.distributed.communicator import RankInfo
 from a2c.evaluation.policy import InferencePolicy
 from a2c.startup import launch
 from tests.own_parts import OWN

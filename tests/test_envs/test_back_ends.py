@@ -11,10 +11,10 @@ import pytest
 
 from envs.errors import EnvFailure, EnvInterrupted
 from envs.runner import ResumePoint
-from envs.signals import STOP_SIGNALS, stop_requested
 from envs.spec import FROM_PYTHON
 from envs.vector import watchdog
 from envs.vector.choose import best_back_end
+from envs.vector.watchdog import STOP_SIGNALS, stop_requested
 from tests.toy_envs import Counter, Faulty
 from tests.vec_envs import SB3, every_back_end, opened, vec_spec_of
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import a2c
+from a2c.errors import as_our_errors
 from a2c.runtime.devices import choose_device
-from a2c.runtime.failures import as_our_errors
 from tests.policies import VECTORS
 from tests.running import call, rows, saved, train
 
