@@ -14,7 +14,7 @@ from a2c.evaluation.displays import Video, Window, is_picture
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import capped, play_games
 from a2c.experiments.run_logs import read_run_settings
-from a2c.metrics.game_stats import stat_labels
+from a2c.metrics.episodes import stat_labels
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runtime.devices import using_threads
 from a2c.runtime.signals import StopRequest

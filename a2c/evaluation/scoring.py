@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from a2c.evaluation.policy import InferencePolicy
-from a2c.metrics.game_stats import format_score, mean_of_known, metric_name, stat_labels
+from a2c.metrics.episodes import format_score, mean_of_known, metric_name, stat_labels
 from a2c.rollouts.stats import GameResult, finished_game
 from a2c.runtime.seeding import Stream, seed_of
 from a2c.runtime.terminal import progress_bar

@@ -16,8 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from a2c.errors import UsageError
-from a2c.metrics.tensorboard import MOST_ACTION_CURVES
-from a2c.metrics.writers import Row, Writer
+from a2c.metrics.writers import Row, Writer, scalars
 from a2c.runs.atomic import write_atomically
 from a2c.runtime.terminal import log_info
 from envs.errors import missing_extra, one_line
@@ -63,7 +62,7 @@ class _Tracker:
         if self._rows.qsize() > MOST_WAITING_ROWS:
             self._give_up("it cannot keep up, so raise --log-interval")
         if not self._has_failed:
-            self._rows.put((step, time.time(), _scalars(metrics)))
+            self._rows.put((step, time.time(), scalars(metrics)))
 
     def close(self) -> None:
         self._rows.put(None)
@@ -134,13 +133,6 @@ class _Tracker:
                 )
         if self._process:
             self._process.kill()
-
-
-def _scalars(row: Row) -> dict[str, float]:
-    """Returns the numbers of a row, under the names that TensorBoard shows."""
-    shares = row.get("action_shares", [])[:MOST_ACTION_CURVES]
-    named = row | {f"actions/{action}": share for action, share in enumerate(shares)}
-    return {name: float(value) for name, value in named.items() if isinstance(value, int | float)}
 
 
 def _earlier_run_id(id_file: Path, home: dict[str, Any]) -> str | None:

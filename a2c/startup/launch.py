@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from a2c.distributed.communicator import Communicator, RankInfo
 from a2c.errors import RunError, UsageError, as_our_errors
-from a2c.metrics.collapse import CollapseWarning
-from a2c.metrics.game_stats import metric_name, stat_labels
-from a2c.metrics.writers import MOST_STATS_IN_A_LINE, Console
+from a2c.metrics.episodes import metric_name, stat_labels
+from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import shell_words

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 import a2c
-from a2c.metrics.game_stats import format_score
+from a2c.metrics.episodes import format_score
 from tests.running import rows
 from tests.toy_envs import Counter
 
