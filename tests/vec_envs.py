@@ -10,9 +10,12 @@ from envs.spec import EnvSpec
 from envs.vector.choose import open_back_end
 from envs.vector.external import probe_external
 from envs.vector.protocol import VecEnvSpec
+from envs.vector.spinning import CAN_SPIN
 
 # Each of SB3's workers imports torch, which takes seconds.
 SB3 = pytest.param("sb3", marks=pytest.mark.slow)
+# The subproc back end, once it has been offered a core for every worker.
+SPINNING = pytest.param("spinning", marks=pytest.mark.skipif(not CAN_SPIN, reason="needs Linux"))
 every_back_end = pytest.mark.parametrize("back_end", ["serial", "subproc", SB3])
 
 
@@ -24,4 +27,9 @@ def vec_spec_of(name, size=1, seed=0, timeout=None, **spec_fields):
 
 
 def opened(name, back_end="serial", size=1, workers=2, **options):
-    return closing(open_back_end(back_end, vec_spec_of(name, size, **options), workers))
+    vec_spec = vec_spec_of(name, size, **options)
+    if back_end != "spinning":
+        return closing(open_back_end(back_end, vec_spec, workers))
+    envs = open_back_end("subproc", vec_spec, workers)
+    assert envs.offer_cores(workers)
+    return closing(envs)

@@ -24,6 +24,7 @@ import psutil
 from envs.errors import EnvFailure
 from envs.vector import worker_main
 from envs.vector.protocol import VecEnvSpec
+from envs.vector.spinning import Spinner, SpinningPipe
 from envs.vector.watchdog import STOP_SIGNALS, TICK_SECONDS
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -87,16 +88,16 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Worker:
     """A worker process, our end of its pipe, and the rows of the environments that it steps."""
 
     process: BaseProcess
-    pipe: Connection
+    pipe: Connection | SpinningPipe
     rows: range
 
 
-def _waiter(pipes: list[Connection]) -> Callable[[list[Connection]], list[Any]]:
+def _waiter(pipes: list[Any]) -> Callable[[list[Any]], list[Any]]:
     """Returns a function that waits a tick at most, and returns the pipes that can be read."""
     if sys.platform == "win32" or max(pipe.fileno() for pipe in pipes) >= SELECT_LIMIT:
         return lambda some: wait(some, TICK_SECONDS)
@@ -116,16 +117,26 @@ def _kill_with_descendants(process: BaseProcess) -> None:
 
 
 class WorkerPool:
-    """Waits for workers without spinning, and turns a death or a hang into an `EnvFailure`."""
+    """Waits for workers, and turns a death or a hang into an `EnvFailure`."""
 
     def __init__(self, vec_spec: VecEnvSpec, workers: Sequence[Worker], calls: np.ndarray) -> None:
         self._vec_spec, self._calls = vec_spec, calls
         self._workers = {worker.pipe: worker for worker in workers}
         self._watchdog = vec_spec.watchdog(calls)
-        self._awaited: list[Connection] = []
+        self._awaited: list[Connection | SpinningPipe] = []
         self._wait = _waiter(list(self._workers))
         # Or Python would wait at exit for workers that ignore its SIGTERM.
         atexit.register(self._kill)
+
+    def spin(self, spinner: Spinner, command: Any) -> None:
+        """Talks through shared memory from now on. `command` tells a worker to do the same."""
+        workers = list(self._workers.values())
+        for number, worker in enumerate(workers):
+            pipe = worker.pipe
+            assert isinstance(pipe, Connection)
+            worker.pipe = spinner.trainers_end(pipe, number)
+            pipe.send(command)
+        self._workers, self._wait = {worker.pipe: worker for worker in workers}, spinner.wait
 
     def replying(
         self, workers: Sequence[Worker] | None = None, *, patient: bool = False

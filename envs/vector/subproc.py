@@ -16,12 +16,13 @@ from envs.successes import Success
 from envs.vector.group import EnvGroup
 from envs.vector.processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
 from envs.vector.protocol import VecEnvSpec, halves
+from envs.vector.spinning import CAN_SPIN, SHORT_MESSAGES, Spinner, SpinningPipe, board_size
 from envs.vector.step import VecStep, size_in_bytes
 
-CLOSE = "close"
+CLOSE, SPIN = "close", "spin"
 # A step and its reply are sent as no bytes at all, or one for a half. All else is pickled.
-STEP = DONE = b""
-STEP_HALF = b"0", b"1"
+STEP = DONE = SHORT_MESSAGES[0]
+STEP_HALF = SHORT_MESSAGES[1:]
 
 
 class SubprocVecEnv:
@@ -35,6 +36,8 @@ class SubprocVecEnv:
         memory = SPAWN.RawArray("B", size_in_bytes(vec_spec.layout()))
         self._step = VecStep.over(vec_spec.layout(), memory)
         count = min(num_workers, vec_spec.size)
+        self._board = SPAWN.RawArray("B", board_size(count))
+        self._should_spin = self._spins = False
         pickled_spec, self._warn = _pickled(vec_spec), vec_spec.warn
         self._workers: list[Worker] = []
         self._successes: list[Success] = []
@@ -42,7 +45,7 @@ class SubprocVecEnv:
             with starting_workers():
                 for first in range(count):  # Dealt in turn, so each worker has some of each half.
                     rows = range(first, vec_spec.size, count)
-                    self._workers.append(_spawn(pickled_spec, rows, memory))
+                    self._workers.append(_spawn(pickled_spec, rows, memory, self._board))
         except OSError as error:
             for worker in self._workers:
                 worker.process.kill()
@@ -56,11 +59,23 @@ class SubprocVecEnv:
             concerned = [worker for worker in self._workers if _within(worker.rows, half)]
             self._parts.setdefault((half.start, half.stop), (message, concerned))
 
+    def offer_cores(self, free_cores: int) -> bool:
+        """Lets the trainer and the workers spin while they wait, if every worker has a core.
+
+        Call it before `start`, with the cores that the trainer's own threads leave free. Returns
+        whether they will spin. They still sleep while other programs need the cores.
+        """
+        self._should_spin = CAN_SPIN and free_cores >= len(self._workers)
+        return self._should_spin
+
     def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
         # The first message waits until they listen, or a long one could block on a hung worker.
-        for message in (None, resume_points):
-            self._send(pickle.dumps(message), self._workers)
-            self._receive(self._workers)
+        self._ask_all(None)
+        if self._should_spin and not self._spins:
+            self._spins = True
+            with self._pool.talking():
+                self._pool.spin(Spinner(self._board), SPIN)
+        self._ask_all(resume_points)
         return self._step
 
     def step(self, actions: np.ndarray) -> VecStep:
@@ -81,6 +96,10 @@ class SubprocVecEnv:
 
     def close(self) -> None:
         self._pool.close(CLOSE)
+
+    def _ask_all(self, message: object) -> None:
+        self._send(pickle.dumps(message), self._workers)
+        self._receive(self._workers)
 
     def _send(self, message: bytes, workers: list[Worker]) -> None:
         with self._pool.talking():
@@ -113,17 +132,18 @@ def _pickled(vec_spec: VecEnvSpec) -> bytes:
     return pickled
 
 
-def _spawn(pickled_spec: bytes, rows: range, memory: Any) -> Worker:
+def _spawn(pickled_spec: bytes, rows: range, memory: Any, board: Any) -> Worker:
     ours, theirs = SPAWN.Pipe()
     # Not a daemon, so that an environment may start processes of its own.
-    process = SPAWN.Process(target=_serve, args=(theirs, pickled_spec, rows, memory))
+    process = SPAWN.Process(target=_serve, args=(theirs, pickled_spec, rows, memory, board))
     process.start()
     theirs.close()
     return Worker(process, ours, rows)
 
 
-def _serve(pipe: Connection, pickled_spec: bytes, rows: range, memory: Any) -> None:
+def _serve(plain: Connection, pickled_spec: bytes, rows: range, memory: Any, board: Any) -> None:
     become_worker()
+    pipe: Connection | SpinningPipe = plain
     vec_spec = cloudpickle.loads(pickled_spec)
     group = EnvGroup(vec_spec, rows, VecStep.over(vec_spec.layout(), memory))
     parts = dict(zip(STEP_HALF, halves(vec_spec.size), strict=True))
@@ -134,6 +154,9 @@ def _serve(pipe: Connection, pickled_spec: bytes, rows: range, memory: Any) -> N
             while (command := _receive(pipe)) != CLOSE:
                 if isinstance(command, bytes):
                     group.step(rows_to_step[command])
+                elif command == SPIN:
+                    pipe = Spinner(board).workers_end(plain, rows.start)
+                    continue
                 elif command is not None:
                     group.start(command)
                 news = group.take_warnings(), group.take_successes()
@@ -144,5 +167,5 @@ def _serve(pipe: Connection, pickled_spec: bytes, rows: range, memory: Any) -> N
                 pass
 
 
-def _receive(pipe: Connection) -> Any:
+def _receive(pipe: Connection | SpinningPipe) -> Any:
     return message if len(message := pipe.recv_bytes()) <= 1 else pickle.loads(message)

@@ -16,9 +16,11 @@ from envs.vector import watchdog
 from envs.vector.choose import best_back_end
 from envs.vector.watchdog import STOP_SIGNALS, stop_requested
 from tests.toy_envs import Counter, Faulty
-from tests.vec_envs import SB3, every_back_end, opened, vec_spec_of
+from tests.vec_envs import SB3, SPINNING, opened, vec_spec_of
 
 TOY = "tests.toy_envs:"
+every_back_end = pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING, SB3])
+our_workers = pytest.mark.parametrize("back_end", ["subproc", SPINNING])
 
 
 def zeros(size):
@@ -26,7 +28,7 @@ def zeros(size):
 
 
 @every_back_end
-def test_episodes_end_reset_and_replay(back_end):
+def test_episodes_end_reset_and_are_rebuilt(back_end):
     with opened(TOY + "Counter-v0", back_end, 3, kwargs={"length": 2}) as envs:
         step = envs.start([ResumePoint()] * 3)
         assert step.observations[:, 0].tolist() == [1] * 3
@@ -74,7 +76,7 @@ def test_a_fault_names_the_environment_and_the_cause(back_end, fault, message):
     assert str(failure.value).startswith(f"environment 1 ({TOY}Faulty-v0)")
 
 
-@pytest.mark.parametrize("back_end", ["subproc", SB3])
+@pytest.mark.parametrize("back_end", ["subproc", SPINNING, SB3])
 def test_a_death_names_the_environment(back_end):
     with opened(
         TOY + "Faulty-v0", back_end, 2, workers=1, kwargs={"fault": "die", "at": 3}
@@ -91,7 +93,7 @@ def asked_to_stop(monkeypatch):
     stop_requested.clear()
 
 
-@pytest.mark.parametrize("back_end", ["serial", "subproc", SB3, "the caller's"])
+@pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING, SB3, "the caller's"])
 def test_a_request_to_stop_gives_up_on_a_hung_environment(back_end, asked_to_stop):
     def make():
         return Faulty("hang", at=3)
@@ -105,24 +107,27 @@ def test_a_request_to_stop_gives_up_on_a_hung_environment(back_end, asked_to_sto
             envs.step(zeros(1))
 
 
-def test_workers_outlast_every_stop_signal():
+@our_workers
+def test_workers_outlast_every_stop_signal(back_end):
     assert {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU} < set(STOP_SIGNALS)
-    with opened(TOY + "Inspector-v0", "subproc") as envs:
+    with opened(TOY + "Inspector-v0", back_end) as envs:
         pid = int(envs.start([ResumePoint()]).observations[0, 0])
         for number in STOP_SIGNALS:
             os.kill(pid, number)
         assert envs.step(zeros(1)).observations[0, 0] == pid
 
 
-def test_an_environment_in_a_worker_can_terminate_its_simulators():
-    with opened(TOY + "Simulated-v0", "subproc") as envs:
+@our_workers
+def test_an_environment_in_a_worker_can_terminate_its_simulators(back_end):
+    with opened(TOY + "Simulated-v0", back_end) as envs:
         envs.start([ResumePoint()])
         assert envs.step(zeros(1) + 1).rewards[0] == 1
 
 
 @pytest.mark.slow
-def test_a_hung_workers_simulators_end_with_it():
-    with opened(TOY + "Simulated-v0", "subproc", timeout=1.5, kwargs={"fault": "hang"}) as envs:
+@our_workers
+def test_a_hung_workers_simulators_end_with_it(back_end):
+    with opened(TOY + "Simulated-v0", back_end, timeout=1.5, kwargs={"fault": "hang"}) as envs:
         pids = envs.start([ResumePoint(actions=zeros(1))]).observations[0]
         simulators = [psutil.Process(int(pid)) for pid in pids]
         with pytest.raises(EnvFailure, match="hung"):
@@ -149,8 +154,9 @@ def test_the_users_time_limit_replaces_the_registered_one(limit, expected):
     assert (step.lengths[0], step.truncated[0], step.terminated[0]) == (expected, True, False)
 
 
-def test_workers_share_the_environments_sleep_when_idle_and_have_no_torch():
-    with opened(TOY + "Inspector-v0", "subproc", 5, workers=2) as envs:
+@our_workers
+def test_workers_share_the_environments_sleep_when_idle_and_have_no_torch(back_end):
+    with opened(TOY + "Inspector-v0", back_end, 5, workers=2) as envs:
         seen = envs.start([ResumePoint()] * 5).observations
         assert not seen[:, 1].any()
         pids, counts = np.unique(seen[:, 0], return_counts=True)
