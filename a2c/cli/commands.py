@@ -1,4 +1,4 @@
-"""The commands other than training: their flags, and the modules that carry them out."""
+"""The commands other than training: their flags, and the functions that carry them out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ RUNS_HELP = "run folders, or folders with runs anywhere below them"
 class Command:
     """Describes one subcommand, without importing the module that carries it out."""
 
-    module: str  # Its `main` takes a `StopRequest`, and then the arguments by name.
+    function: str  # As module:name. It takes a `StopRequest`, and then the arguments by name.
     summary: str
     positional: str | None  # "run" for one run, or "runs" for several.
     flags: tuple[Setting, ...]
@@ -82,7 +82,7 @@ _ENCODER_INPUTS = _training_flags(
 
 COMMANDS = {
     "eval": Command(
-        "a2c.cli.eval",
+        "a2c.cli.agents:eval_command",
         "score an agent on whole games",
         "run",
         (
@@ -92,7 +92,7 @@ COMMANDS = {
         _PLAY_OVERRIDES,
     ),
     "play": Command(
-        "a2c.cli.play",
+        "a2c.cli.agents:play_command",
         "watch an agent in a window, or record a video",
         "run",
         (
@@ -102,7 +102,7 @@ COMMANDS = {
         _PLAY_OVERRIDES,
     ),
     "sweep": Command(
-        "a2c.cli.sweep",
+        "a2c.cli.sweep:sweep_command",
         "train a run for each combination of seeds and settings, under --log-dir",
         None,
         (
@@ -127,7 +127,7 @@ COMMANDS = {
         tuple(TRAINING_FLAGS.values()),
     ),
     "compare": Command(
-        "a2c.cli.compare",
+        "a2c.cli.compare:compare_command",
         "make a table of scores, with intervals across seeds",
         "runs",
         (
@@ -162,14 +162,14 @@ COMMANDS = {
         ),
     ),
     "plot": Command(
-        "a2c.cli.plot",
+        "a2c.cli.compare:plot_command",
         "draw learning curves, with a band over seeds",
         "runs",
         (_out("a .png, .svg or .pdf"), _METRIC, *_FIGURE_FLAGS),
         required=("out",),
     ),
     "export": Command(
-        "a2c.cli.export",
+        "a2c.cli.agents:export_command",
         "write an agent as ONNX, or without its training state",
         "run",
         (_out("an .onnx or a .pt"),),
@@ -177,7 +177,7 @@ COMMANDS = {
         required=("out",),
     ),
     "pretrain-encoder": Command(
-        "a2c.cli.pretrain_encoder",
+        "a2c.cli.pretrain_encoder:pretrain_command",
         "train an autoencoder for --encoder-from",
         None,
         (
@@ -196,7 +196,7 @@ COMMANDS = {
 
 
 def parse_command(name: str, arguments: Sequence[str], program: str) -> dict[str, Any]:
-    """Returns the keyword arguments for the command's `main`, checked and with defaults."""
+    """Returns the keyword arguments for the command's function, checked and with defaults."""
     command = COMMANDS[name]
     settings = {setting.name: setting for setting in (*command.flags, *command.overrides)}
     runs = {None: "", "run": " RUN", "runs": " RUN..."}[command.positional]
@@ -218,7 +218,7 @@ def parse_command(name: str, arguments: Sequence[str], program: str) -> dict[str
         hint = f" Did you mean {flag_of(meant)}?" if meant and meant in settings else see_help
         return f"{name} does not take {flag}.{hint}"
 
-    commas = " Separate values with commas, and no spaces." * (name == "sweep")
+    commas = " Separate values with commas, and no spaces." if name == "sweep" else ""
     given = parser.parse(arguments, explain_flag, lambda word: commas + see_help)
     for missing in (settings[key] for key in command.required if key not in given):
         raise UsageError(f"{name} needs {missing.flag} {missing.placeholder}, {missing.help}.")

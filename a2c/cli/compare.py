@@ -1,4 +1,4 @@
-"""The `compare` command, which makes a table of results with intervals across seeds."""
+"""The commands that read runs' logs: `compare` makes a table, and `plot` draws the curves."""
 
 import math
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import log_info
 
 
-def main(
+def compare_command(
     stop: StopRequest,
     runs: list[str],
     *,
@@ -76,3 +76,26 @@ def _by_environment(
             raise UsageError(f"{flag} names {name}, and these runs are on {', '.join(env_names)}.")
         values |= dict.fromkeys([name] if name else env_names, numbers)
     return values
+
+
+def plot_command(
+    stop: StopRequest,
+    runs: list[str],
+    *,
+    out: str,
+    x: str,
+    metric: str,
+    band: str,
+    title: str | None,
+) -> None:
+    """Draws `metric` for the runs in or below the folders `runs`, and writes the file `out`."""
+    logs = find_runs(runs)
+    check_logged(logs, metric, as_number=metric != "sigmas")
+    path = figure_path(out)
+    from a2c.experiments import figures  # Imports matplotlib, which is optional.
+
+    if metric == "sigmas":
+        figure = figures.draw_spectra(logs, x)
+    else:
+        figure = figures.draw_curves(group_runs(logs, by_goal=False), x, metric, band)
+    figures.save_figure(figure, path, title)

@@ -7,8 +7,8 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from a2c.distributed.communicator import RankInfo
@@ -68,7 +68,7 @@ def _dispatch(arguments: Sequence[str], stop: "StopRequest") -> None:
         values = parse_command(arguments[0], arguments[1:], short_name)
         tune_process()
         with as_our_errors(), suppress(BrokenPipeError):
-            import_module(COMMANDS[arguments[0]].module).main(stop, **values)
+            resolve_name(COMMANDS[arguments[0]].function)(stop, **values)
     else:
         config = parse_training_flags(arguments, short_name)
         tune_process()

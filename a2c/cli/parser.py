@@ -85,8 +85,10 @@ class Parser(argparse.ArgumentParser):
             problems += [explain_flag(w.partition("=")[0]) for w in unknown if _is_flag(w)]
         if unknown and not problems:
             before = next((flag for flag, word in pairwise(words) if word == unknown[0]), "")
-            switch = f" {before} is a switch, and takes no value." * (before in self._opposites)
-            problems.append(f"unexpected {unknown[0]!r}.{switch}{explain_word(unknown[0])}")
+            problem = f"unexpected {unknown[0]!r}."
+            if before in self._opposites:
+                problem += f" {before} is a switch, and takes no value."
+            problems.append(problem + explain_word(unknown[0]))
         if problems:
             raise usage_error(problems)
         return vars(values)

@@ -1,5 +1,7 @@
 """The `pretrain-encoder` command, which trains an autoencoder and saves its encoder."""
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from math import ceil, prod
 from pathlib import Path
@@ -11,10 +13,9 @@ import torch
 from torch import Tensor
 
 from a2c.cli.output_files import output_path
-from a2c.cli.pretrain_images import played_images, screenshot_images
 from a2c.errors import RunError, UsageError
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import evaluation_spec
+from a2c.evaluation.scoring import evaluation_spec, play_games
 from a2c.networks.autoencoder import Autoencoder
 from a2c.networks.factory import build_model
 from a2c.optim.flat import FlatParameters
@@ -24,6 +25,7 @@ from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import as_path
 from a2c.runs.torch_file import non_finite_tensors
 from a2c.runtime.devices import choose_device, choose_threads, using_threads
+from a2c.runtime.machine import usable_cores
 from a2c.runtime.seeding import seeded_init
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import log_info, progress_bar
@@ -31,6 +33,10 @@ from a2c.settings.config import Config, is_own_class, saved_settings
 from a2c.settings.resolve import resolve
 from a2c.startup.compatibility import check_same_spaces
 from a2c.startup.memory import check_fits
+from envs.make import make_env
+from envs.observations import resize
+from envs.screens import part_of
+from envs.vector.choose import open_for_games
 from envs.vector.protocol import VecEnvSpec
 
 BATCH_SIZE = 64
@@ -42,7 +48,7 @@ IMAGES_PICTURED = 8
 CODE_STD_FLOOR = 0.1
 
 
-def main(
+def pretrain_command(
     stop: StopRequest,
     *,
     out: str,
@@ -72,11 +78,11 @@ def main(
     threads = choose_threads(device, config.network, config.hidden_size, batch_size)
     with using_threads(config.num_threads or threads):
         if screenshots:
-            images = screenshot_images(as_path(screenshots), vec_spec, num_frames)
+            images = _screenshot_images(as_path(screenshots), vec_spec, num_frames)
         else:
             policy = policy or _random_policy(config, vec_spec)
             vec_spec = evaluation_spec(vec_spec, GAMES_AT_ONCE)
-            images = played_images(policy, vec_spec, num_frames, stop.requested)
+            images = _played_images(policy, vec_spec, num_frames, stop.requested)
         if stop.requested():
             log_info("Stopped before training began, so nothing was written.")
             return
@@ -144,3 +150,58 @@ def _report(model: Autoencoder, held_out: Tensor, picture_path: Path) -> None:
     enlarged = bgr.repeat(2, 0).repeat(2, 1)
     write_atomically(picture_path, cv2.imencode(".png", enlarged)[1].tobytes())
     log_info(f"Wrote {picture_path}: held-out frames above, their reconstructions below.")
+
+
+def _played_images(
+    policy: InferencePolicy, vec_spec: VecEnvSpec, count: int, should_stop: Callable[[], bool]
+) -> np.ndarray:
+    """Returns `count` observations in the order of play, so the last make a fair held-out set."""
+    images = np.empty(
+        (count, *vec_spec.spaces.observations.shape), vec_spec.spaces.observations.dtype
+    )
+    filled = 0
+    with (
+        closing(open_for_games(vec_spec, None, usable_cores())) as envs,
+        progress_bar(count, "frames") as bar,
+    ):
+        for step, _ in play_games(policy, envs, vec_spec, 2**40, deterministic=False):
+            new = step.observations[~step.idle][: count - filled]
+            images[filled : filled + len(new)] = new
+            filled += len(new)
+            bar.update(len(new))
+            if filled == count or should_stop():
+                break
+    return images[:filled]
+
+
+def _screenshot_images(folder: Path, vec_spec: VecEnvSpec, most: int) -> np.ndarray:
+    """Reads the pictures below `folder`, cropped and resized as the game's own screen is."""
+    form = vec_spec.spaces.observations
+    if form.shape[-1] not in (1, 3):
+        raise UsageError(f"screenshots cannot fill frames of {form.shape[-1]} channels.")
+    if not folder.is_dir():
+        raise UsageError(f"--screenshots {folder} is not a folder.")
+    with closing(make_env(vec_spec.spec)) as env:
+        seen_part = getattr(env.unwrapped, "seen_part", (0, 1))
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    images: list[np.ndarray] = []
+    skipped = 0
+    for path in files:
+        if len(images) == most:
+            log_info(f"Reading no further than --num-frames {most}.")
+            break
+        if (picture := _read_picture(path)) is None:
+            skipped += 1
+            continue
+        seen = part_of(picture, seen_part)
+        seen = cv2.cvtColor(seen, cv2.COLOR_BGR2RGB if form.shape[-1] == 3 else cv2.COLOR_BGR2GRAY)
+        images.append(resize(seen, form.shape[:2]))
+    log_info(f"Read {len(images)} screenshots, and skipped {skipped} other files.")
+    return np.array(images) if form.dtype == "uint8" else np.array(images, np.float32) / 255
+
+
+def _read_picture(path: Path) -> np.ndarray | None:
+    try:
+        return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+    except (OSError, cv2.error):
+        return None

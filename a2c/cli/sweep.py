@@ -1,11 +1,20 @@
-"""The `sweep` command, which trains one run for each combination of seeds and settings."""
+"""The `sweep` command, which trains one run for each combination of seeds and settings.
 
+Run as a module, it is the process of one such run. Its arguments are the folder and the flags.
+"""
+
+import os
+import signal
 import sys
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from a2c.cli.commands import TRAINING_FLAGS
 from a2c.cli.flags import config_from_flags, flags_for, program
+from a2c.cli.main import main
 from a2c.cli.output_files import make_folder, stdout_to_stderr
 from a2c.errors import RunError, UsageError
 from a2c.experiments.grid import combinations, read_axes
@@ -18,8 +27,11 @@ from a2c.settings.config import Config
 from a2c.settings.values import flag_of
 from a2c.startup.launch import launch
 
+# The time that a run has for its last save, once its sweep has stopped or died.
+SECONDS_TO_SAVE = 60
 
-def main(
+
+def sweep_command(
     stop: StopRequest,
     *,
     seeds: str | None,
@@ -93,5 +105,31 @@ def _train_all(root: Path, runs: list[SweepRun], jobs: int, stop: StopRequest) -
 
 def _job_command(run: SweepRun) -> list[str]:
     # With -P, a file such as envs.py in the current folder does not hide one of our packages.
-    job = [sys.executable, "-P", "-m", "a2c.cli.sweep_job", str(run.folder.path)]
+    job = [sys.executable, "-P", "-m", "a2c.cli.sweep", str(run.folder.path)]
     return [*job, *flags_for(run.chosen)]
+
+
+def _stop_when_closed(pipe: int) -> None:
+    os.read(pipe, 1)  # The sweep writes nothing, so this returns only when its end is closed.
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGTERM)
+    else:  # This also interrupts a system call in which an environment hangs.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(SECONDS_TO_SAVE)
+    os._exit(1)
+
+
+def _wait_for_lock(folder: RunFolder) -> None:
+    """The run of a sweep that was killed a moment ago may still be saving."""
+    for _ in range(SECONDS_TO_SAVE):
+        with suppress(UsageError), folder.claimed():
+            return
+        time.sleep(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_stop_when_closed, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # An environment must not wait on the pipe.
+    _wait_for_lock(RunFolder(Path(sys.argv[1])))
+    sys.argv[0] = "a2c"  # For the command that the run prints on how to resume it.
+    sys.exit(main(sys.argv[2:]))

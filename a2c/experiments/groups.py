@@ -51,7 +51,8 @@ def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
     def key_settings(run: RunLog) -> dict[str, Any]:
         settings = run.settings
         # A linear schedule stretches with the run, so there the length changes the whole curve.
-        goals = GOALS if by_goal else ("num_frames",) * (settings["lr_schedule"] == "linear")
+        length = ("num_frames",) if settings["lr_schedule"] == "linear" else ()
+        goals = GOALS if by_goal else length
         return learning_settings(settings) | {name: settings[name] for name in goals}
 
     parts = [part for alike in split_by(runs, key_settings) for part in _with_distinct_seeds(alike)]
@@ -130,7 +131,8 @@ def _fewest_names(described: list[dict[str, Any]], names: list[str]) -> list[str
     """Returns those of `names` that each tell apart groups which the earlier ones do not."""
     kept = ["env_name"]
     for name in names:
-        kept += [name] * _splits(described, kept, name)
+        if _splits(described, kept, name):
+            kept.append(name)
     return kept[1:]
 
 

@@ -81,7 +81,7 @@ def run_jobs(
     outcome, waiting, running = Outcome(), deque[SweepRun](), list[Job]()
     for run in runs:
         (outcome.finished if run.is_finished() else waiting).append(run)
-    skipped = f" Skipping {len(outcome.finished)} that are finished." * bool(outcome.finished)
+    skipped = f" Skipping {len(outcome.finished)} that are finished." if outcome.finished else ""
     log_info(f"Sweeping {len(runs)} runs, {jobs} at a time.{skipped}")
     try:
         with closing(_Display(runs, outcome)) as display:
@@ -144,7 +144,8 @@ class _Display:
     def update(self, running: list[SweepRun]) -> None:
         steps, failed = self._steps_done(running), len(self._outcome.failed)
         status = f"{len(self._outcome.finished)} of {self._count} finished, {len(running)} running"
-        status += f", {failed} failed" * bool(failed)
+        if failed:
+            status += f", {failed} failed"
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.update(steps - self._bar.n)
         if self._bar.disable and time.monotonic() - self._reported_at >= REPORT_SECONDS:

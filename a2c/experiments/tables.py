@@ -93,7 +93,7 @@ def _cell(value: Any) -> Any:
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str | tuple | dict):
         text = as_text(value)
-        return "'" * text.startswith(FORMULA_STARTS) + text
+        return f"'{text}" if text.startswith(FORMULA_STARTS) else text
     return value
 
 

@@ -14,11 +14,6 @@ from a2c.settings.unknown import unknown_settings
 
 LARGEST_FILE_BYTES = 1 << 20
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
-# What comes along when settings are copied from a web page.
-PASTED = {
-    "\xa0": " The file has non-breaking spaces. Type ordinary ones in their place.",
-    "```": " Delete the lines of backticks.",
-}
 # After any comments, a document marker or `key:`.
 YAML_START = re.compile(r"(?:\s|#.*+)*+(?:---|%YAML|[\w./-]+ *:(?:\s|$))")
 # Strings and comments are matched too, so that what is inside them is passed over.
@@ -86,7 +81,10 @@ def _parse(text: str) -> Iterable[tuple[str, Any]]:
                 '`key = value`, with text in quotes: env_name = "CartPole-v1".'
             ) from None
         hint = "" if is_json else ' Write key = value, with text in quotes: key = "text".'
-        hint = next((advice for mark, advice in PASTED.items() if mark in text), hint)
+        if "\xa0" in text:  # This and the next come along when settings are copied from a page.
+            hint = " The file has non-breaking spaces. Type ordinary ones in their place."
+        elif "```" in text:
+            hint = " Delete the lines of backticks."
         raise UsageError(f"not valid {'JSON' if is_json else 'TOML'}: {error}.{hint}") from None
 
 

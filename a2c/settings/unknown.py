@@ -141,7 +141,8 @@ def nearest_name(typed: str, known: Iterable[str]) -> str | None:
 def _advice(name: str, known: Collection[str]) -> str | None:
     for theirs in (name, name.removeprefix("no_")):  # CleanRL turns a switch off with --no-.
         if OUR_NAMES.get(theirs) in known:
-            return f"Use {flag_of(OUR_NAMES[theirs])}{', turned off' * (theirs != name)}."
+            ours = flag_of(OUR_NAMES[theirs])
+            return f"Use {ours}." if theirs == name else f"Use {ours}, turned off."
         if theirs in ADVICE:
             return ADVICE[theirs]
     if nearest := nearest_name(name, known):

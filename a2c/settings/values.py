@@ -68,7 +68,8 @@ class Setting:
     def allowed(self) -> str:
         """The values that the setting takes, in words."""
         if self.choices:
-            return "one of " + ", ".join([*self.choices, *["module:Class"] * self.takes_classes])
+            choices = (*self.choices, "module:Class") if self.takes_classes else self.choices
+            return "one of " + ", ".join(choices)
         if self.pattern:
             return self.pattern[1]
         limits = {"at least": self.least, "above": self.above}

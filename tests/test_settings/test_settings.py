@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from a2c import Config, UsageError
-from a2c.cli.flags import parse_training_flags
-from a2c.settings import manual
+from a2c.cli.flags import manual_page, parse_training_flags
 from a2c.settings.config import SETTINGS, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.resolve import resolve
@@ -104,7 +103,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 
 
 def test_the_manuals_table_is_current():
-    assert (ROOT / "docs" / "settings.md").read_text(encoding="utf-8") == manual.page()
+    assert (ROOT / "docs" / "settings.md").read_text(encoding="utf-8") == manual_page()
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,29 @@
-"""The `play` command: shows an agent's games in a window, or records them as a video."""
+"""The commands that take a saved agent: `eval`, `export` and `play`."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from json import dumps
 from math import isfinite
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from a2c.cli.output_files import output_path, require
+from a2c.cli.output_files import output_path, require, stdout_to_stderr
 from a2c.errors import UsageError
 from a2c.evaluation.displays import Video, Window, is_picture
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import capped, play_games
 from a2c.experiments.run_logs import read_run_settings
 from a2c.metrics.episodes import stat_labels
+from a2c.runs import checkpoint
+from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runtime.devices import using_threads
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import log_info
-from a2c.startup.saved_env import games_to_play, vec_spec_for
-from envs.errors import missing_extra, one_line
+from a2c.startup.saved_env import games_to_play, score_policy, vec_spec_for
+from envs.errors import EnvInterrupted, missing_extra, one_line
 from envs.families import emulator_family
 from envs.make import make_env
 from envs.spec import EnvSpec
@@ -30,7 +33,52 @@ from envs.vector.serial import SerialVecEnv
 DEFAULT_FPS = 30
 
 
-def main(
+def eval_command(
+    stop: StopRequest,
+    run: str,
+    *,
+    episodes: int,
+    deterministic: bool,
+    seed: int,
+    json: bool,
+    network: str | None = None,
+    **changes: Any,
+) -> None:
+    """Plays `episodes` games and prints their scores. `changes` replace the run's settings."""
+    result = None
+    with stdout_to_stderr(), suppress(EnvInterrupted):
+        policy = InferencePolicy.load(run, network)
+        result = score_policy(
+            policy, episodes, seed, changes, stop.requested, deterministic=deterministic
+        )
+    if result is None:
+        log_info("Stopped before the games ended, so there is no score.")
+    elif json:
+        print(dumps(result.to_plain()))
+        log_info(str(result))
+    else:
+        print(result)
+
+
+def export_command(stop: StopRequest, run: str, *, out: str, network: str | None = None) -> None:
+    """Writes the agent of `run` to the file `out`, whose suffix chooses the format."""
+    source, path = as_path(run), output_path(out, ".onnx", ".pt")
+    if path.exists() and source.exists() and path.samefile(source):
+        raise UsageError(f"writing over {source} would lose its training state. Change --out.")
+    policy = InferencePolicy.load(source, network)
+    content: bytes | memoryview
+    if path.suffix.lower() == ".onnx":
+        require("ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
+        from a2c.evaluation.onnx_export import to_checked_onnx
+
+        content = to_checked_onnx(policy)
+    else:
+        content = checkpoint.encode(policy.config, policy.spaces, policy.model.state_dict(), None)
+    write_atomically(path, content)
+    log_info(f"Wrote {path}")
+
+
+def play_command(
     stop: StopRequest,
     run: str,
     *,
