@@ -8,7 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from envs.errors import EnvSetupError, check_is_gymnasiums
-from envs.limits import check_num_actions, flat_size
+from envs.observations import flat_size
+
+# The policy's outputs: the values of all discrete choices together, or the continuous dimensions.
+MOST_ACTIONS = 2**20
 
 # Environments write "no limit" as the largest number about as often as they write infinity.
 UNBOUNDED = 1e18
@@ -56,7 +59,7 @@ class ActionMapper:
                 f"{type(space).__name__} actions are not supported. Use --env-wrapper to present "
                 "them as Discrete, MultiDiscrete, MultiBinary or Box."
             )
-        check_num_actions(flat_size(space) * (2 if isinstance(space, spaces.MultiBinary) else 1))
+        _check_num_actions(flat_size(space) * (2 if isinstance(space, spaces.MultiBinary) else 1))
         self._space = space
         self._discrete_start = int(space.start) if isinstance(space, spaces.Discrete) else None
         if isinstance(space, spaces.Box):
@@ -95,3 +98,14 @@ class ActionMapper:
         if space.dtype.kind != "f":
             actions = actions.round()
         return actions.clip(as_array(space.low), as_array(space.high))
+
+
+def _check_num_actions(count: int) -> None:
+    """Refuses an action space that is empty, or that needs more than `MOST_ACTIONS` outputs."""
+    if count < 1:
+        raise EnvSetupError("the action space is empty.")
+    if count > MOST_ACTIONS:
+        raise EnvSetupError(
+            f"there are {count:,} actions, and the limit is {MOST_ACTIONS:,}. Split the choice "
+            "into several smaller ones, as a MultiDiscrete space."
+        )

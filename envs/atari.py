@@ -130,7 +130,7 @@ class AtariEnv(gym.Env):
 
     def _new_game(self, noops: int) -> None:
         self._frames_of_earlier_games += self.ale.getEpisodeFrameNumber()
-        # In some games a reset keeps traces of the last one, and no replay could rebuild those.
+        # In some games a reset keeps traces of the last one, and no resume could rebuild those.
         self.ale.restoreState(self._power_on)
         self.ale.reset_game()
         self._held = Action.NOOP

@@ -87,9 +87,10 @@ def import_named_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except Exception as error:
-        is_absent = isinstance(error, ModuleNotFoundError) and error.name == parts[0]
-        fix = f". Install it, or run from the folder that holds {parts[0]}.py." * is_absent
-        raise EnvSetupError(f"cannot import {name!r}: {one_line(error)}{fix}") from error
+        message = f"cannot import {name!r}: {one_line(error)}"
+        if isinstance(error, ModuleNotFoundError) and error.name == parts[0]:
+            message += f". Install it, or run from the folder that holds {parts[0]}.py."
+        raise EnvSetupError(message) from error
 
 
 def search_current_folder() -> None:

@@ -18,11 +18,10 @@ from envs.families import emulator_family
 from envs.global_generators import CallersGenerators, GlobalGenerators
 from envs.make import make_env
 from envs.observations import ObsFormat, ObsPreprocessor
-from envs.registry import locate
+from envs.registry import WrapperSpec, locate
 from envs.runner import action_mask, game_stat_names
 from envs.spec import EnvSpec
 from envs.vector.watchdog import Alarm, Watchdog
-from envs.wrappers import WrapperSpec
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from envs.errors import EnvSetupError
 
 MOST_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
 LONGEST_SEARCH = 20  # In multiples of --frontier-steps.
-MOST_SEARCH_STEPS = 50_000  # So that the game stays short enough for a resume to replay.
+MOST_SEARCH_STEPS = 50_000  # So that the game stays short enough for a resume to rebuild.
 # After a dead end, this share of the starts holds one random action, for up to so many steps.
 HELD_SHARE, LONGEST_HOLD = 0.6, 24
 

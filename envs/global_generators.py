@@ -14,8 +14,8 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from envs.families import emulator_family
+from envs.registry import WrapperSpec
 from envs.spec import EnvSpec
-from envs.wrappers import WrapperSpec
 
 MT19937_BYTES = 625 * 4  # Its 624 words, and its position among them.
 

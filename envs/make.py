@@ -11,9 +11,8 @@ import gymnasium as gym
 from envs.errors import EnvSetupError
 from envs.families import emulator_family, make_emulated
 from envs.frontier import FrontierStarts
-from envs.registry import locate
+from envs.registry import WrapperSpec, locate
 from envs.spec import EnvSpec
-from envs.wrappers import WrapperSpec
 
 
 def make_env(spec: EnvSpec) -> gym.Env:

@@ -12,12 +12,12 @@ import numpy as np
 from gymnasium import spaces
 
 from envs.errors import EnvSetupError, check_is_gymnasiums
-from envs.grey_shrinker import shrink_grey
-from envs.limits import check_observation_size, flat_size
 
 # Larger images shrink to the usual size, or the first dense layer would dwarf the network.
 LARGEST_UNRESIZED_SIDE = 128
 USUAL_SIDE = 84
+# One observation before any resizing: a 4K colour picture takes 25 MB.
+MOST_OBSERVATION_BYTES = 2**26
 
 Path = tuple[str | int, ...]
 
@@ -117,6 +117,24 @@ class ObsPreprocessor:
         return np.concatenate(scaled, axis=None, dtype=np.float32)
 
 
+def flat_size(space: spaces.Space) -> int:
+    """Returns the numbers in a member of a space that is not nested, with choices as one-hots."""
+    if isinstance(space, spaces.Discrete):
+        return int(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return int(space.nvec.sum(dtype=object))  # Python's integers cannot overflow.
+    return prod(map(int, space.shape or ()))
+
+
+def check_observation_size(num_bytes: int) -> None:
+    """Refuses an observation of more than `MOST_OBSERVATION_BYTES`."""
+    if num_bytes > MOST_OBSERVATION_BYTES:
+        raise EnvSetupError(
+            f"one observation would take {num_bytes:,} bytes, and the limit is "
+            f"{MOST_OBSERVATION_BYTES:,}. Shrink or encode it with --env-wrapper."
+        )
+
+
 def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     check_is_gymnasiums(space)
     if isinstance(space, spaces.Dict):
@@ -192,13 +210,8 @@ def _has_channels_first(first: int, second: int, third: int) -> bool:
     return (first < min(second, third) and third > 4) or first != second == third > 3
 
 
-def resize(image: np.ndarray, size: tuple[int, ...], *, is_grey_screen: bool = False) -> np.ndarray:
-    """Area-averages an image [H, W] or [H, W, C] to [*size, C], for any number of channels.
-
-    An emulator's grey screen takes a faster path, which differs only in how it rounds ties.
-    """
-    if is_grey_screen:
-        return shrink_grey(image, size)
+def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Area-averages an image [H, W] or [H, W, C] to [*size, C], for any number of channels."""
     image = np.atleast_3d(image)
     if image.shape[2] == 1 or (image.shape[2] in (3, 4) and image.dtype == np.uint8):
         return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA))

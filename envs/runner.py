@@ -26,7 +26,7 @@ FIRST_EVALUATION_GAME = 2**40
 class ResumePoint:
     """Where an environment stands: its game's number, and the actions [n, width] played in it.
 
-    The number fixes the game's seed, so replaying the actions rebuilds any deterministic
+    The number fixes the game's seed, so playing the actions again rebuilds any deterministic
     environment, with its wrappers and random generators, and needs no help from it.
     """
 
@@ -106,7 +106,7 @@ class EnvRunner:
         self._new_game(game)
         self._out.scores[self._row] = self._out.lengths[self._row] = 0
 
-    def step(self, action: list[Any], *, replaying: bool = False) -> None:
+    def step(self, action: list[Any], *, rebuilding: bool = False) -> None:
         """Plays one row of the policy's output, and writes the outcome into `out`."""
         out, row = self._out, self._row
         observation, reward, terminated, truncated, info = self.env.step(self._to_env(action))
@@ -119,7 +119,7 @@ class EnvRunner:
             self._scored_info = info
         terminated = bool(terminated)
         # A limit lowered since these actions were played takes effect at the next real step.
-        truncated = bool(truncated) or (self._length >= self._max_length and not replaying)
+        truncated = bool(truncated) or (self._length >= self._max_length and not rebuilding)
         game_over = truncated or (terminated and not info.get("game_continues", False))
         out.rewards[row] = reward
         out.terminated[row] = terminated

@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from envs.errors import EnvSetupError
-from envs.limits import check_num_parts, check_observation_size
+from envs.observations import check_observation_size
 
+MOST_PARTS = 4096  # Of a Dict or a Tuple, at all depths.
 MOST_AXES = 64  # NumPy's own limit.
 
 
@@ -41,7 +42,7 @@ def check_size(plain: dict[str, Any]) -> None:
     """Raises `EnvSetupError` if the space that `plain` describes is past the limits."""
     total = 0
     for count, part in enumerate(_walk(plain)):
-        check_num_parts(count)
+        _check_num_parts(count)
         if "dict" not in part and "tuple" not in part:
             total += _num_bytes(part)
             check_observation_size(total)
@@ -100,3 +101,11 @@ def _plain_key(key: Any) -> Any:
 def _compact(bound: np.ndarray) -> Any:
     first = bound.item(0) if bound.size else 0
     return first if (bound == first).all() else bound.tolist()
+
+
+def _check_num_parts(count: int) -> None:
+    """Refuses a nested space of more than `MOST_PARTS` parts."""
+    if count > MOST_PARTS:
+        raise EnvSetupError(
+            f"the space has more than {MOST_PARTS:,} parts. Join them into one Box."
+        )

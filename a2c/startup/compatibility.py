@@ -8,7 +8,7 @@ from a2c.settings.config import SETTINGS, Config, is_own_class
 from a2c.settings.presets import Overrides
 from envs.class_names import ClassName
 from envs.env_spaces import EnvSpaces
-from envs.wrappers import WrapperSpec
+from envs.registry import WrapperSpec
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint

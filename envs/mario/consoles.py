@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from envs import old_gym  # noqa: F401
 from envs.errors import EnvSetupError, missing_extra
 from envs.retro.slot import EmulatorSlot
 

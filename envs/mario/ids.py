@@ -32,7 +32,8 @@ class MarioId:
 
     def __str__(self) -> str:
         numbers = "".join(f"-{number}" for number in self.target or ())
-        return f"SuperMarioBros{'RandomStages' * self.random_stages}{numbers}-v{self.version}"
+        name = "SuperMarioBrosRandomStages" if self.random_stages else "SuperMarioBros"
+        return f"{name}{numbers}-v{self.version}"
 
     def previous(self) -> "MarioId | None":
         """Returns the id of the stage before this one, or None if there is none."""

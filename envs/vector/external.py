@@ -45,7 +45,7 @@ def probe_external(spec: EnvSpec) -> EnvSpaces:
 class ExternalVecEnv:
     """Makes the caller's vector environment a `VectorEnv` of ours.
 
-    It cannot replay one environment alone, so a resumed run starts fresh episodes.
+    It cannot rebuild one environment's game, so a resumed run starts fresh episodes.
     """
 
     def __init__(self, vec_spec: VecEnvSpec) -> None:

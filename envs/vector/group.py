@@ -41,9 +41,9 @@ class EnvGroup:
             self._for_each_row(self._make, self._rows)
 
     def start(self, resume_points: Sequence[ResumePoint] | Mapping[int, ResumePoint]) -> None:
-        """Replays this group's games. `resume_points` is indexed by row."""
+        """Rebuilds this group's games. `resume_points` is indexed by row."""
         self.prepare()
-        self._for_each_row(lambda row: self._replay(row, resume_points[row]), self._rows)
+        self._for_each_row(lambda row: self._rebuild(row, resume_points[row]), self._rows)
 
     def step(self, rows: range | None = None) -> None:
         """Plays the actions that `out` holds in `rows`, or in all, except where they are idle."""
@@ -95,12 +95,12 @@ class EnvGroup:
             self._generators.get(row),
         )
 
-    def _replay(self, row: int, resume_point: ResumePoint) -> None:
+    def _rebuild(self, row: int, resume_point: ResumePoint) -> None:
         self._runners[row].start(resume_point.game)
         for action in () if resume_point.actions is None else resume_point.actions.tolist():
             self._calls[row] += 2  # Still busy, but not hung.
             try:
-                self._runners[row].step(action, replaying=True)
+                self._runners[row].step(action, rebuilding=True)
             except Exception:
                 # The game went another way, where the move is illegal. No saved game matches -1.
                 self._out.game_over[row], self._out.lengths[row] = False, -1

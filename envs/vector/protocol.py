@@ -20,7 +20,7 @@ class VectorEnv(Protocol):
     """N environments that step together. A fault in any of them raises `EnvFailure`."""
 
     def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
-        """Replays each environment's game up to its resume point.
+        """Rebuilds each environment's game up to its resume point.
 
         The result's observations, action masks, scores and lengths are valid.
         """

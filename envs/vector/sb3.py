@@ -40,7 +40,7 @@ class Sb3VecEnv:
         self._ask([None] * vec_spec.size, patient=True)
 
     def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
-        # A replay's progress cannot be seen through SB3's pipes.
+        # The progress of rebuilding a game cannot be seen through SB3's pipes.
         return self._ask(resume_points, patient=any(p.actions is not None for p in resume_points))
 
     def step(self, actions: np.ndarray) -> VecStep:

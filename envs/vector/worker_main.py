@@ -1,7 +1,6 @@
 """The main module of every worker process.
 
 A spawned process first imports its parent's main module. The user's script would bring torch with
-it, and would run an unguarded `train()` again, so this module takes its place.
+it, and would run an unguarded `train()` again, so this module takes its place. It also makes the
+sb3 back end's workers import `envs`, which silences the old Gym's banner, before they import SB3.
 """
-
-from envs import old_gym  # noqa: F401 - Before the sb3 back end's workers import SB3.

@@ -35,7 +35,7 @@ def test_each_environment_game_and_seed_has_its_own_draws():
     assert len(np.unique(draws[..., 0])) == 6
 
 
-def test_a_replay_continues_the_same_draws():
+def test_a_rebuilt_game_continues_the_same_draws():
     in_second_game = ResumePoint(game=1, actions=ACTIONS[:1])
     np.testing.assert_array_equal(observations(start=in_second_game, steps=5), observations()[5:])
 

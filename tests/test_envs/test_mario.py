@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from envs.make import make_env
-from envs.mario.game import frame_reward
+from envs.mario.game import GroundCovered, frame_reward
 from envs.mario.ids import STAGES, MarioId
-from envs.mario.maze import GroundCovered
 from envs.mario.ram import WORLD, Status, read_status
 from envs.retro.slot import retro_module_name
 from envs.runner import ResumePoint

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from envs import id_hints
+from envs import registry
 from envs.errors import EnvSetupError
 from envs.registry import locate
 from envs.spec import EnvSpec
@@ -21,20 +21,9 @@ def install(folder, name, source, entry_points=""):
     (info / "entry_points.txt").write_text(entry_points)
 
 
-def test_an_installed_package_is_found_without_being_imported(tmp_path, monkeypatch):
-    install(tmp_path, "gym_ponds", REGISTERS.format("", "Pond-v2"))
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(EnvSetupError, match=r"try gym_ponds:Pond-v2$"):
-        locate(EnvSpec("Pond-v2"))
-    assert "gym_ponds" not in sys.modules
-    assert locate(EnvSpec("gym_ponds:Pond-v2")).registration.id == "Pond-v2"
-
-
-def test_a_module_in_the_current_folder_is_found(tmp_path, monkeypatch):
-    (tmp_path / "my_lake.py").write_text(REGISTERS.format("", "Lake-v0"))
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(EnvSetupError, match=r"try my_lake:Lake-v0$"):
-        locate(EnvSpec("Lake-v0"))
+def test_an_id_without_its_module_gets_that_advice_even_if_another_id_is_near():
+    with pytest.raises(EnvSetupError, match=r"Did you mean CartPole-v\d\? .* module:Id\.$"):
+        locate(EnvSpec("CartPool-v1"))
 
 
 def test_a_package_that_registers_through_a_plugin_works(tmp_path, monkeypatch):
@@ -46,7 +35,7 @@ def test_a_package_that_registers_through_a_plugin_works(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("is_installed", "advice"), [(True, "Name the"), (False, "pip install")])
 def test_a_well_known_id_names_its_module(is_installed, advice, monkeypatch):
-    monkeypatch.setattr(id_hints, "find_spec", lambda name: is_installed)
+    monkeypatch.setattr(registry, "find_spec", lambda name: is_installed)
     monkeypatch.delitem(sys.modules, "minatar.gym", raising=False)
     with pytest.raises(EnvSetupError, match=f"{advice}.* minatar.gym:MinAtar/Pond-v1$"):
         locate(EnvSpec("MinAtar/Pond-v1"))
