@@ -16,7 +16,7 @@ from envs.vector.spinning import CAN_SPIN
 SB3 = pytest.param("sb3", marks=pytest.mark.slow)
 # The subproc back end, once it has been offered a core for every worker.
 SPINNING = pytest.param("spinning", marks=pytest.mark.skipif(not CAN_SPIN, reason="needs Linux"))
-every_back_end = pytest.mark.parametrize("back_end", ["serial", "subproc", SB3])
+every_back_end = pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING, SB3])
 
 
 def vec_spec_of(name, size=1, seed=0, timeout=None, **spec_fields):

@@ -21,17 +21,18 @@ from envs.vector.watchdog import TICK_SECONDS
 
 CAN_SPIN = sys.platform == "linux"
 if CAN_SPIN:
-    import resource
-
     # Every call releases the GIL, so other threads run while this one spins.
     _libc = ctypes.CDLL(None, use_errno=True)
 
 # Longer than a scheduler's time slice, so a spinner in another's way is preempted, and notices.
 SPIN_SECONDS = 0.02
-# Once any process of a run is preempted this often, none of them spins for `REST_SECONDS`.
-MOST_PREEMPTIONS_A_SECOND = 30
+# A pause this long between two looks means that another thread had the core, or the GIL.
+SHORTEST_PREEMPTION_SECONDS = 250e-6
+# If a process loses this share of `CHECK_SECONDS` of spinning, the whole run sleeps at every wait
+# for `REST_SECONDS`. The odd system daemon takes far less.
+MOST_LOST_SHARE = 0.1
 CHECK_SECONDS = 0.2
-REST_SECONDS = 3.0
+REST_SECONDS = 2.0
 
 # The messages that need no pipe. Any other is marked `IN_PIPE`.
 SHORT_MESSAGES = b"", b"0", b"1"
@@ -123,7 +124,7 @@ class Spinner:
         self._board = board
         # It is only a hint, so a race for it does no harm.
         self._rest_until = ctypes.c_double.from_buffer(board)
-        self._last_check: tuple[float, int] | None = None  # A time, and the preemptions until then.
+        self._spun_seconds = self._lost_seconds = 0.0
         self._is_overdue = False
 
     def trainers_end(self, pipe: Connection, worker: int) -> SpinningPipe:
@@ -147,30 +148,22 @@ class Spinner:
 
     def spin(self, pipes: Sequence[SpinningPipe]) -> list[SpinningPipe]:
         """Returns the pipes that can be read, or none once spinning has ceased to pay."""
-        now = time.monotonic()
-        deadline = now + SPIN_SECONDS if self._has_own_core(now) else now
-        while True:
-            ready = [pipe for pipe in pipes if pipe.inbox.has_mail()]
-            if ready or time.monotonic() >= deadline:
-                return ready
-
-    def _has_own_core(self, now: float) -> bool:
+        began = now = time.monotonic()  # Linux tells the time without a system call.
         if now < self._rest_until.value:
-            self._last_check = None
-            return False
-        if self._last_check is None:
-            self._last_check = now, _preemptions()
-        elif (seconds := now - self._last_check[0]) > CHECK_SECONDS:
-            before, self._last_check = self._last_check[1], (now, _preemptions())
-            if self._last_check[1] - before > MOST_PREEMPTIONS_A_SECOND * seconds:
-                self._rest_until.value = now + REST_SECONDS
-                return False
-        return True
+            return []
+        ready: list[SpinningPipe] = []
+        while not ready and now < began + SPIN_SECONDS:
+            ready = [pipe for pipe in pipes if pipe.inbox.has_mail()]
+            before, now = now, time.monotonic()
+            if now - before > SHORTEST_PREEMPTION_SECONDS:
+                self._lost_seconds += now - before
+        self._spun_seconds += now - began
+        if self._lost_seconds > MOST_LOST_SHARE * CHECK_SECONDS:
+            self._rest_until.value = now + REST_SECONDS
+            self._spun_seconds = self._lost_seconds = 0.0
+        elif self._spun_seconds > CHECK_SECONDS:
+            self._spun_seconds = self._lost_seconds = 0.0
+        return ready
 
     def _mailboxes(self, worker: int) -> tuple[_Mailbox, _Mailbox]:
         return _Mailbox(self._board, 1 + 2 * worker), _Mailbox(self._board, 2 + 2 * worker)
-
-
-def _preemptions() -> int:
-    """Returns how often this thread has had to give its core to another."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw

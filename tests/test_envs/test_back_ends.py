@@ -16,10 +16,9 @@ from envs.vector import watchdog
 from envs.vector.choose import best_back_end
 from envs.vector.watchdog import STOP_SIGNALS, stop_requested
 from tests.toy_envs import Counter, Faulty
-from tests.vec_envs import SB3, SPINNING, opened, vec_spec_of
+from tests.vec_envs import SB3, SPINNING, every_back_end, opened, vec_spec_of
 
 TOY = "tests.toy_envs:"
-every_back_end = pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING, SB3])
 our_workers = pytest.mark.parametrize("back_end", ["subproc", SPINNING])
 
 
