@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import create_autospec
 
 import numpy as np
 import psutil
@@ -110,15 +111,18 @@ def test_a_run_that_has_to_share_a_core_stops_spinning(tuned):
         assert worker.status() == psutil.STATUS_SLEEPING
 
 
-def test_the_trainer_sleeps_through_a_slow_step():
+def test_the_trainer_sleeps_through_a_slow_step(monkeypatch):
+    spin = create_autospec(spinning.Spinner.spin, side_effect=spinning.Spinner.spin)
     with opened(
         TOY + "Faulty-v0", "spinning", timeout=1, kwargs={"fault": "hang", "at": 2}
     ) as envs:
         envs.start([ResumePoint(actions=zeros(1))])
+        monkeypatch.setattr(spinning.Spinner, "spin", spin)
         before = time.thread_time()
         with pytest.raises(EnvFailure, match="hung"):
             envs.step(zeros(1))
-        assert time.thread_time() - before < 3 * spinning.SPIN_SECONDS
+        assert time.thread_time() - before < 0.2
+    assert spin.call_count == 1  # And not again after each tick of the watchdog.
 
 
 def test_a_worker_that_is_killed_between_steps_is_reported():
