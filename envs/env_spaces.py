@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from envs import contract, space_json
 from envs.actions import ActionFormat, ActionMapper
+from envs.description import describe
 from envs.errors import EnvSetupError, headline, one_line
 from envs.families import emulator_family
 from envs.global_generators import CallersGenerators, GlobalGenerators
@@ -40,6 +41,7 @@ class EnvSpaces:
     has_autoreset_steps: bool = False  # It spends a step on each reset. See `VecStep.autoreset`.
     # What looked wrong when the environment was tried, for the trainer to print once.
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    description: str | None = field(default=None, compare=False)  # Of one that came from Python.
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions
@@ -96,6 +98,7 @@ def probe(spec: EnvSpec, timeout: float | None = None) -> EnvSpaces:
 
 def _try_one(spec: EnvSpec) -> EnvSpaces:
     with closing(make_env(spec)) as env:
+        description = None if spec.given is None else describe(env)
         preprocessor = ObsPreprocessor(env.observation_space, spec.frame_size)
         mapper = ActionMapper(env.action_space)
         contract.check_reset(spec.name, first := env.reset(seed=0))
@@ -111,6 +114,7 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
             has_action_masks=has_masks,
             game_stats=game_stat_names(spec, env),
             warnings=tuple({headline(warning): warning for warning in warnings}.values()),
+            description=description,
         )
 
 

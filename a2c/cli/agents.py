@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 
 from a2c.cli.output_files import output_path, require, stdout_to_stderr
-from a2c.errors import UsageError
+from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.evaluation.displays import Video, Window, is_picture
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import capped, play_games
-from a2c.experiments.run_logs import read_run_settings
+from a2c.experiments.run_logs import read_run_settings, run_folders
 from a2c.metrics.episodes import stat_labels
 from a2c.runs import checkpoint
 from a2c.runs.atomic import write_atomically
@@ -44,20 +44,39 @@ def eval_command(
     network: str | None = None,
     **changes: Any,
 ) -> None:
-    """Plays `episodes` games and prints their scores. `changes` replace the run's settings."""
-    result = None
-    with stdout_to_stderr(), suppress(EnvInterrupted):
-        policy = InferencePolicy.load(run, network)
-        result = score_policy(
-            policy, episodes, seed, changes, stop.requested, deterministic=deterministic
-        )
-    if result is None:
-        log_info("Stopped before the games ended, so there is no score.")
-    elif json:
-        print(dumps(result.to_plain()))
-        log_info(str(result))
-    else:
-        print(result)
+    """Plays `episodes` games and prints their scores. `changes` replace the run's settings.
+
+    If `run` is a folder of runs, such as a sweep's, each of them is scored.
+    """
+    runs, results, problems = _runs_in(run), [], []
+    is_one_run = runs == [run]
+    for each in runs:
+        result = None
+        try:
+            with stdout_to_stderr(), suppress(EnvInterrupted), as_our_errors():
+                policy = InferencePolicy.load(each, network)
+                result = score_policy(
+                    policy, episodes, seed, changes, stop.requested, deterministic=deterministic
+                )
+        except (UsageError, RunError) as error:
+            if is_one_run:
+                raise
+            problems.append(f"{each}: {error}")
+            continue
+        if result is None:
+            log_info("Stopped before the games ended, so there is no score.")
+            return
+        line = str(result) if is_one_run else f"{each}: {result}"
+        if json:
+            log_info(line)
+        else:
+            print(line, flush=True)
+        results.append(result.to_plain() if is_one_run else {"run": each} | result.to_plain())
+    if json:
+        print(dumps(results[0] if is_one_run else results))
+    if problems:
+        title = f"{len(problems)} of {len(runs)} runs could not be scored:"
+        raise RunError("\n  ".join([title, *problems]))
 
 
 def export_command(stop: StopRequest, run: str, *, out: str, network: str | None = None) -> None:
@@ -117,15 +136,21 @@ def play_command(
 def _runs_in(run: str) -> list[str]:
     """Returns the runs below a folder that is no run itself, ordered by their games' names."""
     top = RunFolder(as_path(run))
-    if not top.path.is_dir() or top.holds_run() or top.loose_checkpoints():
+    if not top.path.is_dir() or top.holds_run():
         return [run]
-    folders = [RunFolder(file.parent) for file in sorted(top.path.rglob(top.config.name))]
-    games = {
-        str(folder.path): settings["env_name"]
-        for folder in folders
-        if folder.has_checkpoint() and (settings := read_run_settings(folder))
-    }
-    return sorted(games, key=games.__getitem__) or [run]
+    games, without_agent = {}, []
+    for folder in run_folders(top.path):
+        if not folder.has_checkpoint():
+            without_agent.append(folder.path)
+            continue
+        games[str(folder.path)] = ""  # A checkpoint is enough to play.
+        with suppress(UsageError):
+            games[str(folder.path)] = read_run_settings(folder)["env_name"]
+    if not games:
+        return [run]
+    for path in without_agent:
+        log_info(f"{path} is left out, because it has no checkpoint.")
+    return sorted(games, key=games.__getitem__)
 
 
 def _show(

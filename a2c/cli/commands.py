@@ -83,11 +83,11 @@ _ENCODER_INPUTS = _training_flags(
 COMMANDS = {
     "eval": Command(
         "a2c.cli.agents:eval_command",
-        "score an agent on whole games",
+        "score an agent, or each run in a folder, on whole games",
         "run",
         (
             *_episode_flags(episodes=10),
-            _flag("json", bool, False, "print one JSON object on stdout"),
+            _flag("json", bool, False, "print a JSON object, or a list for a folder of runs"),
         ),
         _PLAY_OVERRIDES,
     ),

@@ -7,8 +7,8 @@ from json import dumps
 from a2c.cli.output_files import figure_path, output_path
 from a2c.errors import UsageError
 from a2c.experiments.comparison import compare
-from a2c.experiments.groups import group_runs
-from a2c.experiments.run_logs import check_logged, find_runs
+from a2c.experiments.groups import group_runs, separate_unfinished
+from a2c.experiments.run_logs import check_logged, evaluation_of, find_runs
 from a2c.experiments.tables import to_csv, to_markdown, to_plain
 from a2c.runs.atomic import write_atomically
 from a2c.runtime.signals import StopRequest
@@ -31,9 +31,11 @@ def compare_command(
     title: str | None,
 ) -> None:
     """Prints the table for the runs in or below the folders `runs`, and writes any files."""
-    logs = find_runs(runs)
+    logs = find_runs(runs, [metric, evaluation_of(metric)] if out else [metric])
     check_logged(logs, metric)
     groups = group_runs(logs, by_goal=at is None)
+    if at is None:
+        groups = separate_unfinished(groups)
     env_names = sorted({group.env_name for group in groups})
     targets = _by_environment("--target", "SCORE", target, env_names)
     ranges = _by_environment("--score-range", "LOW,HIGH", score_range, env_names)
@@ -53,7 +55,8 @@ def compare_command(
     if figure_file:
         from a2c.experiments import figures  # Imports matplotlib, which is optional.
 
-        figures.save_figure(figures.draw_curves(groups, x, metric, band), figure_file, title)
+        figure = figures.draw_curves(group_runs(logs, by_goal=False), x, metric, band)
+        figures.save_figure(figure, figure_file, title)
     for note in comparison.notes if json else []:
         log_info(note)
     print(dumps(to_plain(comparison)) if json else to_markdown(comparison), flush=True)
@@ -89,7 +92,7 @@ def plot_command(
     title: str | None,
 ) -> None:
     """Draws `metric` for the runs in or below the folders `runs`, and writes the file `out`."""
-    logs = find_runs(runs)
+    logs = find_runs(runs, [metric, evaluation_of(metric)])
     check_logged(logs, metric, as_number=metric != "sigmas")
     path = figure_path(out)
     from a2c.experiments import figures  # Imports matplotlib, which is optional.

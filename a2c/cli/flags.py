@@ -45,7 +45,7 @@ sources, a later one wins:
 Flags take dashes or underscores, and counts take `10e6` or `1_000_000`. A switch turns off with
 `no-`, as in `--no-clip-rewards`. Of a repeated flag the last value counts, with a notice.
 A repeated `--world` or `--stage` is an error. A config file may be UTF-8 or UTF-16, with keys in
-either case.
+either case. A file that sets nothing is an error.
 
 A resumed run refuses to change a setting marked †, because its saved state depends on it.
 """

@@ -19,7 +19,7 @@ from a2c.cli.output_files import make_folder, stdout_to_stderr
 from a2c.errors import RunError, UsageError
 from a2c.experiments.grid import combinations, read_axes
 from a2c.experiments.jobs import run_jobs
-from a2c.experiments.sweep_plan import SweepRun, check_memory, plan_sweep
+from a2c.experiments.sweep_plan import SweepRun, check_memory, check_same_as_earlier, plan_sweep
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import log_info, shell_words
@@ -54,13 +54,15 @@ def sweep_command(
         runs = plan_sweep(configs, jobs, stop, check_device=all_run_here)
     if stop.requested():
         return
-    if print_commands:
-        for run in runs[index - 1 : index] if index else runs:
-            print(program(), shell_words(flags_for(run.chosen)), flush=True)
-    elif index:
+    if all_run_here:
+        _train_all(root, runs, jobs, stop)
+        return
+    check_same_as_earlier(root, runs)  # Without the sweep's lock, since an array's tasks share it.
+    if index and not print_commands:
         launch(Config(**runs[index - 1].chosen), stop, program())
     else:
-        _train_all(root, runs, jobs, stop)
+        for run in runs[index - 1 : index] if index else runs:
+            print(program(), shell_words(flags_for(run.chosen)), flush=True)
 
 
 def _configs(axes: dict[str, list[Any]], flags: dict[str, Any]) -> tuple[Path, dict[Path, Config]]:
@@ -88,7 +90,9 @@ def _configs(axes: dict[str, list[Any]], flags: dict[str, Any]) -> tuple[Path, d
 def _train_all(root: Path, runs: list[SweepRun], jobs: int, stop: StopRequest) -> None:
     check_memory(runs, jobs)
     make_folder(root)
-    outcome = run_jobs(runs, jobs, _job_command, stop)
+    with RunFolder(root).claimed(by="sweep"):
+        check_same_as_earlier(root, runs)
+        outcome = run_jobs(runs, jobs, _job_command, stop)
     left = len(runs) - len(outcome.finished) - len(outcome.failed)
     log_info(f"{len(outcome.finished)} of {len(runs)} runs are finished.")
     if left:

@@ -13,6 +13,7 @@ from a2c.experiments.statistics import (
     interquartile_mean_interval,
     mean_interval,
 )
+from envs.spec import FROM_PYTHON
 
 SCORE_METRICS = ("mean_score", "eval/mean")
 # With fewer seeds, a bootstrap has too little to resample, and its interval is too narrow.
@@ -80,6 +81,12 @@ def compare(
         notes.append("One seed is too few for an interval. Train at least 2, and 5 if you can.")
     if step is None and any(run.stopped_at_target() for r in results for run in r.runs):
         notes.append("A run that stops at its target ends near it. Compare those by steps or time.")
+    if any(result.group.settings.get("unfinished_at") for result in results):
+        notes.append("Unfinished runs have rows of their own. --at compares all at one step.")
+    if any(_has_unknown_env(run) for result in results for run in result.runs):
+        notes.append(
+            "Older runs on an environment from Python do not say which, so they count as one."
+        )
     scored = [result for result in results if result.scores]
     aggregates = _aggregate(scored, metric, score_ranges, notes)
     return Comparison(metric, step, results, aggregates, notes)
@@ -94,17 +101,22 @@ def median_to_target(values: list[float | None]) -> float | None:
     return None if middle == math.inf else middle
 
 
+def _has_unknown_env(run: RunLog) -> bool:
+    return run.settings["env_name"] == FROM_PYTHON and run.history.python_env is None
+
+
 def _score(
     group: Group, metric: str, step: int | None, target: float | None, notes: list[str]
 ) -> Result:
     runs, scores = [], []
     for run in group.runs:
-        rows = [row for row in run.rows_with(metric) if step is None or row["frames"] <= step]
+        curve = run.curves[metric]
+        values = curve.values if step is None else curve.values[curve.frames <= step]
         is_short = step is not None and not run.has_trained_for(step)
         if is_short and not run.stopped_at_target():
             notes.append(f"{run.folder} is left out, because it has only {run.steps:,} steps.")
             continue
-        if not rows:
+        if not len(values):
             when = "yet" if step is None else f"by {step:,} steps"
             notes.append(f"{run.folder} is left out, because it has no {metric} {when}.")
             continue
@@ -114,14 +126,13 @@ def _score(
             planned = run.settings["num_frames"]
             notes.append(f"{run.folder} is unfinished, at {run.steps:,} of {planned:,} steps.")
         runs.append(run)
-        scores.append(rows[-1][metric])
+        scores.append(float(values[-1]))
     if target is None and metric in TARGET_SETTINGS:
         own_targets = {run.settings[TARGET_SETTINGS[metric]] for run in group.runs}
         target = own_targets.pop() if len(own_targets) == 1 else None
     firsts = [] if target is None else [run.first_to_reach(metric, target) for run in runs]
-    steps, seconds = (
-        [row[key] if row else None for row in firsts] for key in ("frames", "seconds")
-    )
+    steps: list[float | None] = [first[0] if first else None for first in firsts]
+    seconds = [first[1] if first else None for first in firsts]
     return Result(group, runs, scores, target, steps, seconds)
 
 

@@ -17,9 +17,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
 from a2c.experiments.groups import Group, split_by
-from a2c.experiments.run_logs import EVAL, RunLog
+from a2c.experiments.run_logs import RunLog, evaluation_of, read_rows
 from a2c.experiments.statistics import t_margin
 from a2c.runs.atomic import write_atomically
+from a2c.runs.folder import RunFolder
 from a2c.runtime.terminal import log_info
 
 # The key in progress.jsonl, what it is divided by, and the axis's label.
@@ -88,13 +89,14 @@ def draw_spectra(runs: list[RunLog], x: str) -> Figure:
     for axes, run in zip(column, runs, strict=True):
         axes.set_title(run.folder.resolve().name, fontsize="medium")
         axes.set_ylabel("rank")
-        if not (rows := [row for row in run.rows if row.get("sigmas")]):
+        log = read_rows(RunFolder(run.folder).progress, is_quiet=True)
+        if not (rows := [(row[key], np.array(row["sigmas"])) for row in log if row.get("sigmas")]):
             log_info(f"{run.folder} has no sigmas yet.")
             continue
-        count = min(len(row["sigmas"]) for row in rows)  # A resume can change the batch's size.
-        sigmas = np.array([row["sigmas"][:count] for row in rows]).T
+        count = min(len(values) for _, values in rows)  # A resume can change the batch's size.
+        sigmas = np.array([values[:count] for _, values in rows]).T
         shares = (sigmas / sigmas[0].clip(min=1e-30)).clip(min=SMALLEST_SIGMA)
-        at, norm = [row[key] / unit for row in rows], LogNorm(SMALLEST_SIGMA, 1)
+        at, norm = [position / unit for position, _ in rows], LogNorm(SMALLEST_SIGMA, 1)
         mesh = axes.pcolormesh(at, 1 + np.arange(count), shares, norm=norm, rasterized=True)
         bar = figure.colorbar(mesh, ax=axes, label="singular value / largest", format="%g")
         bar.minorticks_off()
@@ -129,12 +131,12 @@ def _draw_panel(
     axes: Axes, groups: list[Group], colours: dict[str, Any], x: str, metric: str, band: str
 ) -> list[tuple[Artist, str]]:
     """Draws the groups of one environment, and returns the entries of their legend."""
-    eval_metric = EVAL + ("mean" if metric == "mean_score" else metric)
+    eval_metric = evaluation_of(metric)
     legend: list[tuple[Artist, str]] = []
     bands, has_evaluations = [], False
     for group in groups:
         colour = colours[group.label]
-        if runs := [run for run in group.runs if run.rows_with(metric)]:
+        if runs := [run for run in group.runs if run.curves[metric]]:
             bands += _draw_mean(axes, runs, x, metric, band, color=colour)
             seeds = f"{len(runs)} seeds" if runs[1:] else f"seed {runs[0].settings['seed']}"
             label = (
@@ -147,7 +149,7 @@ def _draw_panel(
                 log_info(f"{run.folder} has no {metric} yet.")
             elif runs[1:]:  # A dot marks where each seed ends.
                 axes.plot(at, values, ".-", color=colour, alpha=0.4, lw=0.7, markevery=[-1])
-        if evaluated := [run for run in group.runs if run.rows_with(eval_metric)]:
+        if evaluated := [run for run in group.runs if run.curves[eval_metric]]:
             _draw_mean(axes, evaluated, x, eval_metric, band, color=colour, **EVALUATION_STYLE)
             has_evaluations = True
     axes.set_ylim(axes.get_ylim())  # The interval of two or three seeds could dwarf the curves.
@@ -181,8 +183,8 @@ def _draw_mean(
 
 def _series(run: RunLog, x: str, metric: str) -> tuple[np.ndarray, np.ndarray]:
     key, unit, _ = X_AXES[x]
-    rows = run.rows_with(metric)
-    return np.array([row[key] / unit for row in rows]), np.array([row[metric] for row in rows])
+    curve = run.curves[metric]
+    return getattr(curve, key) / unit, curve.values
 
 
 def _label_x(axes: Axes, x: str) -> None:

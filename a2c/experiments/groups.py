@@ -2,22 +2,24 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from a2c.experiments.run_logs import RunLog
+from a2c.runs.history import History, Source
 from a2c.settings.config import HARDWARE, RUN, SETTINGS
 
 T = TypeVar("T")
 
 # These decide where a run ends, and not the path that it takes there.
 GOALS = ("num_frames", "target_score", "target_flag_rate")
-# These do not change what is learned. `learning_settings` notes only whether init_from is set.
+# These change neither what is learned nor its score. What counts of init_from is in `History`.
 INCIDENTAL = {
     *(name for name, setting in SETTINGS.items() if setting.group in (RUN, HARDWARE)),
     *(name for name, setting in SETTINGS.items() if not setting.saved),
     *("seed", "save_sigmas", "info_keys", *GOALS),
-} - {"init_encoder_only"}
+} - {"init_encoder_only", "score_window"}
 # Each of these brings many other settings with it, so it is the best name for a group.
 LEADING = ("preset", "algo")
 MOST_SETTINGS_IN_LABEL = 3
@@ -34,11 +36,12 @@ class Group:
     method: str  # The same for the groups that stand for one method on several environments.
 
 
-def learning_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings that decide what a run learns, other than its seed and its goals."""
-    learning = {name: value for name, value in settings.items() if name not in INCIDENTAL}
-    # Each seed may start from an agent of its own, so the path does not count.
-    return learning | {"init_from": True if settings["init_from"] else None}
+def curve_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that decide a run's learning curve, other than its seed and source."""
+    deciding = {name: value for name, value in settings.items() if name not in INCIDENTAL}
+    if settings["lr_schedule"] == "linear":  # It stretches with the run.
+        deciding["num_frames"] = settings["num_frames"]
+    return deciding
 
 
 def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
@@ -48,25 +51,28 @@ def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
     averaged. Their curves may be.
     """
 
-    def key_settings(run: RunLog) -> dict[str, Any]:
-        settings = run.settings
-        # A linear schedule stretches with the run, so there the length changes the whole curve.
-        length = ("num_frames",) if settings["lr_schedule"] == "linear" else ()
-        goals = GOALS if by_goal else length
-        return learning_settings(settings) | {name: settings[name] for name in goals}
+    def key_of(run: RunLog) -> dict[str, Any]:
+        return _recipe(run.settings, run.history, by_goal=by_goal)
 
-    parts = [part for alike in split_by(runs, key_settings) for part in _with_distinct_seeds(alike)]
-    keys = [key_settings(members[0]) for members, _ in parts]
-    all_names = dict.fromkeys(name for each in [*keys, *(m for _, m in parts)] for name in each)
+    starts = [part for alike in split_by(runs, key_of) for part in _by_source(alike)]
+    parts = [
+        (members, key_of(members[0]) | {"init_from": source} | mark)
+        for start, source in zip(starts, _name_sources(starts), strict=True)
+        for members, mark in _with_distinct_seeds(start)
+    ]
+    all_names = dict.fromkeys(name for _, key in parts for name in key)
     described: list[dict[str, Any]] = [
-        {name: members[0].settings.get(name) for name in all_names} | key | mark
-        for (members, mark), key in zip(parts, keys, strict=True)
+        {name: members[0].settings.get(name) for name in all_names} | key for members, key in parts
     ]
     differing = [name for name in all_names if _splits(described, ["env_name"], name)]
     differing.sort(key=lambda name: name not in LEADING)
-    method_names = _fewest_names(described, differing)
+    # One method may start from another agent in each game, so the source counts only if it must.
+    methods = [settings | {"init_from": bool(settings["init_from"])} for settings in described]
+    if len(split_by(methods, lambda settings: settings)) < len(described):
+        methods = described
+    method_names = _fewest_names(methods, differing)
     groups = []
-    for (members, _), settings in zip(parts, described, strict=True):
+    for (members, _), settings, method in zip(parts, described, methods, strict=True):
         env_name, names = settings["env_name"], differing
         if len(names) > MOST_SETTINGS_IN_LABEL:
             names = _fewest_names([s for s in described if s["env_name"] == env_name], names)
@@ -76,10 +82,31 @@ def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
                 sorted(members, key=lambda run: run.settings["seed"]),
                 {name: settings[name] for name in differing},
                 _label(settings, names),
-                _label(settings, method_names),
+                _label(method, method_names),
             )
         )
     return sorted(groups, key=lambda g: (g.env_name, [*map(_sort_key, g.settings.values())]))
+
+
+def separate_unfinished(groups: list[Group]) -> list[Group]:
+    """Splits off the runs that have not ended, into a group for each number of steps."""
+
+    def unfinished_at(run: RunLog) -> int:
+        return 0 if run.is_finished() else run.steps  # A run without a row has no score to add.
+
+    if not any(unfinished_at(run) for group in groups for run in group.runs):
+        return groups
+    parts = []
+    for group in groups:
+        for runs in sorted(split_by(group.runs, unfinished_at), key=lambda r: unfinished_at(r[0])):
+            steps = unfinished_at(runs[0])
+            settings = group.settings | {"unfinished_at": steps or None}
+            mark = f"unfinished_at={steps}" if steps else ""
+            label, method = (
+                ", ".join(filter(None, [t, mark])) for t in (group.label, group.method)
+            )
+            parts.append(replace(group, runs=runs, settings=settings, label=label, method=method))
+    return parts
 
 
 def as_text(value: Any) -> str:
@@ -97,6 +124,75 @@ def split_by(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
     for item in items:
         parts.setdefault(_as_json(key(item)), []).append(item)
     return list(parts.values())
+
+
+def _recipe(settings: dict[str, Any], history: History, *, by_goal: bool) -> dict[str, Any]:
+    """Returns what the seeds of one group have in common."""
+    goals = {name: settings[name] for name in GOALS} if by_goal else {}
+    from_history = {
+        "python_env": history.python_env,
+        "before_resume": _before_resumes(settings, history),
+        "init_from": _source_recipe(history.init_from) if history.init_from else None,
+    }
+    return curve_settings(settings) | goals | from_history
+
+
+def _source_recipe(source: Source) -> Any:
+    """Returns the same for the agents of all seeds of one earlier group."""
+    if source.settings is None:
+        return source.path
+    path = Path(source.path)
+    is_earlier_save = path.parent.name == "checkpoints" and path.name != "latest.pt"
+    save = path.name if is_earlier_save else None
+    return [save, _recipe(source.settings, source.history, by_goal=True)]
+
+
+def _before_resumes(settings: dict[str, Any], history: History) -> str | None:
+    """Returns text such as `lr=0.001 until 8000`, or None if no resume changed the curve."""
+    changes = []
+    after = curve_settings(settings) | {"python_env": history.python_env}
+    for leg in reversed(history.earlier):
+        # A run that is older than history.json does not say which environment it had.
+        python_env = leg.python_env or after["python_env"]
+        before = curve_settings(leg.settings) | {"python_env": python_env}
+        # A fixed setting can differ only in the name of a class that has moved.
+        names = [n for n in before if n not in SETTINGS or not SETTINGS[n].fixed]
+        if changed := [f"{n}={as_text(before[n])}" for n in names if before[n] != after.get(n)]:
+            changes.append(f"{' and '.join(changed)} until {leg.frames}")
+        after = before
+    return "; ".join(reversed(changes)) or None
+
+
+def _by_source(runs: list[RunLog]) -> list[list[RunLog]]:
+    """Splits runs of one recipe by their agent of --init-from, unless each has a seed of its own.
+
+    Runs that share an agent share its luck too, so they are no sample of the earlier group.
+    """
+    sources = {run.folder: source for run in runs if (source := run.history.init_from)}
+    if not sources:
+        return [runs]
+    field = "sha256" if all(source.sha256 for source in sources.values()) else "path"
+    parts = split_by(runs, lambda run: getattr(sources[run.folder], field))
+    alone = [part[0] for part in parts if len(part) == 1]
+    seeds = {(sources[run.folder].settings or {}).get("seed") for run in alone}
+    if not alone or len(seeds) < len(alone):
+        return parts
+    return [alone, *(part for part in parts if len(part) > 1)]
+
+
+def _name_sources(parts: list[list[RunLog]]) -> list[str | None]:
+    """Returns the value of init_from to show for each part of `_by_source`."""
+    named = []
+    for runs in parts:
+        first = min(runs, key=lambda run: run.settings["seed"])
+        name, source = first.settings["init_from"], first.history.init_from
+        sources = [run.history.init_from for run in runs]
+        if len({each.settings["seed"] for each in sources if each and each.settings}) > 1:
+            name = f"{name} and its other seeds"
+        named.append((name, source.sha256 if source else None))
+    # One path may have held different agents at different times.
+    reused = {same[0][0] for same in split_by(set(named), lambda pair: pair[0]) if same[1:]}
+    return [f"{name} #{sha[:8]}" if sha and name in reused else name for name, sha in named]
 
 
 def _with_distinct_seeds(runs: list[RunLog]) -> list[tuple[list[RunLog], dict[str, Any]]]:

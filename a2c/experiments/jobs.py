@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from a2c.experiments.run_logs import is_number
 from a2c.experiments.sweep_plan import SweepRun
 from a2c.runtime.signals import SIGNALLED, StopRequest
 from a2c.runtime.terminal import log_info, progress_bar
@@ -122,8 +123,9 @@ def _record(job: Job, outcome: Outcome, stop: StopRequest) -> None:
     was_signalled = status < 0 or status > SIGNALLED
     if status == 0 and (log.is_finished() or run.resolved["max_time"] is None):
         outcome.finished.append(run)
-        scores = [f", mean score {row['mean_score']:.4g}" for row in log.rows_with("mean_score")]
-        log_info(f"Finished {name} after {log.steps:,} steps{''.join(scores[-1:])}")
+        score = log.last_row.get("mean_score")
+        scored = f", mean score {score:.4g}" if is_number(score) else ""
+        log_info(f"Finished {name} after {log.steps:,} steps{scored}")
     elif status == 0 or (was_signalled and stop.requested()):
         log_info(f"Stopped {name} after {log.steps:,} steps")
     else:

@@ -1,18 +1,20 @@
-"""Finds run folders, and reads their settings and their learning curves."""
+"""Finds run folders, and reads their settings, their history and their learning curves."""
 
 import json
-import math
 import os
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder, as_path
+from a2c.runs.history import History, Source, read_history, with_defaults
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import SETTINGS
 from envs.errors import suggestion
 
 Row = dict[str, Any]
@@ -22,32 +24,46 @@ EVAL = "eval/"
 # The metrics at which a run can stop, and the setting that holds the target of each.
 TARGET_SETTINGS = {"mean_score": "target_score", "flag_rate": "target_flag_rate"}
 TAIL_BYTES = 1 << 16
+# The squares of larger numbers could overflow in a variance.
+LARGEST_NUMBER = 1e100
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One metric of one run. Each array has an entry for each row in which it has a value."""
+
+    frames: np.ndarray
+    seconds: np.ndarray
+    episodes: np.ndarray  # Infinite where a row does not count training's games.
+    values: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.values)
 
 
 @dataclass(frozen=True)
 class RunLog:
-    """One run's settings, and the rows of its progress.jsonl and its evaluations.jsonl."""
+    """One run's settings, and as much of its logs as a command needs."""
 
     folder: Path
     settings: dict[str, Any]
-    rows: list[Row]
-    evaluations: list[Row]
+    last_row: Row  # Of progress.jsonl. It is empty until there is one.
+    history: History = field(default_factory=History)
+    curves: dict[str, Curve] = field(default_factory=dict)  # Those that were asked for.
+    logged: Row = field(default_factory=dict)  # The last value of each key of both logs.
 
     @property
     def steps(self) -> int:
         """The agent steps at the last row."""
-        return int(self.rows[-1]["frames"]) if self.rows else 0
+        return int(self.last_row.get("frames", 0))
 
-    def rows_with(self, metric: str) -> list[Row]:
-        """Returns the rows that have a value for `metric`."""
-        rows = self.evaluations if metric.startswith(EVAL) else self.rows
-        return [row for row in rows if is_number(row.get(metric))]
-
-    def first_to_reach(self, metric: str, target: float) -> Row | None:
-        """Returns the first row at or above `target`. As in training, the window must be full."""
-        window = self.settings["score_window"]
-        full = (row for row in self.rows_with(metric) if row.get("episodes", window) >= window)
-        return next((row for row in full if row[metric] >= target), None)
+    def first_to_reach(self, metric: str, target: float) -> tuple[int, float] | None:
+        """Returns the steps and the seconds to `target`. As in training, the window is full."""
+        curve = self.curves[metric]
+        reached = (curve.episodes >= self.settings["score_window"]) & (curve.values >= target)
+        if not reached.any():
+            return None
+        return int(curve.frames[reached.argmax()]), float(curve.seconds[reached.argmax()])
 
     def has_trained_for(self, steps: int) -> bool:
         """Returns whether the run has made every whole update that fits into `steps`."""
@@ -56,70 +72,38 @@ class RunLog:
 
     def stopped_at_target(self) -> bool:
         """Returns whether the last row meets the run's --target-score or --target-flag-rate."""
-        last = RunLog(self.folder, self.settings, self.rows[-1:], [])
+        row, window = self.last_row, self.settings["score_window"]
         targets = {metric: self.settings[name] for metric, name in TARGET_SETTINGS.items()}
-        return any(t is not None and last.first_to_reach(m, t) for m, t in targets.items())
+        return row.get("episodes", window) >= window and any(
+            target is not None and is_number(row.get(metric)) and row[metric] >= target
+            for metric, target in targets.items()
+        )
 
     def is_finished(self) -> bool:
         """Returns whether the run has reached its target or its --num-frames."""
         return self.stopped_at_target() or self.has_trained_for(self.settings["num_frames"])
 
 
-def find_runs(paths: Iterable[str]) -> list[RunLog]:
-    """Reads each run in or below `paths`, once. Raises `UsageError` for a path that has none."""
-    folders: dict[Path, Path] = {}
+def find_runs(paths: Iterable[str], metrics: Collection[str]) -> list[RunLog]:
+    """Reads each run in or below `paths` once, with the curves of `metrics`.
+
+    Raises `UsageError` for a path that has none.
+    """
+    folders: dict[Path, RunFolder] = {}
     for path in paths:
         top = RunFolder.holding(as_path(path))
-        if not (found := list(_run_folders(top.path)) if top else []):
+        if not (found := list(run_folders(top.path)) if top else []):
             raise UsageError(
                 f"there is no progress.jsonl in or below {path}. Name a run folder, or a folder "
                 "that holds some."
             )
         for folder in found:
-            folders.setdefault(folder.resolve(), folder)
-    return [_read_run(RunFolder(folder)) for folder in folders.values()]
+            folders.setdefault(folder.path.resolve(), folder)
+    return [_read_run(folder, metrics) for folder in folders.values()]
 
 
-def read_run_settings(folder: RunFolder) -> dict[str, Any] | None:
-    """Returns the settings in the run's config.json, or None if that is missing or damaged.
-
-    A setting that is newer than the run gets its default.
-    """
-    try:
-        saved = dict(json.loads(folder.config.read_bytes()))
-        known = {n: s.read(saved[n]) if n in saved else s.default for n, s in SETTINGS.items()}
-    except (OSError, ValueError, TypeError, RecursionError):
-        return None
-    return known | {name: value for name, value in saved.items() if name not in known}
-
-
-def last_rows(log: Path) -> list[Row]:
-    """Returns the last rows of a log, without reading all of it."""
-    with suppress(OSError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - TAIL_BYTES))
-        return _parse_rows(file.read().splitlines()[-2:])
-    return []
-
-
-def check_logged(runs: list[RunLog], metric: str, *, as_number: bool = True) -> None:
-    """Raises `UsageError` if no run has logged `metric`, or if it is a list and not a number."""
-    logged = {k: v for run in runs for row in run.rows + run.evaluations for k, v in row.items()}
-    if logged and metric not in logged:
-        hint = suggestion(metric, logged) or f" They have {', '.join(sorted(logged))}."
-        if metric.startswith(EVAL) and not any(run.evaluations for run in runs):
-            hint = " Train with --eval-interval."
-        hint = " Train with --save-sigmas." if metric == "sigmas" else hint
-        raise UsageError(f"these runs logged no {metric}.{hint}")
-    if as_number and isinstance(logged.get(metric), list):
-        raise UsageError(f"{metric} is not one number a row. TensorBoard shows it.")
-
-
-def is_number(value: object) -> bool:
-    """Returns whether a logged value is a finite number."""
-    return isinstance(value, int | float) and abs(value) < math.inf
-
-
-def _run_folders(top: Path) -> Iterator[Path]:
+def run_folders(top: Path) -> Iterator[RunFolder]:
+    """Yields each run in or below `top`, once."""
     seen = set()
     for path, subfolders, _ in os.walk(top, followlinks=True):
         folder = RunFolder(Path(path))
@@ -131,34 +115,162 @@ def _run_folders(top: Path) -> Iterator[Path]:
         # A run that failed as it started has no log, and must not go missing without a word.
         has_started = os.path.isfile(folder.config) and os.path.isdir(folder.latest.parent)
         if has_started or os.path.isfile(folder.progress):
-            yield folder.path
+            yield folder
 
 
-def _read_run(folder: RunFolder) -> RunLog:
-    if (settings := read_run_settings(folder)) is None:
-        log_info(f"{folder.config} is missing or damaged, so that run is grouped with no other.")
-        settings = {name: setting.default for name, setting in SETTINGS.items()}
-        settings["env_name"] = str(folder.path)
-    evaluations = [
-        {"frames": row["frames"], "seconds": row["seconds"], **{EVAL + k: row[k] for k in row}}
-        for row in _read_rows(folder.evaluations)
-    ]
-    return RunLog(folder.path, settings, _read_rows(folder.progress), evaluations)
+def read_run_settings(folder: RunFolder) -> dict[str, Any]:
+    """Returns the settings in the run's config.json, or raises a `UsageError` with the cause.
 
-
-def _read_rows(log: Path) -> list[Row]:
+    A setting that is newer than the run gets its default.
+    """
     try:
-        return _parse_rows(log.read_bytes().splitlines()) if log.is_file() else []
+        saved = json.loads(folder.config.read_bytes())
+        if isinstance(saved, dict) and "env_name" in saved:
+            return with_defaults(saved)
+        cause = "it sets no env_name"
+    except OSError as error:
+        raise UsageError(f"cannot read {folder.config}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        cause = str(error).rstrip(".")
+    raise UsageError(f"{folder.config} is damaged: {cause}.")
+
+
+def last_row(log: Path) -> Row:
+    """Returns the last whole row of a log, without reading all of it. It is empty for none."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - TAIL_BYTES))
+        for line in reversed(file.read().splitlines()):
+            with suppress(ValueError):
+                return _parse_row(line, ())
+    return {}
+
+
+def read_rows(log: Path, metrics: Collection[str] = (), *, is_quiet: bool = False) -> Iterator[Row]:
+    """Yields the rows of a log one at a time, and then gives one note on any damaged lines.
+
+    A line is also damaged if its value for one of `metrics` cannot be used.
+    """
+    first_damage, damaged = "", 0
+    if not log.is_file():
+        return
+    try:
+        with log.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    row = _parse_row(line, metrics)
+                except ValueError as error:
+                    # A run that is still training may be in the middle of its last line.
+                    is_partial = isinstance(error, _NotJson) and not line.endswith(b"\n")
+                    if line.strip() and not is_partial:
+                        first_damage = first_damage or f"line {number:,} {error}"
+                        damaged += 1
+                else:
+                    yield row
     except OSError as error:
         raise UsageError(f"cannot read {log}: {error.strerror}.") from None
+    if damaged and not is_quiet:
+        lines = "It is" if damaged == 1 else f"It and {damaged - 1:,} more are"
+        log_info(f"{log} is damaged: {first_damage}. {lines} left out.")
 
 
-def _parse_rows(lines: Iterable[bytes]) -> list[Row]:
-    rows = []
-    for line in lines:
-        # A run that is still training may be in the middle of a line.
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            row = json.loads(line)
-            if all(map(is_number, (row["frames"], row["seconds"], row.get("episodes", 0)))):
-                rows.append(row)
-    return rows
+def check_logged(runs: list[RunLog], metric: str, *, as_number: bool = True) -> None:
+    """Raises `UsageError` if no run has logged `metric`, or if it is a list and not a number."""
+    logged = {key: value for run in runs for key, value in run.logged.items()}
+    if logged and metric not in logged:
+        hint = suggestion(metric, logged) or f" They have {', '.join(sorted(logged))}."
+        if metric.startswith(EVAL) and not any(key.startswith(EVAL) for key in logged):
+            hint = " Train with --eval-interval."
+        hint = " Train with --save-sigmas." if metric == "sigmas" else hint
+        raise UsageError(f"these runs logged no {metric}.{hint}")
+    if as_number and isinstance(logged.get(metric), list):
+        raise UsageError(f"{metric} is not one number a row. TensorBoard shows it.")
+
+
+def evaluation_of(metric: str) -> str:
+    """Returns the key under which evaluations log what training logs as `metric`."""
+    return EVAL + ("mean" if metric == "mean_score" else metric)
+
+
+def is_number(value: object) -> bool:
+    """Returns whether a logged value is a number that can be averaged."""
+    return isinstance(value, int | float) and abs(value) < LARGEST_NUMBER
+
+
+def _read_run(folder: RunFolder, metrics: Collection[str]) -> RunLog:
+    try:
+        settings = read_run_settings(folder)
+        history = _with_source(read_history(folder), settings, folder.path)
+    except UsageError as error:
+        log_info(f"{error} That run is grouped with no other.")
+        settings, history = with_defaults({"env_name": str(folder.path)}), History()
+    of_evaluations = [name.removeprefix(EVAL) for name in metrics if name.startswith(EVAL)]
+    of_training = [name for name in metrics if not name.startswith(EVAL)]
+    curves, logged, last = _read_log(folder.progress, of_training, counts_games=True)
+    eval_curves, eval_logged, _ = _read_log(folder.evaluations, of_evaluations, counts_games=False)
+    curves |= {EVAL + name: curve for name, curve in eval_curves.items()}
+    logged |= {EVAL + name: value for name, value in eval_logged.items()}
+    return RunLog(folder.path, settings, last, history, curves, logged)
+
+
+def _read_log(
+    log: Path, metrics: Collection[str], *, counts_games: bool
+) -> tuple[dict[str, Curve], Row, Row]:
+    """Returns the curves of `metrics`, the last value of every key, and the last row."""
+    tables = {name: array("d") for name in metrics}  # Of four numbers a row.
+    logged: Row = {}
+    row: Row = {}
+    for row in read_rows(log, metrics):
+        logged |= row
+        episodes = row.get("episodes", np.inf) if counts_games else np.inf
+        for name, table in tables.items():
+            if is_number(row.get(name)):
+                table.extend((row["frames"], row["seconds"], episodes, row[name]))
+    curves = {name: Curve(*np.frombuffer(table).reshape(-1, 4).T) for name, table in tables.items()}
+    return curves, logged, row
+
+
+class _NotJson(ValueError):
+    """A line is damaged, or has not been written whole yet."""
+
+
+def _parse_row(line: bytes, metrics: Collection[str]) -> Row:
+    """Raises a `ValueError` whose message says what is wrong with the line."""
+    try:
+        row = json.loads(line)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+        raise _NotJson("is not JSON") from None
+    except ValueError:  # Python reads no integer of thousands of digits.
+        raise ValueError("has a number that is too large") from None
+    if not (isinstance(row, dict) and "frames" in row and "seconds" in row):
+        raise ValueError("has no frames or no seconds")
+    counts = ("frames", "seconds", "episodes") if "episodes" in row else ("frames", "seconds")
+    # A metric is null until it is known, and some are lists.
+    given = [name for name in metrics if not isinstance(row.get(name), list | None)]
+    for name in (*counts, *given):
+        if not is_number(value := row[name]):
+            is_huge = isinstance(value, int | float) and abs(value) >= LARGEST_NUMBER
+            raise ValueError(f"has a {name} that is {'too large' if is_huge else 'not a number'}")
+    return row
+
+
+def _with_source(
+    history: History, settings: dict[str, Any], folder: Path, later: Collection[Path] = ()
+) -> History:
+    """Fills in the sources of --init-from that older runs did not record, if they are still there.
+
+    `later` are the runs that descend from this one.
+    """
+    source, given = history.init_from, settings["init_from"]
+    if source is None and given:
+        # A relative path was given in some folder above the run, or most likely in this one.
+        places = [base / as_path(given) for base in (*folder.parents, Path.cwd())]
+        path = next((each.resolve() for each in places if os.path.exists(each)), as_path(given))
+        source = Source(str(path), None, None, History())
+        if path not in later and (origin := RunFolder.holding(path)):
+            with suppress(UsageError):
+                source = Source(str(path), None, read_run_settings(origin), read_history(origin))
+    if source and source.settings:
+        path = Path(source.path)
+        older = _with_source(source.history, source.settings, path, [*later, path])
+        source = replace(source, history=older)
+    return replace(history, init_from=source)

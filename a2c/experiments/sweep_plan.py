@@ -1,5 +1,6 @@
 """Checks every run of a sweep before the first starts, and shares out the cores."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import Any
 
 from a2c.distributed.communicator import Communicator
 from a2c.errors import RunError, UsageError, as_our_errors
-from a2c.experiments.groups import as_text, learning_settings, split_by
-from a2c.experiments.run_logs import RunLog, last_rows, read_run_settings
+from a2c.experiments.groups import as_text, curve_settings, split_by
+from a2c.experiments.run_logs import RunLog, last_row, read_run_settings
 from a2c.runs.folder import RunFolder
+from a2c.runs.history import file_digest, read_history
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.signals import StopRequest
 from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_settings
@@ -20,6 +22,7 @@ from a2c.startup.plan import Plan, make_plan
 from envs.families import needs_own_process
 
 MOST_PROBLEMS_SHOWN = 10
+SEED_IN_NAME = re.compile(r"(^|,)seed=\d+$")
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,11 @@ class SweepRun:
     chosen: dict[str, Any]  # The settings of its command, which starts it or continues it.
     resolved: dict[str, Any]
     memory_bytes: int
+    source_sha256: str | None  # Of the agent that it would start from today.
 
     def log(self) -> RunLog:
         """Returns the end of the run's log, which is judged by this sweep's goals."""
-        return RunLog(self.folder.path, self.resolved, last_rows(self.folder.progress), [])
+        return RunLog(self.folder.path, self.resolved, last_row(self.folder.progress))
 
     def is_finished(self) -> bool:
         """Returns whether the run has reached its goal, and has saved its agent since."""
@@ -66,14 +70,29 @@ def plan_sweep(
         except (UsageError, RunError) as error:
             problems.setdefault(str(error), seeds[0])
             continue
+        source = plan.sources.init_checkpoint
+        sha256 = file_digest(source.path) if source else None
         for path in seeds:
-            runs[path] = _sweep_run(path, configs[path], plan, cores)
-            if problem := _conflict(runs[path]):
-                problems.setdefault(problem, path)
-    if problems:
-        lines = [f"{path.name}: {problem}" for problem, path in problems.items()]
-        raise usage_error(lines[:MOST_PROBLEMS_SHOWN])
+            runs[path] = _sweep_run(path, configs[path], plan, cores, sha256)
+    _refuse(problems)
     return [runs[path] for path in configs]
+
+
+def check_same_as_earlier(root: Path, runs: list[SweepRun]) -> None:
+    """Raises `UsageError` if `root` holds any seed of these runs with other settings."""
+    earlier: dict[str, list[RunFolder]] = {}
+    for path in sorted(root.glob("*/config.json")):
+        earlier.setdefault(SEED_IN_NAME.sub("", path.parent.name), []).append(
+            RunFolder(path.parent)
+        )
+    problems: dict[str, Path] = {}
+    for seeds in split_by(runs, lambda run: SEED_IN_NAME.sub("", run.folder.path.name)):
+        by_path = {run.folder.path: run for run in seeds}
+        any_is_new = not all(run.folder.has_checkpoint() for run in seeds)
+        for folder in earlier.get(SEED_IN_NAME.sub("", seeds[0].folder.path.name), []):
+            if problem := _conflict(folder, by_path.get(folder.path, seeds[0]), any_is_new):
+                problems.setdefault(problem, folder.path)
+    _refuse(problems)
 
 
 def check_memory(runs: list[SweepRun], jobs: int) -> None:
@@ -82,13 +101,21 @@ def check_memory(runs: list[SweepRun], jobs: int) -> None:
     check_fits(sum(largest), f"That is for {len(largest)} runs at once. Lower --jobs.")
 
 
+def _refuse(problems: dict[str, Path]) -> None:
+    """Raises `UsageError` if there are problems. Each is shown with the first run that has it."""
+    if lines := [f"{path.name}: {problem}" for problem, path in problems.items()]:
+        raise usage_error(lines[:MOST_PROBLEMS_SHOWN])
+
+
 def _dry_run(config: Config, *, check_device: bool) -> Plan:
     with as_our_errors():
         here = config if check_device else replace(config, device="cpu")
         return make_plan(here, Communicator(), None)
 
 
-def _sweep_run(path: Path, config: Config, plan: Plan, cores: int | None) -> SweepRun:
+def _sweep_run(
+    path: Path, config: Config, plan: Plan, cores: int | None, source_sha256: str | None
+) -> SweepRun:
     chosen = chosen_settings(config)
     chosen.update(log_dir=str(path), auto_resume=True)
     if cores:
@@ -100,7 +127,7 @@ def _sweep_run(path: Path, config: Config, plan: Plan, cores: int | None) -> Swe
     memory = host_bytes(plan.config, plan.vec_spec, workers) + learner_bytes(
         plan.config, plan.vec_spec
     )
-    return SweepRun(RunFolder(path), chosen, resolved, memory)
+    return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256)
 
 
 def _shares(plan: Plan, cores: int) -> dict[str, int]:
@@ -120,16 +147,31 @@ def _shares(plan: Plan, cores: int) -> dict[str, int]:
     return shares
 
 
-def _conflict(run: SweepRun) -> str | None:
-    """Says how a run that is already in the folder differs from the one that is asked for."""
-    if not run.folder.holds_run() or (saved := read_run_settings(run.folder)) is None:
+def _conflict(folder: RunFolder, run: SweepRun, any_is_new: bool) -> str | None:
+    """Says how the run in `folder` differs from `run`, which is to continue it or to join it."""
+    try:
+        saved, source = read_run_settings(folder), read_history(folder).init_from
+    except UsageError:
+        return (
+            None  # A resume takes its settings from the checkpoint, and `compare` keeps it apart.
+        )
+    before, now = curve_settings(saved), curve_settings(run.resolved)
+    names = [name for name in SETTINGS if name in before and name in now]
+    if folder.path == run.folder.path:
+        names.append("seed")
+    # What --load-from-previous-stage finds today matters only to a run that has yet to start.
+    if any_is_new or not run.resolved["load_from_previous_stage"]:
+        names.append("init_from")
+    if changed := [name for name in names if saved[name] != run.resolved[name]]:
+        changes = [
+            f"{flag_of(name)} {as_text(saved[name])}, and not {as_text(run.resolved[name])}"
+            for name in changed
+        ]
+        problem = f"this folder holds a run with {'; '.join(changes)}."
+        if "num_frames" in changed:
+            problem += " A linear schedule makes every step depend on --num-frames."
+    elif any_is_new and source and source.sha256 != run.source_sha256:
+        problem = f"the agent in {saved['init_from']} has changed since this run started from it."
+    else:
         return None
-    before, now = (learning_settings(s) | {"seed": s["seed"]} for s in (saved, run.resolved))
-    changes = [
-        f"{flag_of(name)} {as_text(before[name])}, and not {as_text(now[name])}"
-        for name in SETTINGS
-        if name in now and before[name] != now[name]
-    ]
-    if not changes:
-        return None
-    return f"this folder holds a run with {'; '.join(changes)}. Choose another --log-dir."
+    return f"{problem} Choose another --log-dir."

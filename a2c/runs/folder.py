@@ -40,6 +40,7 @@ class RunFolder:
     def _locate(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.json"
+        self.history = path / "history.json"
         self.progress = path / "progress.jsonl"
         self.monitor = path / "monitor.csv"
         self.evaluations = path / "evaluations.jsonl"
@@ -97,10 +98,10 @@ class RunFolder:
         return not (logged or self.has_checkpoint() or any(self.latest.parent.glob("*.damaged")))
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, by: str = "run") -> Iterator[None]:
         """Makes the folder and locks it. The system frees the lock if the process is killed."""
         with ExitStack() as self._locks:
-            self._lock()
+            self._lock(by)
             yield
 
     def follow(self) -> bool:
@@ -138,7 +139,7 @@ class RunFolder:
                 file.rename(aside)
             log_info(f"The damaged {file.name} has been set aside as {aside.name}.")
 
-    def _lock(self) -> None:
+    def _lock(self, by: str = "run") -> None:
         assert self._locks is not None
         file = self.path / ".lock"
         with _usable(self.path):
@@ -150,7 +151,7 @@ class RunFolder:
                 self._locks.enter_context(FileLock(file, blocking=False))
             except Timeout:
                 raise UsageError(
-                    f"another run is using {self.path}. Stop it, or choose another --log-dir."
+                    f"another {by} is using {self.path}. Stop it, or choose another --log-dir."
                 ) from None
         self._lock_identity = _identity(file)
 

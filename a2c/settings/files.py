@@ -35,7 +35,9 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         if len(raw) > LARGEST_FILE_BYTES:
             raise UsageError("this is too large to be a settings file.")
         text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
-        return read_settings(_parse(text))
+        if not (settings := read_settings(_parse(text))):
+            raise UsageError("this file sets nothing. Save some settings in it, or leave it out.")
+        return settings
     except UnicodeDecodeError:
         raise UsageError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except OSError as error:

@@ -9,6 +9,7 @@ from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.metrics.episodes import metric_name, stat_labels
 from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
+from a2c.runs.history import record_resume, record_start
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import shell_words
 from a2c.settings.config import Config, is_own_class
@@ -95,8 +96,11 @@ def _prepare_folder(plan: Plan, exit_stack: ExitStack) -> RunFolder:
         if resumed:
             from a2c.startup.resuming import adopt_checkpoint
 
+            record_resume(ready, config, resumed, plan.vec_spec.spaces.description)
             adopt_checkpoint(resumed, ready, config)
         else:
+            init = plan.sources.init_checkpoint
+            record_start(ready, config, init, plan.vec_spec.spaces.description)
             ready.write_config(config)
         return ready
 
@@ -120,7 +124,7 @@ def _emptying_a_new_folder_if_refused(plan: Plan, folder: RunFolder) -> Iterator
         yield
     except UsageError:
         if plan.comm.is_main and not plan.sources.own_folder:
-            for file in (folder.config, *folder.logs, folder.latest):
+            for file in (folder.config, folder.history, *folder.logs, folder.latest):
                 file.unlink(missing_ok=True)
         raise
 

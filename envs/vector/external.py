@@ -10,6 +10,7 @@ import numpy as np
 
 from envs.actions import ActionMapper
 from envs.contract import ObservationChecker, check_observation
+from envs.description import describe
 from envs.env_spaces import EnvSpaces
 from envs.errors import EnvFailure, one_line
 from envs.game_stats import GameStatsReader, monitored_score
@@ -39,6 +40,7 @@ def probe_external(spec: EnvSpec) -> EnvSpaces:
         game_stats=tuple(dict.fromkeys(spec.info_keys)),
         has_autoreset_steps=adapter.resets_a_step_late,
         warnings=tuple(check_observation(preprocessor, observations[0])),
+        description=describe(spec.given),
     )
 
 

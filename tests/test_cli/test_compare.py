@@ -1,9 +1,11 @@
 import csv
 import json
 import re
+import tracemalloc
 
 import pytest
 
+from a2c.experiments.run_logs import find_runs
 from tests.run_logs import write_run
 from tests.running import ROOT, call
 
@@ -52,7 +54,7 @@ def test_the_score_at_a_step_comes_only_from_runs_that_got_there(tmp_path, compa
     assert (group["seeds"], group["scores"]) == ([1, 2, 3], [2, 4, 9])
     assert "killed is left out" in notes and "solved stopped at its target" in notes
     groups, notes = compare()  # Final scores after different budgets are not alike.
-    assert [g["seeds"] for g in groups] == [[3], [2], [1, 4]] and "killed is unfinished" in notes
+    assert [g["seeds"] for g in groups] == [[3], [2], [1], [4]] and "killed is unfinished" in notes
 
 
 def test_a_seed_that_never_reaches_the_target_counts_in_the_median(tmp_path, compare):
@@ -105,11 +107,125 @@ def test_the_kept_results_and_released_runs_can_be_compared(compare):
     assert pong["steps_to_target"] == [704_880, 850_080, 475_520] and len(groups) == 7
 
 
+def test_score_windows_are_not_pooled(tmp_path, compare):
+    for seed, window in enumerate([1, 1, 2]):
+        write_run(tmp_path / str(seed), [0, 1], seed=seed, score_window=window)
+    assert [(g["settings"], g["seeds"]) for g in compare()[0]] == [
+        ({"score_window": 1}, [0, 1]),
+        ({"score_window": 2}, [2]),
+    ]
+
+
+def test_only_runs_that_came_equally_far_share_a_final_mean(tmp_path, compare, capsys):
+    for seed, scores in enumerate([[0, 1, 8], [0, 1, 6], [0, 1], [0, 3]]):
+        write_run(tmp_path / str(seed), scores, seed=seed, num_frames=200)
+    assert [(g["settings"], g["mean"]) for g in compare()[0]] == [
+        ({"unfinished_at": None}, 7),
+        ({"unfinished_at": 100}, 2),
+    ]
+    assert [g["mean"] for g in compare(at=100)[0]] == [1.5]
+    assert call("compare", tmp_path) == 0 and "unfinished_at=100 " in capsys.readouterr().out
+
+
+def test_an_unfinished_game_is_not_in_the_mean_across_games(tmp_path, compare):
+    for game, scores in {"A": [0, 1, 2], "B": [0, 1, 4], "C": [0, 1]}.items():
+        write_run(tmp_path / game, scores, env_name=game, num_frames=200)
+    finished, _, unfinished = compare(score_range="0,4")[0]
+    assert finished["across_games"]["games"] == ["A", "B"] and not unfinished["across_games"]
+
+
+@pytest.mark.parametrize(
+    ("sources", "seeds"),
+    [
+        (["a1", "a2", "a3"], [[0, 1, 2]]),
+        (["a1", "a1", "a1"], [[0, 1, 2]]),
+        (["a1", "a2", "b3"], [[0, 1], [2]]),
+        (["a1", "a1", "a2", "a2"], [[0, 1], [2, 3]]),
+        (["a1", "a2/checkpoints/best.pt"], [[0], [1]]),
+        (["gone", "gone", "lost", None], [[0, 1], [2], [3]]),
+    ],
+)
+def test_runs_without_a_history_are_grouped_by_the_agents_that_they_name(
+    tmp_path, compare, sources, seeds
+):
+    for name, lr in {"a1": 0.1, "a2": 0.1, "a3": 0.1, "b3": 0.2}.items():
+        (write_run(tmp_path / name, [1], seed=int(name[1]), lr=lr) / "checkpoints").mkdir()
+        (tmp_path / name / "checkpoints" / "best.pt").touch()
+    for seed, source in enumerate(sources):
+        write_run(tmp_path / "tuned" / str(seed), [1], seed=seed, init_from=source)
+    groups, _ = compare(tmp_path / "tuned")
+    assert sorted(group["seeds"] for group in groups) == seeds
+    assert len({str(group["settings"]) for group in groups}) == len(groups)
+
+
+def test_a_method_may_start_from_another_agent_in_each_game(tmp_path, compare):
+    for game in "AB":
+        write_run(tmp_path / f"{game}0", [1], env_name=game)
+        write_run(tmp_path / f"{game}1", [3], env_name=game, init_from=f"{game}.pt")
+    groups, _ = compare(score_range="0,4")
+    assert [g["across_games"]["iqm"] for g in groups] == [0.25, 0.75, 0.25, 0.75]
+
+
+def row_with(score):
+    return f'{{"frames": 50, "seconds": 1, "mean_score": {score}}}'
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"frames": 50, "sec', "is not JSON"),
+        ("\0\0\0", "is not JSON"),
+        ("[1]", "has no frames"),
+        (row_with("9" * 400), "has a mean_score that is too large"),
+        (row_with("9" * 5000), "has a number that is too large"),
+        (row_with("1e308"), "has a mean_score that is too large"),
+        (row_with('"3"'), "has a mean_score that is not a number"),
+    ],
+    ids=lambda text: text[:20].strip("\0"),
+)
+def test_damaged_lines_get_one_note(tmp_path, compare, line, cause):
+    log = write_run(tmp_path / "a", [1, 2]) / "progress.jsonl"
+    assert "is damaged" not in compare()[1]  # A line that is still being written is no damage.
+    first, *others = log.read_text().split("\n")
+    log.write_text("\n".join([first, line, line, *others]))
+    (group,), notes = compare(at=99)
+    assert group["scores"] == [1] and notes.count("is damaged") == 1
+    assert f"{log} is damaged: line 2 {cause}" in notes and "1 more" in notes
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", "{}", "sets no env_name"),
+        ("config.json", "[]", "sets no env_name"),
+        ("config.json", '{"env_name": "A", "lr": "x"}', "--lr must be"),
+        ("history.json", "{}", "KeyError"),
+    ],
+)
+def test_damaged_settings_get_one_note(tmp_path, compare, name, content, cause):
+    (file := write_run(tmp_path / "a", [1]) / name).write_text(content)
+    (group,), notes = compare()
+    (note,) = [line for line in notes.splitlines() if "is damaged" in line]
+    assert group["env_name"] == str(file.parent) and str(file) in note and cause in note
+
+
+def test_a_log_takes_memory_only_for_the_columns_in_use(tmp_path):
+    row = {"frames": 1, "seconds": 1.5, "mean_score": 0.5} | {f"key{i}": 0.5 for i in range(10)}
+    (write_run(tmp_path / "a", [1]) / "progress.jsonl").write_text(f"{json.dumps(row)}\n" * 10_000)
+    tracemalloc.start()
+    try:
+        (run,) = find_runs([str(tmp_path)], ["mean_score"])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(run.curves["mean_score"]) == 10_000 and peak < 60 * 10_000
+
+
 def test_damaged_runs_are_named_and_spoil_no_other(tmp_path, compare):
     write_run(tmp_path / "good", [1, float("nan"), "text"])
     (write_run(tmp_path / "bad", [5], seed=2) / "config.json").write_text('{"lr": [')
     groups, notes = compare()
-    assert sorted(group["scores"] for group in groups) == [[1], [5]] and "damaged" in notes
+    assert sorted(group["scores"] for group in groups) == [[1], [5]] and "is damaged" in notes
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 from a2c.evaluation.scoring import Evaluation
 from a2c.rollouts.stats import GameResult
+from tests.run_logs import write_run
 from tests.running import ROOT, TOY, assert_same_run, call, command, rows, saved, train
 
 
@@ -109,3 +110,22 @@ def test_world_and_stage_choose_a_mario_stage(scored):
     agent = ROOT / "results" / "mario-fast" / "agent.pt"
     result = scored(agent, world=4, episodes=1, max_episode_length=3)
     assert result["env_name"] == "SuperMarioBros-4-1-v0"
+
+
+def test_each_run_of_a_folder_is_scored_whatever_becomes_of_the_others(tmp_path, scored, capsys):
+    task = {"env_name": "CartPole-v1", "num_frames": 80}
+    runs = [train(tmp_path / "sweep" / f"seed={seed}", seed=seed, **task) for seed in (1, 2)]
+    expected = [{"run": str(run)} | scored(run, episodes=3) for run in runs]
+    assert scored(tmp_path, episodes=3) == expected
+    assert call("eval", tmp_path) == 0
+    assert [line.split(": ")[0] for line in capsys.readouterr().out.splitlines()] == [
+        *map(str, runs)
+    ]
+
+    for file in (runs[0] / "checkpoints").iterdir():
+        file.write_bytes(b"damaged")
+    unsaved = write_run(tmp_path / "unsaved", [1])
+    assert call("eval", tmp_path, episodes=3, json=True) == 1
+    printed = capsys.readouterr()
+    assert json.loads(printed.out) == expected[1:]
+    assert f"{runs[0]}: " in printed.err and f"{unsaved} is left out" in printed.err

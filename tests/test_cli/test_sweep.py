@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from a2c.runs.folder import RunFolder
 from tests.running import (
     COMMAND,
     TOY,
@@ -89,12 +90,47 @@ def test_a_finished_run_is_skipped_and_another_sweeps_run_is_refused(tmp_path, c
     assert "--gamma 0.99, and not 0.5" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("seeds", ["1,2", "2"])
+@pytest.mark.parametrize("how", [{}, {"index": 1}, {"print_commands": True}])
+def test_new_seeds_cannot_join_those_of_a_shorter_linear_schedule(tmp_path, capsys, seeds, how):
+    settings = SMALL | {"lr_schedule": "linear"}
+    train(tmp_path / "seed=1", **settings)
+    longer = settings | how | {"num_frames": 200}
+    assert call("sweep", log_dir=tmp_path, seeds=seeds, **longer) == 2
+    assert "--num-frames 100, and not 200" in capsys.readouterr().err
+    assert not (tmp_path / "seed=2").exists()
+
+
+def test_new_seeds_cannot_start_from_another_agent(tmp_path, capsys):
+    first, second = (train(tmp_path / str(seed), seed=seed, **SMALL) for seed in (1, 2))
+    sweep = SMALL | {"log_dir": tmp_path / "sweep"}
+    train(tmp_path / "sweep" / "seed=1", init_from=first, **SMALL)
+    capsys.readouterr()
+    assert len(commands(capsys, seeds="1,2", init_from=first, **sweep)) == 2
+    for seeds in "1,2", "2":
+        assert call("sweep", seeds=seeds, init_from=second, **sweep) == 2
+        assert f"--init-from {first}, and not {second}" in capsys.readouterr().err
+    assert call(resume=first, num_frames=200) == 0
+    assert call("sweep", seeds="1,2", init_from=first, **sweep) == 2
+    assert "has changed since" in capsys.readouterr().err
+    assert call("sweep", seeds="1", init_from=first, **sweep) == 0
+    assert not (tmp_path / "sweep" / "seed=2").exists()
+
+
+def test_a_second_sweep_on_a_folder_is_refused_but_an_arrays_task_is_not(tmp_path, capsys):
+    with RunFolder(tmp_path).claimed():
+        assert call("sweep", log_dir=tmp_path, **SMALL) == 2
+        assert "another sweep is using" in capsys.readouterr().err
+        assert not list(tmp_path.glob("*/"))
+        assert call("sweep", log_dir=tmp_path, index=1, **SMALL) == 0
+
+
 def test_a_failed_run_is_reported_and_stops_no_other(tmp_path, capsys):
     faults = 'env-kwargs={"fault": "raise", "at": 23},{"fault": "raise", "at": 99}'
     settings = SMALL | {"env_name": TOY + "Faulty-v0", "log_dir": tmp_path}
     assert call("sweep", vary=faults, **settings) == 1
     error = capsys.readouterr().err
-    failed, finished = sorted(tmp_path.iterdir())
+    failed, finished = sorted(tmp_path.glob("*/"))
     assert f"Failed {failed.name}: exit status 1" in error and "    error: " in error
     assert rows(finished)[-1]["frames"] == 100 and "1 of 2 runs are finished" in error
 
@@ -120,11 +156,12 @@ def test_a_stopped_or_killed_sweep_saves_leaves_nobody_and_continues(tmp_path, n
     with background([*COMMAND, "sweep"], **settings | sweep | {"num_frames": 10**9}) as process:
         logs = [run / "progress.jsonl" for run in started]
         eventually(lambda: all(log.exists() and log.stat().st_size for log in logs))
+        assert call("sweep", **settings | sweep | {"seeds": 9}) == 2
         descendants = psutil.Process(process.pid).children(recursive=True)
         send(process.pid, number)
         assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
         eventually(lambda: all(map(is_gone, descendants)))
-    assert len(descendants) >= 4 and sorted(tmp_path.iterdir()) == started
+    assert len(descendants) >= 4 and sorted(tmp_path.glob("*/")) == started
     steps = [saved(run)["training"]["progress"]["frames"] for run in started]
     assert steps == [rows(run)[-1]["frames"] for run in started]
 

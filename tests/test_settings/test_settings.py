@@ -86,6 +86,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (b"", "sets nothing"),
+        (b"# lr = 0.1\n[training]\n", "sets nothing"),
+        (b"{}", "sets nothing"),
         (b"gama = 0.9", "Did you mean gamma"),
         (b"beta = 0.01", "entropy_coef"),
         (b"lr = 1\nLR = 2", "lr is set twice"),

@@ -1,0 +1,96 @@
+"""Describes an environment that came from Python, and so has no id in the run's settings.
+
+Runs are grouped by this text. It must differ between tasks, and be equal for seeds of one task.
+"""
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec as Registration
+
+# An argument with one of these words in its name is a secret, or is no part of the task.
+LEFT_OUT = re.compile(
+    r"(^|_)(seeds?|rank|port|device|render|video|log|verbose|num_envs|copy"
+    r"|api_?key|token|password|secret)(_|$)",
+    re.IGNORECASE,
+)
+# These only check the environment inside them, or step its copies.
+UNNAMED_LAYERS = ("OrderEnforcing", "PassiveEnvChecker", "DummyVecEnv", "SyncVectorEnv")
+LONGEST_VALUE = 24
+MOST_LAYERS = 100  # An environment may hold its own wrapper.
+
+
+def describe(env: Any) -> str:
+    """Returns text such as `Maze(size=5) in TimeLimit(max_episode_steps=100) #1f0c3a9e`.
+
+    The hash is of the spaces' sizes. In a vector of environments, the first stands for all.
+    """
+    observations = getattr(env, "single_observation_space", None) or env.observation_space
+    actions = getattr(env, "single_action_space", None) or env.action_space
+    sizes = _digest(str([_size(observations), _size(actions)]).encode())
+    layers: list[str] = []
+    while env is not None and len(layers) < MOST_LAYERS:
+        name, attributes = type(env).__name__, getattr(env, "__dict__", {})
+        # Environments in other processes are asked only what cannot crash their workers.
+        if name == "SubprocVecEnv":
+            layers.append(env.env_method("__str__", indices=0)[0])
+        elif name == "AsyncVectorEnv":
+            layers.append(env.call("__str__")[0])
+        elif name not in UNNAMED_LAYERS:
+            layers.append(_as_call(env, attributes))
+        members = attributes.get("envs")
+        first = members[0] if isinstance(members, list) and members else None
+        inner = [attributes.get("env"), attributes.get("venv"), first]
+        env = next((each for each in inner if hasattr(each, "step")), None)
+    return f"{' in '.join(reversed(layers))} {sizes}"
+
+
+def _size(space: Any) -> Any:
+    return getattr(space, "shape", None), _plain(getattr(space, "n", None))
+
+
+def _as_call(layer: Any, attributes: dict[str, Any]) -> str:
+    """An argument can be found only if Gymnasium noted it, or if it is kept under its own name."""
+    name, arguments = type(layer).__name__, {}
+    for cls in type(layer).__mro__:
+        if inspect.isfunction(constructor := vars(cls).get("__init__")):
+            for key in inspect.signature(constructor).parameters:
+                for kept_as in attributes.keys() & {key, f"_{key}"}:
+                    arguments[key] = attributes.get(key, attributes[kept_as])
+    arguments |= attributes.get("_saved_kwargs", {})
+    if isinstance(registration := attributes.get("spec"), Registration):
+        name, arguments = registration.id, arguments | registration.kwargs
+    texts = [f"{key}={_short(value)}" for key, value in _plain(arguments).items()]
+    return f"{name}({', '.join(texts)})" if texts else name
+
+
+def _plain(value: Any) -> Any:
+    """Returns what JSON can hold of `value`. Other objects become None."""
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.tolist() if value.size <= LONGEST_VALUE else _digest(value.tobytes())
+    if isinstance(value, Enum):
+        return value.name
+    if is_dataclass(value) and not isinstance(value, type):
+        value = getattr(value, "__dict__", None)
+    if isinstance(value, Mapping):
+        kept = {str(k): _plain(v) for k, v in value.items() if not LEFT_OUT.search(str(k))}
+        return {key: kept[key] for key in sorted(kept) if kept[key] is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, str | int | float) else None
+
+
+def _short(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= LONGEST_VALUE else _digest(text.encode())
+
+
+def _digest(content: bytes) -> str:
+    return "#" + hashlib.sha256(content).hexdigest()[:8]

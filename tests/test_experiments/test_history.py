@@ -1,0 +1,134 @@
+"""What real runs record beside config.json, and how `compare` groups them by it."""
+
+import json
+import shutil
+from contextlib import closing
+from functools import partial
+
+import gymnasium as gym
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+import a2c
+from envs.description import describe
+from tests.running import TOY, call, train
+
+SMALL = {"num_processes": 2, "num_frames": 100, "no_cuda": True}
+TASK = SMALL | {"env_name": TOY + "Counter-v0"}
+
+
+@pytest.fixture
+def groups(capsys):
+    """Returns the settings of each group, by its seeds."""
+
+    def compare(*folders):
+        capsys.readouterr()
+        assert call("compare", *folders, json=True, metric="entropy") == 0
+        return {tuple(g["seeds"]): g["settings"] for g in json.loads(capsys.readouterr().out)}
+
+    return compare
+
+
+def test_a_setting_that_a_resume_changed_separates_runs(tmp_path, groups):
+    for seed, lr in {1: 0.1, 2: 0.1, 3: 0.2}.items():
+        run = train(tmp_path / str(seed), seed=seed, lr=lr, **TASK | {"num_frames": 50})
+        assert call(resume=run, lr=0.2, num_frames=100, log_interval=seed) == 0
+    train(tmp_path / "4", seed=4, lr=0.2, **TASK)
+    assert groups(tmp_path) == {
+        (1, 2): {"before_resume": "lr=0.1 until 50"},
+        (3, 4): {"before_resume": None},
+    }
+    assert call(config=tmp_path / "1" / "config.json", log_dir=tmp_path / "again", seed=5) == 0
+    assert (3, 4, 5) in groups(tmp_path) and not (tmp_path / "again" / "history.json").exists()
+
+
+def test_a_linear_schedule_that_a_resume_stretched_is_another_schedule(tmp_path, groups):
+    linear = TASK | {"lr_schedule": "linear"}
+    assert call(resume=train(tmp_path / "1", **linear | {"num_frames": 50}), num_frames=100) == 0
+    train(tmp_path / "2", seed=2, **linear)
+    assert groups(tmp_path)[1,] == {"before_resume": "num_frames=50 until 50"}
+
+
+def test_the_history_follows_the_checkpoint(tmp_path, groups):
+    plain = train(tmp_path / "plain", seed=2, lr=0.1, **TASK | {"num_frames": 150})
+    run = train(tmp_path / "run", lr=0.1, **TASK | {"num_frames": 50})
+    early = shutil.copy(run / "checkpoints" / "latest.pt", run / "checkpoints" / "early.pt")
+    assert call(resume=run, num_frames=100) == call(resume=run, lr=0.2, num_frames=120) == 0
+    assert call(resume=run, lr=0.1, num_frames=150, log_dir=tmp_path / "late") == 0
+    changes = groups(plain, tmp_path / "late")[1,]
+    assert changes == {"before_resume": "lr=0.1 until 100; lr=0.2 until 120"}
+    assert call(resume=early, num_frames=150, log_dir=tmp_path / "early") == 0
+    assert groups(plain, tmp_path / "early") == {(1, 2): {}}
+
+
+def test_a_damaged_history_stops_no_resume(tmp_path, capsys):
+    (train(tmp_path, **TASK) / "history.json").write_text("{")
+    assert call(resume=tmp_path, num_frames=200) == 0
+    assert "history.json is damaged" in capsys.readouterr().err
+
+
+def test_runs_are_grouped_by_their_sources_even_after_those_are_gone(tmp_path, groups):
+    for seed, lr in {1: 0.1, 2: 0.1, 3: 0.2}.items():
+        source = train(tmp_path / "first" / str(seed), seed=seed, lr=lr, **TASK)
+        train(tmp_path / "tuned" / str(seed), seed=seed, init_from=source, **TASK)
+    shutil.rmtree(tmp_path / "first")
+    assert groups(tmp_path) == {
+        (1, 2): {"init_from": f"{tmp_path / 'first' / '1'} and its other seeds"},
+        (3,): {"init_from": str(source)},
+    }
+    train(source, seed=3, lr=0.3, **TASK)  # Another agent under the same name.
+    train(tmp_path / "tuned" / "4", seed=4, init_from=source, **TASK)
+    found = groups(tmp_path / "tuned")
+    assert found[3,] != found[4,]
+
+
+class Pole(CartPoleEnv):
+    def __init__(self, gravity=9.8, seed=0, api_key="hidden"):
+        super().__init__()
+        self.gravity, self.seed, self.api_key = gravity, seed, api_key
+
+
+def test_environments_from_python_are_told_apart(tmp_path, groups):
+    def run(seed, env, **settings):
+        a2c.train(a2c.Config(log_dir=tmp_path / str(seed), seed=seed, **SMALL | settings), env)
+
+    run(1, lambda: Pole(seed=1))
+    run(2, partial(Pole, seed=2))
+    run(3, lambda: Pole(gravity=1))
+    run(4, lambda: gym.make("CartPole-v1"))
+    run(5, lambda: Pole(gravity=1), num_frames=50)
+    run(5, Pole, auto_resume=True)
+    found = groups(tmp_path)
+    assert sorted(found) == [(1, 2), (3,), (4,), (5,)]
+    assert found[3,]["python_env"].startswith("Pole(gravity=1, sutton_barto_reward=false) #")
+    assert found[5,]["before_resume"].startswith("python_env=Pole(gravity=1,")
+    assert "hidden" not in (tmp_path / "1" / "history.json").read_text()
+
+
+def test_a_description_has_the_arguments_the_wrappers_and_the_vector():
+    def pole(**kwargs):
+        return partial(gym.make, "CartPole-v1", **kwargs)
+
+    makers = [
+        pole(),
+        pole(sutton_barto_reward=True),
+        pole(max_episode_steps=9),
+        lambda: gym.wrappers.ClipReward(pole()(), max_reward=0.5),
+        lambda: gym.wrappers.ClipReward(pole()(), max_reward=0.1),
+        lambda: gym.vector.SyncVectorEnv([Pole]),
+        lambda: DummyVecEnv([partial(Pole, gravity=1)]),
+        lambda: VecNormalize(DummyVecEnv([Pole])),
+        lambda: gym.make_vec("CartPole-v1", 2),
+    ]
+    descriptions = [describe(make()) for make in makers]
+    assert len(set(descriptions)) == len(makers)
+    assert descriptions == [describe(make()) for make in makers]
+    assert describe(pole(render_mode="rgb_array")()) == descriptions[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vector", [SubprocVecEnv, gym.vector.AsyncVectorEnv])
+def test_an_environment_in_another_process_gives_its_name(vector):
+    with closing(vector([partial(gym.make, "Acrobot-v1")])) as envs:
+        assert "Acrobot-v1" in describe(envs)
