@@ -14,6 +14,7 @@ from a2c.settings.unknown import unknown_settings
 
 LARGEST_FILE_BYTES = 1 << 20
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
+JSON_START = re.compile(r"(?:\s|(?:#|//).*+|/\*(?s:.*?)\*/)*+\{")
 # After any comments, a document marker or `key:`.
 YAML_START = re.compile(r"(?:\s|#.*+)*+(?:---|%YAML|[\w./-]+ *:(?:\s|$))")
 # Strings and comments are matched too, so that what is inside them is passed over.
@@ -71,7 +72,7 @@ def _flatten(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 def _parse(text: str) -> Iterable[tuple[str, Any]]:
     text = text.rstrip("\x1a\0")  # Some Windows tools end a file with these.
-    is_json = text.lstrip().startswith("{")
+    is_json = bool(JSON_START.match(text))
     try:
         if is_json:
             return dict(json.loads(text, object_pairs_hook=_without_repeats)).items()
@@ -83,7 +84,9 @@ def _parse(text: str) -> Iterable[tuple[str, Any]]:
                 '`key = value`, with text in quotes: env_name = "CartPole-v1".'
             ) from None
         hint = "" if is_json else ' Write key = value, with text in quotes: key = "text".'
-        if "\xa0" in text:  # This and the next come along when settings are copied from a page.
+        if is_json and re.search(r"(?m)^[ \t]*(#|//|/\*)", text):
+            hint = " Delete the comments, which JSON does not allow."
+        elif "\xa0" in text:  # This and the next come along when settings are copied from a page.
             hint = " The file has non-breaking spaces. Type ordinary ones in their place."
         elif "```" in text:
             hint = " Delete the lines of backticks."

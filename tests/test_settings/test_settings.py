@@ -89,6 +89,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
         (b"", "sets nothing"),
         (b"# lr = 0.1\n[training]\n", "sets nothing"),
         (b"{}", "sets nothing"),
+        (b'// Mine\n{"lr": 1}', "not valid JSON.*Delete the comments"),
         (b"gama = 0.9", "Did you mean gamma"),
         (b"beta = 0.01", "entropy_coef"),
         (b"lr = 1\nLR = 2", "lr is set twice"),
