@@ -1,6 +1,7 @@
 """Groups the runs that differ only in their seed, and finds what tells the groups apart."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -191,8 +192,8 @@ def _name_sources(parts: list[list[RunLog]]) -> list[str | None]:
             name = f"{name} and its other seeds"
         named.append((name, source.sha256 if source else None))
     # One path may have held different agents at different times.
-    reused = {same[0][0] for same in split_by(set(named), lambda pair: pair[0]) if same[1:]}
-    return [f"{name} #{sha[:8]}" if sha and name in reused else name for name, sha in named]
+    agents = Counter(name for name, sha in set(named) if sha)
+    return [f"{name} #{sha[:8]}" if sha and agents[name] > 1 else name for name, sha in named]
 
 
 def _with_distinct_seeds(runs: list[RunLog]) -> list[tuple[list[RunLog], dict[str, Any]]]:
