@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import warnings
 from contextlib import redirect_stderr
 from io import StringIO
+from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from envs.errors import one_line
 from envs.observations import ObsPreprocessor
 
 TOLERANCE = 1e-3
+# A whole value, or one in the JSON arguments of a wrapper or an objective, on any system.
+ABSOLUTE_PATH = re.compile(r'(?:^|(?<="))(?:/|[A-Za-z]:[\\/]|\\\\)[^"]*')
 
 
 class _OneStep(nn.Module):
@@ -82,18 +86,44 @@ def to_checked_onnx(policy: InferencePolicy) -> bytes:
         ) from error
     assert program is not None
     proto = program.model_proto
+    _drop_exporters_notes(proto)
     for key, value in _preprocessing(policy).items():
-        proto.metadata_props.add(
-            key=key, value=value if isinstance(value, str) else json.dumps(value)
-        )
+        text = value if isinstance(value, str) else _strict_json(value)
+        proto.metadata_props.add(key=key, value=text)
     content: bytes = proto.SerializeToString()
     _check(content, step, _random_inputs(policy, batch=3))
     return content
 
 
+def _drop_exporters_notes(message: Any) -> None:
+    """Clears the notes on every part of a protobuf, whose stack traces name the user's files."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _drop_exporters_notes(part)
+
+
+def _strict_json(value: Any) -> str:
+    """JSON has no infinity or NaN, so they become text, which `float` can read."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=str), allow_nan=False)
+
+
+def _without_folders(value: Any) -> Any:
+    """Cuts each absolute path in a setting down to its last name."""
+    if isinstance(value, dict):
+        return {_without_folders(key): _without_folders(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_folders(part) for part in value]
+    if isinstance(value, str):
+        return ABSOLUTE_PATH.sub(lambda path: PureWindowsPath(path[0]).name or path[0], value)
+    return value
+
+
 def _preprocessing(policy: InferencePolicy) -> dict[str, Any]:
     """Returns what a caller must know to make the graph's inputs. docs/agents.md lists it."""
-    settings, plain = saved_settings(policy.config), policy.spaces.to_plain()
+    settings, plain = _without_folders(saved_settings(policy.config)), policy.spaces.to_plain()
     obs_format = policy.spaces.observations
     is_square = obs_format.is_image and obs_format.shape[0] == obs_format.shape[1]
     described = {

@@ -1,6 +1,8 @@
 import json
+import sys
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -8,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import a2c
-from tests.running import TOY, call, saved, train
+from tests.running import ROOT, TOY, call, saved, train
 from tests.toy_envs import Strict
 
 AGENTS = {
@@ -54,6 +56,29 @@ def test_onnxruntime_acts_as_the_agent_does(tmp_path, name):
         if "state" in shapes:
             inputs["state"] = outputs["next_state"]
             np.testing.assert_allclose(inputs["state"], state[0], atol=1e-4)
+
+
+class Noted(gym.Wrapper):
+    def __init__(self, env, notes):
+        super().__init__(env)
+
+
+def test_the_onnx_file_has_strict_json_and_no_absolute_path(tmp_path):
+    task = {"env_name": "CartPole-v1", "num_frames": 80}
+    notes = json.dumps({"notes": [str(tmp_path / "my notes"), "C:\\Users\\ada\\notes.txt", "a/b"]})
+    first = train(tmp_path / "first", **task)
+    run = train(tmp_path / "run", **task, init_from=first, env_wrapper=f"{__name__}:Noted {notes}")
+    assert call("export", run, out=tmp_path / "agent.onnx") == 0
+    content = (tmp_path / "agent.onnx").read_bytes()
+    for folder in (tmp_path, ROOT, sys.prefix, "Users"):
+        assert str(folder).encode() not in content
+    metadata = onnxruntime.InferenceSession(content).get_modelmeta().custom_metadata_map
+    texts = {key: metadata[key] for key in metadata.keys() - {"env_name", "observation_dtype"}}
+    values = {key: json.loads(text, parse_constant=pytest.fail) for key, text in texts.items()}
+    low = np.array(values["observation_space"]["low"], np.float32)
+    np.testing.assert_array_equal(low, gym.make("CartPole-v1").observation_space.low)
+    assert values["config"]["init_from"] == "first"
+    assert values["env_wrapper"][0].endswith('["my notes", "notes.txt", "a/b"]}')
 
 
 def test_the_slim_file_is_the_agent_without_its_training_state(tmp_path, capsys):
