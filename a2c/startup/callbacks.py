@@ -96,6 +96,8 @@ class CallbackList:
 
 
 def _as_callback(given: Any) -> Callback:
+    if callable(given) and not isinstance(given, type | Callback):
+        return _FunctionCallback(given)
     if hasattr(given, "_on_step") or hasattr(given, "on_step"):
         raise UsageError(
             f"{type(given).__name__} has Stable-Baselines3's on_step, which is never called here. "
@@ -105,8 +107,6 @@ def _as_callback(given: Any) -> Callback:
         return given
     if isinstance(given, type) and issubclass(given, Callback):
         raise UsageError(f"callback must be an instance. Write {given.__name__}().")
-    if not callable(given):
-        raise UsageError(
-            f"callback must be a function or an a2c.Callback, not a {type(given).__name__}."
-        )
-    return _FunctionCallback(given)
+    raise UsageError(
+        f"callback must be a function or an a2c.Callback, not a {type(given).__name__}."
+    )

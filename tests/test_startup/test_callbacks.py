@@ -70,3 +70,14 @@ def test_a_hook_that_raises_costs_no_training(tmp_path):
 def test_what_is_no_callback_is_refused(tmp_path, given, message):
     with pytest.raises(a2c.UsageError, match=message):
         run(tmp_path, given)
+
+
+def test_a_callable_is_called_even_if_it_also_has_on_step(tmp_path):
+    class Watcher(list):
+        __call__ = list.append
+
+        def on_step(self):
+            pytest.fail("on_step is no hook")
+
+    run(tmp_path, [watcher := Watcher()])
+    assert [row["update"] for row in watcher] == [row["update"] for row in rows(tmp_path)]
