@@ -14,8 +14,8 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from a2c.metrics.episodes import stat_labels
-from a2c.metrics.trackers import open_tracker
-from a2c.metrics.writers import JsonLines, Listener, Row, Writer, scalars
+from a2c.metrics.trackers import Trackers
+from a2c.metrics.writers import JsonLines, Listener, Row, Writer, evaluation_row, scalars
 from a2c.rollouts.stats import GameResult
 from a2c.runs.atomic import LineLog, writing
 from a2c.runs.folder import RunFolder
@@ -78,9 +78,10 @@ class FolderLogger(Logger):
             monitor.append(_csv_header(["r", "l", "t", *self._game_stats]))
         if self._settings["eval_interval"] or state.get("evaluations"):
             files["evaluations"] = LineLog(folder.evaluations, state.get("evaluations"))
-        arguments = folder.path, self._settings, self._last_step + 1
-        trackers = [open_tracker(name, *arguments) for name in self._settings["logger"]]
-        self._dashboards = [TensorBoard(*arguments), *trackers]
+        settings, first_step = self._settings, self._last_step + 1
+        self._dashboards = [TensorBoard(folder.path, settings, first_step)]
+        if settings["logger"]:
+            self._dashboards.append(Trackers(folder, settings, first_step))
         self._writers += [JsonLines(files["progress"]), *self._dashboards]
 
     def add_writer(self, writer: Writer) -> None:
@@ -108,7 +109,7 @@ class FolderLogger(Logger):
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
         JsonLines(self._files["evaluations"]).write(step, row)
         for dashboard in self._dashboards:
-            dashboard.write(step, {f"eval/{name}": value for name, value in row.items()})
+            dashboard.write(step, evaluation_row(row))
         self._last_step = step
         log_info(f"Evaluation at update {row['update']}: {summary}")
         for listener in self._listeners:

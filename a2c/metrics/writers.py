@@ -44,6 +44,11 @@ def scalars(row: Row) -> dict[str, float]:
     return {name: float(value) for name, value in named.items() if isinstance(value, int | float)}
 
 
+def evaluation_row(row: Row) -> Row:
+    """Returns a row of evaluations.jsonl under the names that it has on a dashboard."""
+    return {f"eval/{name}": value for name, value in row.items()}
+
+
 def log_line(row: Row, extras: tuple[str, ...] = ()) -> str:
     """Returns the line that stdout gets for a row. `extras` are further keys to show."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from a2c.distributed.communicator import Communicator
 from a2c.errors import UsageError
+from a2c.runs.folder import RunFolder
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import HARDWARE, SETTINGS, Config, chosen_settings, saved_settings
 from a2c.settings.presets import Overrides
@@ -73,7 +74,7 @@ def make_plan(
     if sources.encoder:
         check_encoder(sources.encoder, config, spaces)
     config = _with_device_present(config, comm, is_inherited="device" not in chosen)
-    config = _with_trackers_installed(config, comm, is_inherited="logger" not in chosen)
+    config = _with_trackers_installed(config, comm, sources, is_inherited="logger" not in chosen)
     check_run_fits(config, vec_spec, workers, comm.rank_info.local_size)
     if has_user_parts(config):
         from a2c.startup.dry_run import try_user_parts  # Imports torch.
@@ -151,19 +152,33 @@ def _with_device_present(config: Config, comm: Communicator, *, is_inherited: bo
     return config
 
 
-def _with_trackers_installed(config: Config, comm: Communicator, *, is_inherited: bool) -> Config:
-    """Drops a resumed run's tracker if this machine lacks it, since no tracker may end a run."""
-    for name in config.logger:
-        from a2c.metrics.trackers import check_installed
+def _with_trackers_installed(
+    config: Config, comm: Communicator, sources: Sources, *, is_inherited: bool
+) -> Config:
+    """Keeps a resumed run's tracker only if it is installed and the run is the user's own.
 
+    A file may be a stranger's, so it never turns a tracker on.
+    """
+    if not config.logger:
+        return config
+    from a2c.metrics.trackers import check_installed, saved_link
+
+    origin = RunFolder.holding(sources.resumed.path) if sources.resumed else sources.own_folder
+    kept = []
+    for name in config.logger:
+        if is_inherited and not (origin and saved_link(name, origin)):
+            comm.log_info(
+                f"The run that is resumed had --logger {name}. Give that to log there too."
+            )
+            continue
         try:
             check_installed(name)
+            kept.append(name)
         except UsageError as error:
             if not is_inherited:
                 raise
             comm.log_info(f"Warning: the run goes on without its tracker. {error}")
-            config = replace(config, logger=tuple(each for each in config.logger if each != name))
-    return config
+    return replace(config, logger=tuple(kept))
 
 
 def _with_back_end(config: Config, vec_spec: VecEnvSpec, chosen: Overrides) -> Config:

@@ -1,20 +1,27 @@
-"""The real wandb, offline, and the real MLflow, on a folder. Then trackers that misbehave."""
+"""The real wandb, offline, and the real MLflow, on local stores. Then trackers that misbehave."""
 
 import json
+import os
+import random
 import shutil
+import signal
 import struct
+import subprocess
 import sys
-import time
+import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from a2c import UsageError
 from a2c.metrics import trackers
-from a2c.metrics.trackers import check_installed, open_tracker
-from tests.running import background, eventually, is_gone
+from a2c.metrics.trackers import Trackers, check_installed
+from a2c.runs.folder import RunFolder
+from tests.running import ROOT, assert_same_run, background, command, eventually, rows, train
 
+TASK = {"env_name": "CartPole-v1", "num_frames": 800, "log_interval": 1}
 SETTINGS = {"env_name": "CartPole-v1", "lr": 0.001, "env_kwargs": {"é": 1}, "target_score": None}
 
 
@@ -31,19 +38,50 @@ def offline(tmp_path, monkeypatch):
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "DO_NOT_TRACK": "true",
     }
-    for name, value in variables.items():
-        monkeypatch.setenv(name, str(value))
+    monkeypatch.chdir(tmp_path)
+    before = os.environ.copy()
+    for name in before:
+        if name.startswith(("WANDB_", "MLFLOW_")):
+            del os.environ[name]
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    yield
+    os.environ.clear()  # The libraries set variables too.
+    os.environ.update(before)
+
+
+def open_tracker(name, folder, first_step=1, **changes):
+    folder.mkdir(exist_ok=True)
+    return closing(Trackers(RunFolder(folder), SETTINGS | changes | {"logger": [name]}, first_step))
+
+
+def link(name, folder):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
 def log(name, folder, steps, **changes):
     """Logs a row at each step and then an evaluation, and returns the id of the tracker's run."""
-    folder.mkdir(exist_ok=True)
-    with closing(open_tracker(name, folder, SETTINGS | changes, steps[0])) as tracker:
+    with open_tracker(name, folder, steps[0], **changes) as tracker:
         for step in steps:
             row = {"entropy": step / 10, "mean_score": None, "action_shares": [0.25, 0.75]}
             tracker.write(step, row | {"mean_../a,b": 1, "value_loss": float("nan")})
         tracker.write(steps[-1], {"eval/mean": 7.0, "eval/scores": [7.0]})
-    return json.loads((folder / f"{name}.json").read_text())["run_id"]
+    return link(name, folder)["run_id"]
+
+
+def mlflow_client():
+    from mlflow import MlflowClient
+
+    return MlflowClient()
+
+
+def history(run_id, name):
+    metrics = mlflow_client().get_metric_history(run_id, name)
+    return sorted((each.step, each.value) for each in metrics)
+
+
+def mlflow_runs():
+    client = mlflow_client()
+    return client.search_runs([client.get_experiment_by_name("a2c").experiment_id])
 
 
 def wandb_records(path):
@@ -54,6 +92,12 @@ def wandb_records(path):
     while at < len(content):
         _, size, _ = struct.unpack_from("<IHB", content, at)
         yield Record.FromString(content[at + 7 : (at := at + 7 + size)])
+
+
+def wandb_run(folder):
+    """Returns what wandb would tell its server of the folder's one run."""
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    return next(record.run for record in wandb_records(file) if record.HasField("run"))
 
 
 def as_dict(items):
@@ -68,94 +112,244 @@ def test_wandb_gets_settings_rows_and_evaluations_and_a_resume_may_rewind(tmp_pa
     files = sorted((tmp_path / "run" / "wandb").glob(f"offline-run-*/run-{run_id}.wandb"))
     for file, steps, lr in zip(files, ([10, 20, 30], [20, 40]), (0.001, 0.5), strict=True):
         records = list(wandb_records(file))
+        assert next(r.run for r in records if r.HasField("run")).resume  # 0.30 ignored it offline.
         config = as_dict(item for record in records for item in record.config.update)
         assert config.items() >= (SETTINGS | {"lr": lr}).items()
-        *rows, evaluation = (as_dict(r.history.item) for r in records if r.HasField("history"))
-        assert [(r["global_step"], r["entropy"]) for r in rows] == [(s, s / 10) for s in steps]
-        assert rows[0]["actions/1"] == 0.75
+        *logged, evaluation = (as_dict(r.history.item) for r in records if r.HasField("history"))
+        assert [(r["global_step"], r["entropy"]) for r in logged] == [(s, s / 10) for s in steps]
+        assert logged[0]["actions/1"] == 0.75
         assert (evaluation["global_step"], evaluation["eval/mean"]) == (steps[-1], 7)
 
 
 @pytest.mark.slow
-def test_mlflow_continues_a_resumed_or_renamed_run_and_not_a_copy(tmp_path, monkeypatch, capsys):
+def test_the_users_own_wandb_project_and_id_win_and_a_resume_keeps_them(tmp_path, monkeypatch):
+    (tmp_path / "CONFIG").mkdir()
+    (tmp_path / "CONFIG" / "settings").write_text("[default]\nproject = theirs\n")
+    monkeypatch.setenv("WANDB_RUN_ID", "my-run")
+    log("wandb", tmp_path / "run", [10])
+    first = wandb_run(tmp_path / "run")
+    for folder in (tmp_path / "CONFIG", tmp_path / "run" / "wandb"):
+        shutil.rmtree(folder)
+    monkeypatch.delenv("WANDB_RUN_ID")
+    log("wandb", tmp_path / "run", [20])
+    for run in (first, wandb_run(tmp_path / "run")):
+        assert (run.project, run.run_id) == ("theirs", "my-run")
+
+
+@pytest.mark.slow
+def test_a_wandb_sweep_keeps_its_run_and_its_values(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sweep.yaml").write_text("lr: {value: 0.25}")
+    agents = {"SWEEP_ID": "s", "RUN_ID": "r", "PROJECT": "p", "SWEEP_PARAM_PATH": "sweep.yaml"}
+    for name, value in agents.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    log("wandb", tmp_path / "run", [10])
+    run = wandb_run(tmp_path / "run")
+    assert (run.sweep_id, run.run_id, run.project, run.display_name) == ("s", "r", "p", "")
+    (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    updates = [item for record in wandb_records(file) for item in record.config.update]
+    config = as_dict([*run.config.update, *updates])
+    assert (config["lr"], config["env_name"]) == (0.25, "CartPole-v1")
+    assert "warning" not in capsys.readouterr().err.lower()
+
+
+@pytest.mark.slow
+def test_a_wandb_run_that_the_user_opened_gets_the_rows_and_stays_open(tmp_path):
+    import wandb
+
+    try:
+        run = wandb.init(config={"lr": 0.25}, settings=wandb.Settings(console="off"))
+        log("wandb", tmp_path / "run", [10])
+        assert wandb.run is run and run.summary["entropy"] == 1
+        assert (run.config["lr"], run.config["env_name"]) == (0.25, "CartPole-v1")
+    finally:
+        wandb.teardown()
+
+
+@pytest.mark.slow
+def test_a_frozen_wandb_service_does_not_hold_up_pythons_exit(tmp_path):
+    script = (
+        "import pathlib, sys; from a2c.metrics import trackers as t\n"
+        "writer = t.Trackers(t.RunFolder(pathlib.Path(sys.argv[1])), {'logger': ['wandb']}, 1)\n"
+        "import psutil, time\n"
+        "while 'project' not in t.saved_link('wandb', t.RunFolder(pathlib.Path(sys.argv[1]))):\n"
+        "    time.sleep(0.1)\n"
+        "for child in psutil.Process().children(): child.suspend()\n"
+        "t.SECONDS_TO_CLOSE = 0.5; writer.write(1, {'entropy': 1}); writer.close()"
+    )
+    arguments = [sys.executable, "-c", script, tmp_path]
+    ended = subprocess.run(arguments, capture_output=True, text=True, timeout=60, cwd=ROOT)
+    assert ended.returncode == 0 and ended.stdout == ""
+    assert ended.stderr.count("Warning") == 1 and "Traceback" not in ended.stderr
+
+
+@pytest.mark.slow
+def test_mlflow_continues_a_resumed_or_renamed_run_and_not_a_copy(tmp_path, capsys):
     run_id = log("mlflow", tmp_path / "run", [10, 20, 30])
     renamed = (tmp_path / "run").rename(tmp_path / "renamed")
     assert log("mlflow", renamed, [20, 40], lr=0.5) == run_id
     copy_id = log("mlflow", shutil.copytree(renamed, tmp_path / "copy"), [50])
     assert copy_id != run_id and "Warning" not in capsys.readouterr().err
 
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    from mlflow import MlflowClient
-
-    client = MlflowClient((tmp_path / "store").as_uri())
-
-    def history(run_id, name):
-        return sorted((each.step, each.value) for each in client.get_metric_history(run_id, name))
-
+    client = mlflow_client()
     assert history(run_id, "entropy") == [(10, 1), (20, 2), (20, 2), (30, 3), (40, 4)]
     assert history(run_id, "eval/mean") == [(30, 7), (40, 7)]
     assert history(copy_id, "entropy") == [(50, 5)]
     run = client.get_run(run_id)
-    assert run.info.status == "FINISHED" and run.data.params.keys() == SETTINGS.keys()
+    assert run.info.status == "FINISHED" and run.data.params.keys() >= SETTINGS.keys()
     assert (run.data.params["lr"], run.data.tags["resumed_with.lr"]) == ("0.001", "0.5")
 
     client.delete_run(run_id)
     assert log("mlflow", renamed, [60]) != run_id
 
 
+@pytest.mark.slow
+def test_mlflow_keeps_every_key_apart_in_a_folder(tmp_path):
+    names = ["mean_distance", "mean_distance/1-1", "mean_distance.1-1", "eval/a", "eval/a/1-1"]
+    names += ["eval", "a,b", "a;b", "a_b", "../up", "é" * 200, "é" * 201]
+    with open_tracker("mlflow", tmp_path / "run") as tracker:
+        tracker.write(1, {name: number for number, name in enumerate(names)})
+    (run,) = mlflow_runs()
+    assert sorted(run.data.metrics.values()) == list(range(len(names)))
+    assert (run.data.metrics["mean_distance.1-1"], run.data.metrics["eval/a"]) == (1, 3)
+
+
+@pytest.mark.slow
+def test_mlflows_default_store_is_used_and_a_resume_from_elsewhere_finds_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    run_id = log("mlflow", tmp_path / "run", [10])
+    with monkeypatch.context() as elsewhere:
+        elsewhere.chdir(tmp_path / "run")
+        assert log("mlflow", tmp_path / "run", [20]) == run_id
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE")
+    assert history(run_id, "entropy") == [(10, 1), (20, 2)]
+    assert list(tmp_path.rglob("mlflow.db")) == [tmp_path / "mlflow.db"]
+
+
+@pytest.mark.slow
+def test_mlflow_has_one_run_with_every_row_after_a_kill(tmp_path):
+    folder, settings = (
+        tmp_path / "run",
+        {"save_interval": 1, "eval_interval": 3, "eval_episodes": 1},
+    )
+    with background(
+        **TASK | settings | {"num_frames": 10**9}, logger="mlflow", log_dir=folder
+    ) as run:
+        assert any("Logging to mlflow" in line for line in run.stderr)
+        logged = len((folder / "progress.jsonl").read_text().splitlines())
+        eventually(lambda: len((folder / "progress.jsonl").read_text().splitlines()) > logged + 3)
+    frames = rows(folder)[-1]["frames"] + 240
+    assert command(resume=folder, num_frames=frames).returncode == 0
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    (run,) = mlflow_runs()
+    for key, file in ("entropy", "progress.jsonl"), ("eval/mean", "evaluations.jsonl"):
+        expected = {(row["frames"], row[key.removeprefix("eval/")]) for row in rows(folder, file)}
+        assert set(history(run.info.run_id, key)) == expected
+    assert run.info.status == "FINISHED"
+
+
+@pytest.mark.slow
+def test_mlflow_finds_a_run_that_was_killed_before_its_id_was_saved(tmp_path, monkeypatch):
+    save = trackers._Mlflow._save_link
+
+    def save_only_the_first(self, **changes):
+        if (tmp_path / "mlflow.json").exists():
+            raise SystemExit
+        save(self, **changes)
+
+    with monkeypatch.context() as killed:
+        killed.setattr(trackers._Mlflow, "_save_link", save_only_the_first)
+        log("mlflow", tmp_path, [10])
+    (run,) = mlflow_runs()
+    assert log("mlflow", tmp_path, [20]) == run.info.run_id and len(mlflow_runs()) == 1
+
+
+@pytest.mark.slow
+def test_mlflow_leaves_the_global_generator_alone(tmp_path):
+    log("mlflow", tmp_path / "run", [10])
+    state, client = random.getstate(), mlflow_client()
+    client.create_run(client.create_experiment("other"))  # MLflow draws a name for this run.
+    assert random.getstate() == state
+
+
+@pytest.mark.slow
+def test_trackers_change_neither_the_run_nor_stdout_nor_the_signal_handlers(tmp_path, capfd):
+    def launch(name, **settings):
+        children = set(psutil.Process().children())
+        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        train(tmp_path / name, **TASK, **settings)
+        assert handlers == {number: signal.getsignal(number) for number in handlers}
+        assert set(psutil.Process().children()) <= children
+        out, err = capfd.readouterr()
+        assert err.count("Logging to") == len(settings.get("logger", ())) and "Warning" not in err
+        return [line.partition(", fps")[0] for line in out.splitlines()]
+
+    assert launch("tracked", logger=("wandb", "mlflow")) == launch("plain")
+    assert_same_run(tmp_path / "tracked", tmp_path / "plain")
+
+
+@pytest.mark.slow
+def test_a_run_without_a_tracker_imports_neither(tmp_path):
+    script = (
+        "import sys, a2c\n"
+        f"a2c.train(a2c.Config(log_dir=sys.argv[1], **{TASK}))\n"
+        "sys.exit(bool({'wandb', 'mlflow'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "run"], cwd=ROOT, check=True)
+
+
 @pytest.fixture
-def faulty_wandb(tmp_path, monkeypatch):
-    def install(call, fault):
-        (tmp_path / "wandb.py").write_text(
-            "import os, time\n"
-            "class Run:\n"
-            "    offline, url, summary = False, 'nowhere', {}\n"
-            "    config = property(lambda self: self)\n"
-            "    def __getattr__(self, name):\n"
-            f"        if name == {call!r}: {fault}\n"
-            "        return lambda *args, **kwargs: self\n"
-            "init = Run().init\n"
-        )
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-
-    return install
+def fake_wandb(monkeypatch):
+    """Replaces the calls to wandb. `faults` holds a function to run in place of any of them."""
+    fake = SimpleNamespace(faults={}, opened=[], release=threading.Event())
+    fake.faults["_open"] = lambda: fake.opened.append(1)
+    for call in ("_open", "_log", "_finish"):
+        method = lambda *_, call=call: fake.faults.get(call, str)()  # noqa: E731
+        monkeypatch.setattr(trackers._Wandb, call, method)
+    yield fake
+    fake.release.set()
 
 
-@pytest.mark.parametrize("call", ["init", "log", "finish"])
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("raise OSError('no route')", "OSError: no route"),
-        ("os._exit(3)", "its process died"),
-        ("time.sleep(600)", "did not finish"),
-    ],
-)
-def test_a_failure_is_reported_once_and_leaves_no_process(
-    call, fault, message, faulty_wandb, tmp_path, monkeypatch, capsys
-):
-    faulty_wandb(call, fault)
-    if "sleep" in fault:
-        monkeypatch.setattr(trackers, "SECONDS_TO_CLOSE", 0.5)
-    before = set(psutil.Process().children())
-    with closing(open_tracker("wandb", tmp_path, SETTINGS, 1)) as tracker:
-        for step in range(3000):  # This is more than a pipe holds.
-            tracker.write(step, {"entropy": 1.0})
-    eventually(lambda: set(psutil.Process().children()) <= before, seconds=20)
+@pytest.mark.parametrize("call", ["_open", "_log", "_finish"])
+@pytest.mark.parametrize("message", ["ZeroDivisionError", "SystemExit", "did not finish"])
+def test_a_failure_is_reported_once(call, message, fake_wandb, tmp_path, monkeypatch, capsys):
+    faults = {"ZeroDivisionError": lambda: 1 / 0, "SystemExit": sys.exit}
+    fake_wandb.faults[call] = faults.get(message, fake_wandb.release.wait)
+    if message not in faults:
+        monkeypatch.setattr(trackers, "SECONDS_TO_CLOSE", 0.1)
+        monkeypatch.setattr(trackers, "SECONDS_TO_ABORT", 0)
+    log("wandb", tmp_path, range(3000))
     said = capsys.readouterr().err
     assert said.count("Warning: nothing more is logged to wandb") == 1 and message in said
 
 
-def test_a_hang_is_reported_while_the_run_goes_on(faulty_wandb, tmp_path, monkeypatch, capsys):
-    faulty_wandb("log", "time.sleep(600)")
-    monkeypatch.setattr(trackers, "SECONDS_TO_ANSWER", 0.2)
-    with closing(open_tracker("wandb", tmp_path, SETTINGS, 1)) as tracker:
-
-        def has_warned():
-            tracker.write(1, {"time": time.time()})
-            return "has not answered" in capsys.readouterr().err
-
-        eventually(has_warned)
+@pytest.mark.parametrize(
+    ("limit", "message"), [("SECONDS_TO_ANSWER", "not answered"), ("MOST_WAITING_ROWS", "keep up")]
+)
+def test_a_hang_is_reported_while_the_run_goes_on(
+    limit, message, fake_wandb, tmp_path, monkeypatch, capsys
+):
+    fake_wandb.faults["_open"] = fake_wandb.release.wait
+    monkeypatch.setattr(trackers, limit, 0)
+    with open_tracker("wandb", tmp_path) as tracker:
+        eventually(lambda: tracker.write(1, {"entropy": 1}) or message in capsys.readouterr().err)
+        fake_wandb.release.set()
     assert "Warning" not in capsys.readouterr().err
+
+
+def test_only_a_flag_or_the_users_own_folder_turns_a_tracker_on(fake_wandb, tmp_path, capsys):
+    own = train(tmp_path / "own", **TASK | {"num_frames": 80}, logger="wandb")
+    file = shutil.copy(own / "checkpoints" / "latest.pt", tmp_path / "theirs.pt")
+    copy = shutil.copytree(own, tmp_path / "copy")
+
+    def is_logged(folder, **settings):
+        fake_wandb.opened.clear()
+        train(tmp_path / folder, **{"num_frames": 160} | settings)
+        assert ("Give that to log" in capsys.readouterr().err) != bool(fake_wandb.opened)
+        return bool(fake_wandb.opened)
+
+    assert not is_logged("from file", resume=file) and not is_logged("copy", resume=copy)
+    assert is_logged("asked", resume=file, logger="wandb")
+    assert is_logged("branch", resume=own) and is_logged("own", resume=own)
 
 
 def test_a_missing_library_names_its_extra_even_beside_a_folder_of_its_name(tmp_path, monkeypatch):
@@ -165,17 +359,3 @@ def test_a_missing_library_names_its_extra_even_beside_a_folder_of_its_name(tmp_
         without.setattr("sys.path", [str(tmp_path)])
         without.delitem(sys.modules, "wandb", raising=False)
         check_installed("wandb")
-
-
-@pytest.mark.slow
-def test_after_a_kill_the_trackers_process_marks_the_run_and_ends(tmp_path):
-    script = (
-        "import pathlib, sys, time; from a2c.metrics.trackers import open_tracker\n"
-        "open_tracker('mlflow', pathlib.Path(sys.argv[1]), {}, 1); time.sleep(600)"
-    )
-    with background([sys.executable, "-c", script, tmp_path]) as trainer:
-        assert "Logging to mlflow" in trainer.stderr.readline()
-        (child,) = psutil.Process(trainer.pid).children()
-    eventually(lambda: is_gone(child))
-    (description,) = (tmp_path / "store").glob("*/*/meta.yaml")
-    assert "status: 5" in description.read_text()  # This is MLflow's number for KILLED.
