@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from a2c.algorithms.algorithm import Algorithm
-from a2c.algorithms.ranks import sync_with_main_rank
-from a2c.algorithms.update_metrics import UpdateMetrics
+from a2c.algorithms.metrics import UpdateMetrics
 from a2c.distributed.shard import Shard
 from a2c.errors import RunError
 from a2c.evaluation.evaluator import Evaluator
@@ -20,6 +19,7 @@ from a2c.metrics.progress import Progress
 from a2c.metrics.timer import Timer
 from a2c.rollouts.collector import Collector
 from a2c.runs.checkpointer import Checkpointer
+from a2c.runtime.terminal import counted
 from envs.errors import EnvFailure
 
 # An objective's own metrics may be NaN. If its loss is, so is the gradient's norm.
@@ -60,7 +60,9 @@ class Trainer:
             if collected is None:
                 break
             rollout, stats = collected
+            self.algorithm.objectives.after_rollout(stats)
             metrics = unlogged = self.algorithm.update(rollout, self.learning_rate(progress.steps))
+            self.timer.lap("learn")
             progress.count_update()
             self._check_finite(metrics)
             self.episode_tracker.add(stats)
@@ -88,9 +90,12 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a checkpoint's `training` entry. Every rank must call it."""
+        experience = self.collector.state_dict()
+        if (replay := self.algorithm.replay_state()) is not None:
+            experience["replay"] = replay
         return {
             "progress": self.progress.state_dict(),
-            "collector": self.collector.state_dict(),
+            "collector": experience,
             **self.algorithm.state_dict(),
             "scoreboard": self.episode_tracker.state_dict(),
             "logs": self.logger.state_dict(),
@@ -108,25 +113,29 @@ class Trainer:
             self.evaluator.last_update = state.get("evaluated_at", 0)
 
     def resume(self, state: dict[str, Any]) -> None:
-        """Replays the games in progress, winds the logs back, and tells the user what changes."""
+        """Rebuilds the games in progress, winds the logs back, and tells the user what changes."""
         progress, comm = self.progress, self.shard.comm
         obstacle = self.collector.resume(state["collector"])
+        replay = state["collector"].pop("replay", None)  # So that its memory is freed.
         self.logger.open(state["logs"])
         comm.log_info(f"Resuming at update {progress.update}, after {progress.steps:,} steps.")
         if obstacle:
             self.episode_tracker.forget_running_episodes()
             comm.log_info(f"Starting fresh episodes, because {obstacle}.")
+        else:
+            self.algorithm.load_replay_state(replay)
         drift = "Rounding will differ from an unbroken run's, which had"
         if (ranks := state.get("ranks", 1)) != comm.rank_info.size:
-            comm.log_info(f"{drift} {ranks} rank{'s' * (ranks > 1)}.")
+            comm.log_info(f"{drift} {counted(ranks, 'rank')}.")
         elif state["threads"] != torch.get_num_threads():
             comm.log_info(f"{drift} --num-threads {state['threads']}.")
 
     def _check_finite(self, metrics: UpdateMetrics) -> None:
         # Looking at a GPU's numbers would make it wait. NaN persists, so a later look finds it.
         if metrics.values.is_cpu or self.progress.update % self.log_interval == 0:
+            means = metrics.means()
             for name in MUST_BE_FINITE:
-                if not math.isfinite(number := metrics.scalars[name].item()):
+                if not math.isfinite(number := means.get(name, 0)):
                     raise RunError(
                         f"the {name.replace('_', ' ')} is non-finite ({number}) at update "
                         f"{self.progress.update}, so these weights were not saved. Try a lower "
@@ -158,7 +167,7 @@ class Trainer:
             raise
 
     def _save(self, evaluated: float | None = None) -> None:
-        sync_with_main_rank(self.algorithm, self.shard.comm)
+        self.algorithm.sync_with_main_rank()
         state = self.state_dict()
         if self.checkpointer:
             score = evaluated if self.evaluator else self.episode_tracker.mean()

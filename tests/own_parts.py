@@ -16,6 +16,8 @@ OWN = "tests.own_parts:"
 class Plain(nn.Module):
     """Has a scalar parameter, a lazy layer and an unused one, and no randomness."""
 
+    can_be_captured = True
+
     def __init__(self, space, width=8):
         super().__init__()
         self.layer, self.unused = nn.LazyLinear(width), nn.Linear(2, 2)
@@ -55,6 +57,8 @@ class Spy(nn.Module):
 
 class Predictor(a2c.Objective):
     """Shares the encoder, and follows it with a target network."""
+
+    can_be_captured = True
 
     def __init__(self, weight=0.1):
         super().__init__()

@@ -17,6 +17,12 @@ def alone(num_envs):
     return Shard(Communicator(), num_envs)
 
 
+def step_at(optimizer, lr):
+    optimizer.lr.fill_(lr)
+    optimizer.step()
+    optimizer.after_step(optimizer.parameters.unused)
+
+
 @contextmanager
 def parts(on="cpu", comm=None, env=None, **settings):
     config, spec, spaces = resolve(settings, given=env)
@@ -24,24 +30,28 @@ def parts(on="cpu", comm=None, env=None, **settings):
     shard = Shard(comm or Communicator(), config.num_processes)
     vec_spec = VecEnvSpec(spec, spaces, shard.size, config.seed, first=shard.rows.start)
     precision = model.mixed_precision() if config.amp else nullcontext()
-    with closing(open_back_end("serial", vec_spec, 1)) as envs, precision:
+    with closing(open_back_end(config.vec_env or "serial", vec_spec, 1)) as envs, precision:
         collector, algorithm = build_collector_and_algorithm(
             config, vec_spec, envs, model, shard, Timer()
         )
         collector.start()
 
-        def update(number):
-            rollout, _ = collector.collect(number)
-            return algorithm.update(rollout, config.lr)
+        def update(number, lr=config.lr):
+            rollout, stats = collector.collect(number)
+            algorithm.objectives.after_rollout(stats)
+            return algorithm.update(rollout, lr)
 
-        yield SimpleNamespace(
+        run = SimpleNamespace(
             config=config,
             spaces=spaces,
             model=model,
             shard=shard,
+            envs=envs,
             algorithm=algorithm,
             parameters=algorithm.optimizer.parameters,
             learn=lambda rollout: algorithm.update(rollout, config.lr),
             collector=collector,
             update=update,
         )
+        with closing(collector):
+            yield run

@@ -8,6 +8,8 @@ SMALL = {"num_processes": 5, "num_steps": 4, "max_episode_length": 7, "hidden_si
 VECTORS = SMALL | {"env_name": "CartPole-v1"}
 IMAGES = SMALL | {"env_name": TOY + "BrightSide-v0"}
 REALS = SMALL | {"env_name": "Pendulum-v1"}
+TIGHTROPE = SMALL | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"length": 3}}
+TIGHTROPE |= {"self_imitation_coef": 1.0}
 PPO = {"algo": "ppo", "ppo_epoch": 2, "num_mini_batch": 3, "lr": 1e-4}
 TURBO = {"preset": "turbo", "optimizer": "rmsprop", "eps": 1e-3, "lr": 1e-4}  # SOAP has a row.
 
@@ -26,9 +28,7 @@ POLICIES = {
     "kfac, lstm, continuous": REALS | {"preset": "acktr", "recurrent_policy": True},
     "curiosity": IMAGES | {"curiosity": True},
     "curiosity, continuous": REALS | {"curiosity": True},
-    "self-imitation": SMALL
-    | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"length": 3}, "self_imitation_coef": 1.0}
-    | {"frontier_steps": 10, "num_stack": 2, "normalize_obs": True},
+    "self-imitation": TIGHTROPE | {"frontier_steps": 10, "num_stack": 2, "normalize_obs": True},
     "maxminusmin": VECTORS | {"rank_reg_type": "maxminusmin", "rank_reg_coef": 0.1},
     "maxdividemin": IMAGES | {"rank_reg_type": "maxdividemin", "rank_reg_coef": 1e-3},
     "sigmas": VECTORS | {"save_sigmas": True},
@@ -46,6 +46,7 @@ POLICIES = {
     | {"replay_ratio": 3, "gradient_steps": 2, "curiosity": True, "optimizer": "adam"},
     "replay, turbo": IMAGES | TURBO | {"replay_size": 60, "num_stack": 2},
     "replay, turbo, continuous": REALS | TURBO | {"replay_ratio": 4.5},
+    "replay, soap, imitation": TIGHTROPE | {"preset": "turbo", "replay_ratio": 3, "eps": 1e-3},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},
     "own network and objective": VECTORS

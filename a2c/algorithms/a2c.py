@@ -9,13 +9,12 @@ N environments play T steps with the policy pi, and one gradient step is taken o
 H is the entropy, c_v is --value-loss-coef and c_e is --entropy-coef.
 """
 
-from dataclasses import dataclass
-
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from a2c.algorithms.algorithm import Algorithm
-from a2c.algorithms.update_metrics import UpdateMetrics
+from a2c.algorithms.metrics import BatchMetrics
+from a2c.objectives.objective import Contribution
 from a2c.rollouts.buffer import Rollout
 
 
@@ -41,22 +40,16 @@ def a2c_loss(
     return loss, {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
 
 
-@dataclass
 class A2C(Algorithm):
-    """Takes one gradient step on each rollout."""
+    """Takes one gradient step on each rollout, by `Algorithm.learn`."""
 
-    def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
-        """Computes the loss and its gradient, clips the gradient, and steps the optimizer."""
-        metrics = self.backward(self.loss, rollout)
-        grad_norm = self.optimizer.parameters.clip_grad_norm(self.settings.max_grad_norm)
-        self.optimizer.step(lr)
-        self.after_step()
-        return metrics.with_step(grad_norm, lr)
+    def loss(self, rollout: Rollout) -> tuple[Tensor, BatchMetrics]:
+        return self.rollout_loss(rollout)[:2]
 
-    def loss(self, rollout: Rollout) -> tuple[Tensor, UpdateMetrics]:
+    def rollout_loss(self, rollout: Rollout) -> tuple[Tensor, BatchMetrics, Contribution]:
         """Returns the loss of a whole rollout, from one pass of the network over its steps."""
         output, log_probs, entropies = self.evaluate_actions(rollout)
-        contribution = self.objectives(rollout, output)  # Add-ons, such as curiosity.
+        contribution = self.objectives(rollout, output)  # Of add-ons, such as curiosity.
 
         # With Dropout or BatchNorm in a user's encoder, only the values from acting are noise-free.
         values = output.values.detach() if rollout.values is None else rollout.values
@@ -69,8 +62,9 @@ class A2C(Algorithm):
             output.values,
             self.normalize_if_asked(advantages, rollout),
             rollout.critic_targets(returns, output.values),
-            value_loss_coef=self.settings.value_loss_coef,
-            entropy_coef=self.settings.entropy_coef,
+            value_loss_coef=self.config.value_loss_coef,
+            entropy_coef=self.config.entropy_coef,
         )
         self.optimizer.accumulate_fisher(log_probs, output.values)  # Only K-FAC does anything.
-        return contribution.added_to(loss), UpdateMetrics.of(terms, contribution, values, returns)
+        metrics = BatchMetrics(terms | contribution.scalars, values, returns, contribution.details)
+        return contribution.added_to(loss), metrics, contribution

@@ -1,66 +1,117 @@
-"""What the trainer asks of an algorithm, and the steps that actor-critic algorithms share."""
+"""The train step that all algorithms share. An algorithm supplies its batches and its loss."""
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from a2c.algorithms.backward import Backward, Batch
+from a2c.algorithms.metrics import BatchMetrics, UpdateMetrics
 from a2c.algorithms.returns import generalized_advantages, standardize
-from a2c.algorithms.update_metrics import UpdateMetrics
-from a2c.distributed.communicator import Communicator
+from a2c.distributed.shard import Shard
+from a2c.metrics.timer import Timer
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
+from a2c.networks.custom_encoder import CustomEncoder
+from a2c.objectives.custom import CustomObjective
 from a2c.objectives.objective import Objectives
 from a2c.optim.optimizers import Optimizer
 from a2c.rollouts.buffer import Rollout
+from a2c.runs.torch_file import to_cpu
+from a2c.runtime.seeding import RandomStreams
+from a2c.settings.config import Config
+from envs.env_spaces import EnvSpaces
 
 
-@dataclass(frozen=True)
-class Hyperparameters:
-    """The settings that an update depends on. Each is the flag of the same name."""
-
-    gamma: float
-    gae_lambda: float
-    value_loss_coef: float
-    entropy_coef: float
-    max_grad_norm: float
-    epsilon: float
-    extrinsic_coef: float
-    normalize_advantages: bool
-
-
-@dataclass
+@dataclass(eq=False)
 class Algorithm(ABC):
-    """Takes a rollout, changes the model's weights, and returns metrics."""
+    """Turns a rollout into new weights. A subclass makes any parts of its own in `setup`."""
 
+    config: Config
+    spaces: EnvSpaces
     model: ActorCritic
     objectives: Objectives
     optimizer: Optimizer
-    backward: Backward
-    after_step: Callable[[], None]  # Must follow each step of the optimizer.
-    settings: Hyperparameters
-    comm: Communicator
+    shard: Shard
+    streams: RandomStreams
+    timer: Timer
+
+    # Set this to have `Rollout.values` and `Rollout.log_probs` filled in while acting.
+    needs_policy_outputs: ClassVar[bool] = False
+    # The scalars that the loss logs. A user's objective may not take these names.
+    log_keys: ClassVar[tuple[str, ...]] = ("entropy", "value_loss", "policy_loss")
+
+    def __post_init__(self) -> None:
+        self.has_own_encoder = isinstance(self.model.encoder, CustomEncoder)
+        self.user_modules = [
+            part
+            for part in (self.model.encoder, *self.objectives.values())
+            if isinstance(part, CustomEncoder | CustomObjective)
+        ]
+        self.rollout = Rollout.allocate(
+            self.config.num_steps,
+            self.shard.size,
+            self.spaces,
+            self.model,
+            with_finals=any(each.needs_final_observations for each in self.objectives.values()),
+            with_outputs=self.needs_policy_outputs or self.has_own_encoder,
+        )
+        # If `setup` puts a tensor [T, N, ...] here, acting stores in it the single observation
+        # that each step led to, before that is normalized or stacked.
+        self.raw_observations: Tensor | None = None
+        self.setup()
+
+    def setup(self) -> None:  # noqa: B027
+        """Makes the algorithm's own parts, from `self.config`."""
+
+    def batches(self, rollout: Rollout) -> Iterator[tuple[Any, ...]]:
+        """Yields the further arguments of `loss` for each gradient step, such as drawn indices.
+
+        By default there is one step, on the whole rollout.
+        """
+        yield ()
 
     @abstractmethod
-    def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
-        """Learns from `rollout` at the learning rate `lr`."""
+    def loss(self, rollout: Rollout, *batch: Any, **kwargs: Any) -> tuple[Tensor, BatchMetrics]:
+        """Returns the loss of one batch, and its metrics. It must keep to the rule of `learn`."""
 
-    def gradient_step(
-        self,
-        loss: Callable[[Batch], tuple[Tensor, UpdateMetrics]],
-        batch: Batch,
-        lr: float,
-        weight: float = 1,
-    ) -> UpdateMetrics:
-        """Computes `loss(batch)` and its gradient, clips the gradient, and steps the optimizer."""
-        metrics = self.backward(loss, batch, weight)
-        grad_norm = self.optimizer.parameters.clip_grad_norm(self.settings.max_grad_norm)
-        self.optimizer.step(lr)
-        self.after_step()
-        return metrics.with_step(grad_norm, lr)
+    def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
+        """Takes a gradient step on each of the rollout's batches, at the learning rate `lr`."""
+        metrics = UpdateMetrics(lr)
+        self.optimizer.lr.fill_(lr)
+        for batch in self.batches(rollout):
+            self.objectives.before_step()
+            batch_metrics, unused = self.learn(rollout, *batch)
+            self.optimizer.after_step(unused)
+            self._after_step_of_user_modules()
+            metrics.add(batch_metrics)
+            self.timer.lap("optimise")
+        return metrics
+
+    def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
+        """Takes one gradient step. Returns its metrics, and the parameters that it did not use.
+
+        A CUDA graph may replay this without running its Python. So all that changes from call to
+        call must be in a tensor, and nothing may branch on a tensor's contents.
+        """
+        parameters = self.optimizer.parameters
+        with self.train_mode():
+            loss, metrics = self.loss(rollout, *batch)
+            parameters.backward(loss)
+        self.timer.lap("learn")
+        parameters.average_over_ranks(self.shard)
+        self.timer.lap("ranks")
+        grad_norm = parameters.clip_grad_norm(self.config.max_grad_norm)
+        self.optimizer.step()
+        scalars = {name: value.detach() for name, value in metrics.scalars.items()}
+        return replace(metrics, scalars=scalars | {"grad_norm": grad_norm}), parameters.unused
+
+    def variant(self) -> Hashable:
+        """Returns all that decides the operations of `learn`, apart from its arguments."""
+        return self.optimizer.variant(), self.objectives.variant()
 
     def evaluate_actions(self, rollout: Rollout) -> tuple[PolicyOutput, Tensor, Tensor]:
         """Runs the model on a rollout's T steps.
@@ -75,20 +126,20 @@ class Algorithm(ABC):
             rollout.starts[steps],
             rollout.masks_at(steps),
         )
-        distribution = output.distribution.mixed_with_uniform(self.settings.epsilon)
+        distribution = output.distribution.mixed_with_uniform(self.config.epsilon)
         log_probs, entropies = distribution.log_prob_and_entropy(rollout.actions)
         return output, log_probs, rollout.mask_autoresets(entropies)
 
     def rewards(self, rollout: Rollout, bonus: Tensor | float) -> Tensor:
         """Returns the rewards [T, N] to learn from, with the objectives' `bonus`."""
-        rewards = self.settings.extrinsic_coef * rollout.rewards + bonus
+        rewards = self.config.extrinsic_coef * rollout.rewards + bonus
         # A time limit is no terminal state, so the return goes on with the critic's estimate.
-        return torch.add(rewards, rollout.truncation_values, alpha=self.settings.gamma)
+        return torch.add(rewards, rollout.truncation_values, alpha=self.config.gamma)
 
     def advantages(self, rollout: Rollout, values: Tensor, bonus: Tensor | float) -> Tensor:
         """Returns the advantages [T, N], given the values [T, N] and a bonus to the rewards."""
-        rewards, gae_lambda = self.rewards(rollout, bonus), self.settings.gae_lambda
-        discounts = self.settings.gamma * ~rollout.starts[1:]
+        rewards, gae_lambda = self.rewards(rollout, bonus), self.config.gae_lambda
+        discounts = self.config.gamma * ~rollout.starts[1:]
         advantages = generalized_advantages(
             rewards, discounts, values, rollout.last_value, gae_lambda
         )
@@ -96,13 +147,27 @@ class Algorithm(ABC):
 
     def normalize_if_asked(self, advantages: Tensor, rollout: Rollout) -> Tensor:
         """Returns the advantages as they are, or standardized under --normalize-advantages."""
-        if not self.settings.normalize_advantages:
+        if not self.config.normalize_advantages:
             return advantages
         counts = rollout.mask_autoresets(torch.ones_like(advantages))
-        return standardize(advantages, counts, self.comm.all_reduce)
+        return standardize(advantages, counts, self.shard.comm.all_reduce)
+
+    @contextmanager
+    def train_mode(self, mode: bool = True) -> Iterator[None]:
+        """Sets the train mode of a user's encoder for the block. It acts in eval mode."""
+        if not self.has_own_encoder:
+            yield
+            return
+        encoder = self.model.encoder
+        before = encoder.training
+        encoder.train(mode)
+        try:
+            yield
+        finally:
+            encoder.train(before)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what a resume needs, apart from the model's weights and any replay buffer."""
+        """Returns the state that all ranks share, apart from the model's weights."""
         return {
             "optimizer": self.optimizer.state_dict(),
             "objectives": self.objectives.state_dict(),
@@ -111,3 +176,32 @@ class Algorithm(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         self.objectives.load_state_dict(state["objectives"])
+
+    def replay_state(self) -> dict[str, Any] | None:
+        """Returns any steps that are kept from earlier rollouts. Every rank must call it."""
+        return None
+
+    def load_replay_state(self, state: dict[str, Any] | None) -> None:  # noqa: B027
+        """Restores those steps, for a resume whose games go on. best.pt has none."""
+
+    def sync_with_main_rank(self) -> None:
+        """Gives every rank the weights and the optimizer's state of rank 0, if any weights differ.
+
+        Machines of one kind compute equal weights. Different processors round differently, and
+        would drift apart.
+        """
+        if self.shard.is_whole:
+            return
+        comm, weights = self.shard.comm, self.optimizer.parameters.values
+        if len(set(comm.all_gather_object(zlib.crc32(weights.numpy(force=True).data)))) > 1:
+            state = comm.broadcast(
+                lambda: to_cpu({"model": self.model.state_dict(), **self.state_dict()})
+            )
+            self.model.load_state_dict(state["model"])
+            self.load_state_dict(state)
+
+    def _after_step_of_user_modules(self) -> None:
+        if self.user_modules:
+            with torch.no_grad():
+                self.objectives.after_step()
+                self.shard.broadcast_buffers(self.user_modules)

@@ -9,17 +9,23 @@ term, which stops rewarding a step once the policy has moved far from the one th
 eps is --clip-param. The advantages A and the returns are computed once for each rollout.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from a2c.algorithms.algorithm import Algorithm
-from a2c.algorithms.update_metrics import UpdateMetrics
-from a2c.objectives.objective import NO_CONTRIBUTION, Contribution
-from a2c.rollouts.buffer import Rollout
-from a2c.rollouts.minibatches import Minibatch, Minibatches
+from a2c.algorithms.metrics import BatchMetrics, UpdateMetrics
+from a2c.objectives.objective import NO_CONTRIBUTION
+from a2c.rollouts.buffer import PER_ENV, Rollout
+from a2c.runtime.devices import on_device
+from a2c.runtime.seeding import Stream
+from a2c.settings.algorithms import minibatch_unit
 
 
 def ppo_loss(
@@ -53,50 +59,107 @@ def ppo_loss(
     return loss, terms | {"approx_kl": approx_kl, "clip_fraction": clip_fraction}
 
 
-@dataclass
 class PPO(Algorithm):
-    """Takes a gradient step on each minibatch, for `epochs` passes over each rollout."""
+    """Takes a gradient step on each minibatch, for --ppo-epoch passes over each rollout.
 
-    minibatches: Minibatches
-    epochs: int
-    clip_param: float
+    A minibatch is made of single `steps`; or of `sequences`, a span of time in all environments,
+    for objectives that look ahead; or of whole `environments`, for an LSTM.
+    """
+
+    needs_policy_outputs = True
+    log_keys = (*Algorithm.log_keys, "approx_kl", "clip_fraction")
+
+    def setup(self) -> None:
+        self._unit = minibatch_unit(self.config)
+        # It is equal on all ranks, so their number changes no minibatch.
+        self._generator = self.streams.generator(Stream.MINIBATCHES, torch.device("cpu"))
+        self._advantages = torch.zeros_like(self.rollout.rewards)
+        self._returns = torch.zeros_like(self.rollout.rewards)
 
     def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
-        """Returns the metrics as means over all of the rollout's gradient steps."""
+        """Computes the advantages, with the objectives' bonus, and then takes the steps."""
         assert rollout.values is not None
-        contribution = self._whole_rollout_contribution(rollout)
-        advantages = self.advantages(rollout, rollout.values, contribution.bonus)
-        returns = advantages + rollout.values
+        whole = NO_CONTRIBUTION
+        if self.objectives:
+            whole = self.objectives(rollout, self.evaluate_actions(rollout)[0])
+        self._advantages.copy_(self.advantages(rollout, rollout.values, whole.bonus))
+        torch.add(self._advantages, rollout.values, out=self._returns)
+        scalars, details = {name: x.detach() for name, x in whole.scalars.items()}, whole.details
+        del whole  # A CUDA graph cannot be captured while an earlier pass awaits its backward.
 
-        steps = []
-        for _ in range(self.epochs):
-            for minibatch in self.minibatches.split(rollout, advantages, returns):
-                steps.append(self.gradient_step(self.loss, minibatch, lr, minibatch.weight))
-        return UpdateMetrics.mean_of(steps, contribution, rollout.values, returns)
+        metrics = super().update(rollout, lr)
+        scalars = {name: value for name, value in scalars.items() if name not in metrics}
+        metrics.add(BatchMetrics(scalars, rollout.values, self._returns, details))
+        return metrics
 
-    def loss(self, minibatch: Minibatch) -> tuple[Tensor, UpdateMetrics]:
+    def batches(self, rollout: Rollout) -> Iterator[tuple[Tensor, float]]:
+        """Yields the indices of this rank's part of each minibatch, and that part's weight."""
+        draw = self._draw_spans if self._unit == "sequences" else self._draw_samples
+        for _ in range(self.config.ppo_epoch):
+            for index, weight in draw(len(rollout.actions)):
+                yield on_device(index, self.model.device), weight
+
+    def loss(self, rollout: Rollout, index: Tensor, weight: float) -> tuple[Tensor, BatchMetrics]:
         """Returns the loss of one minibatch."""
-        rollout = minibatch.rollout
-        assert rollout.log_probs is not None
-        output, log_probs, entropies = self.evaluate_actions(rollout)
-        contribution = self.objectives(rollout, output)
+        minibatch, advantages, returns = self.minibatch(rollout, index)
+        if not weight:  # The steps only fill this rank's empty part, so none may be counted.
+            minibatch = replace(minibatch, autoreset=torch.ones_like(returns, dtype=torch.bool))
+        assert minibatch.log_probs is not None
+        output, log_probs, entropies = self.evaluate_actions(minibatch)
+        contribution = self.objectives(minibatch, output)
         loss, terms = ppo_loss(
             log_probs,
-            rollout.log_probs,
+            minibatch.log_probs,
             entropies,
             output.values,
-            self.normalize_if_asked(minibatch.advantages, rollout),
-            rollout.critic_targets(minibatch.returns, output.values),
-            clip_param=self.clip_param,
-            value_loss_coef=self.settings.value_loss_coef,
-            entropy_coef=self.settings.entropy_coef,
+            self.normalize_if_asked(advantages, minibatch),
+            minibatch.critic_targets(returns, output.values),
+            clip_param=self.config.clip_param,
+            value_loss_coef=self.config.value_loss_coef,
+            entropy_coef=self.config.entropy_coef,
         )
-        metrics = UpdateMetrics.of(terms, contribution, output.values.detach(), minibatch.returns)
-        return contribution.added_to(loss), metrics
+        loss, scalars = contribution.added_to(loss), terms | contribution.scalars
+        if weight != 1:  # Ranks get parts of different sizes.
+            loss, scalars = weight * loss, {name: weight * x for name, x in scalars.items()}
+        return loss, BatchMetrics(scalars)
 
-    def _whole_rollout_contribution(self, rollout: Rollout) -> Contribution:
-        """Shows the objectives the whole rollout, for their reward bonus."""
-        if not self.objectives:
-            return NO_CONTRIBUTION
-        contribution: Contribution = self.objectives(rollout, self.evaluate_actions(rollout)[0])
-        return contribution
+    def minibatch(self, rollout: Rollout, index: Tensor) -> tuple[Rollout, Tensor, Tensor]:
+        """Returns the part of the rollout at `index`, with its advantages and its returns."""
+
+        def take(array: Tensor) -> Tensor:
+            if self._unit == "steps":
+                return array.flatten(0, 1).index_select(0, index)[None]
+            if self._unit == "environments":
+                return array.index_select(1, index)
+            return array.index_select(0, index if len(array) > len(rollout.actions) else index[:-1])
+
+        arrays = rollout.arrays()
+        taken: Any = {name: take(array) for name, array in arrays.items() if name not in PER_ENV}
+        if self._unit == "sequences":
+            values = torch.cat([arrays["values"], rollout.last_value[None]])
+            taken["last_value"] = values.index_select(0, index[-1:])[0]
+        else:
+            envs = index % self.shard.size
+            taken |= {name: arrays[name].index_select(0, envs) for name in PER_ENV}
+        part = replace(rollout, **taken, is_minibatch=True)
+        return part, take(self._advantages), take(self._returns)
+
+    def _draw_spans(self, steps: int) -> Iterator[tuple[np.ndarray, float]]:
+        """A span's last index is of the observation that its last step led to."""
+        count = self.config.num_mini_batch
+        spans = list(pairwise(steps * i // count for i in range(count + 1)))
+        for i in self._permutation(count).tolist():
+            yield np.arange(spans[i][0], spans[i][1] + 1), 1.0
+
+    def _draw_samples(self, steps: int) -> Iterator[tuple[np.ndarray, float]]:
+        shard = self.shard
+        size = shard.total * (steps if self._unit == "steps" else 1)
+        for chosen in np.array_split(self._permutation(size), self.config.num_mini_batch):
+            times, envs = chosen // shard.total, chosen % shard.total - shard.rows.start
+            ours = (times * shard.size + envs)[(envs >= 0) & (envs < shard.size)]
+            # Every rank must make a backward pass, even if it has no part in this minibatch.
+            index = ours if len(ours) else np.zeros(2, np.int64)
+            yield index, len(ours) / len(chosen) / shard.share
+
+    def _permutation(self, size: int) -> np.ndarray:
+        return torch.randperm(size, generator=self._generator).numpy()

@@ -13,9 +13,10 @@ from a2c.cli.commands import COMMANDS, TRAINING_FLAGS
 from a2c.cli.parser import Parser, opposite_flag
 from a2c.errors import UsageError
 from a2c.runtime.terminal import log_info, shell_words
+from a2c.settings.algorithms import Overrides
 from a2c.settings.config import SETTINGS, Config
 from a2c.settings.files import read_settings_file
-from a2c.settings.presets import PRESETS, Overrides
+from a2c.settings.presets import PRESETS
 from a2c.settings.unknown import explain, nearest_name
 from a2c.settings.values import Setting, flag_of
 

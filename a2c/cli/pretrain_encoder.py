@@ -115,13 +115,15 @@ def _fit(model: Autoencoder, images: Tensor, epochs: int, stop: StopRequest) -> 
         model.encoder.background += (batch * scale).sum(0) / len(images)
     flat = FlatParameters(model.named_parameters())
     adam = Adam(flat, eps=1e-12)  # The errors of pixels from 0 to 1 give tiny gradients.
+    adam.lr.fill_(LEARNING_RATE)
     with progress_bar(epochs * len(images), "frames") as bar:
         for _ in range(epochs):
             for rows in torch.randperm(len(images)).split(BATCH_SIZE):
                 if stop.requested():
                     return
                 flat.backward((model(images[rows]) - images[rows] * scale).square().mean())
-                adam.step(LEARNING_RATE)
+                adam.step()
+                adam.after_step(flat.unused)
                 bar.update(len(rows))
 
 

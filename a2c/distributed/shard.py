@@ -1,11 +1,12 @@
 """One rank's part of the environments, and sums over all parts."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from a2c.distributed.communicator import Communicator
 
@@ -51,6 +52,22 @@ class Shard:
         self.comm.all_reduce(wide)
         wide[:, self.rows] += (steps - steps.detach()) / self.share
         return wide
+
+    def broadcast_buffers(self, modules: Sequence[nn.Module]) -> None:
+        """Gives all ranks rank 0's saved buffers of these modules, as torch's DDP does."""
+        if self.is_whole:
+            return
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for module in modules:
+            saved = module.state_dict().keys()
+            for name, buffer in module.named_buffers():
+                if name in saved and not buffer.is_sparse:
+                    by_dtype.setdefault(buffer.dtype, []).append(buffer)
+        for buffers in by_dtype.values():
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+            self.comm.all_reduce(flat if self.comm.is_main else flat.zero_())
+            for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+                buffer.copy_(part.view(buffer.shape))
 
     def all_gather(self, part: Any, axis: int = 0) -> Any:
         """Concatenates all ranks' lists, arrays or tensors on the CPU, or each entry of a dict."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
-from a2c.rollouts.frame_stack import push_onto_stacks
+from a2c.rollouts.actor import push_onto_stacks
 from a2c.runs import checkpoint
 from a2c.runs.folder import as_path
 from a2c.runs.saved_model import announce_imports, rebuild_model

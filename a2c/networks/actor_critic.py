@@ -90,14 +90,17 @@ class ActorCritic(nn.Module):
             state = self.initial_state(observations.shape[0 if starts is None else 1])
         if starts is None:
             no_starts = torch.zeros(len(observations), dtype=torch.bool, device=self.device)
-            encoded = self._encode(self.encoder, observations)
-            features, state = self.core.step(encoded, state, no_starts)
-        else:
-            encoded = self._encode(self.encoder, observations.flatten(0, 1))
-            features, state = self.core(encoded.view(*starts.shape, -1), state, starts)
-        for_actor, for_critic = features.chunk(2, -1) if self._has_towers else (features, features)
-        values = self.critic(for_critic).squeeze(-1)
-        return PolicyOutput(self.actor(for_actor, action_masks), values, features, state)
+            return self.step(observations, state, no_starts, action_masks)
+        encoded = self._encode(self.encoder, observations.flatten(0, 1))
+        features, last_state = self.core(encoded.view(*starts.shape, -1), state, starts)
+        return self._heads(features, last_state, action_masks)
+
+    def step(
+        self, observations: Tensor, state: Tensor, starts: Tensor, action_masks: Tensor | None
+    ) -> PolicyOutput:
+        """Does the same as `forward` for one step, without the axis T."""
+        features, state = self.core.step(self._encode(self.encoder, observations), state, starts)
+        return self._heads(features, state, action_masks)
 
     def act(
         self,
@@ -110,8 +113,8 @@ class ActorCritic(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Returns the actions [N, A] for one step, and the next state. The critic is skipped.
 
-        The first four arguments are those of `forward` without the axis T. The actions are sampled
-        with `noise` from `actor.noise`, or are the likeliest if that is None.
+        The first four arguments are those of `step`. The actions are sampled with `noise`
+        from `actor.noise`, or are the likeliest if that is None.
         """
         encoded = self._encode(self.encoder.for_actor, observations)
         features, state = self.core.step(encoded, state, starts)
@@ -157,6 +160,11 @@ class ActorCritic(nn.Module):
             yield
         finally:
             self._in_bfloat16 = False
+
+    def _heads(self, features: Tensor, state: Tensor, action_masks: Tensor | None) -> PolicyOutput:
+        for_actor, for_critic = features.chunk(2, -1) if self._has_towers else (features, features)
+        values = self.critic(for_critic).squeeze(-1)
+        return PolicyOutput(self.actor(for_actor, action_masks), values, features, state)
 
     def _encode(self, encoder: Callable[[Tensor], Tensor], observations: Tensor) -> Tensor:
         if not self._in_bfloat16:

@@ -42,6 +42,7 @@ class CustomEncoder(Encoder):
         space = _nest(source, (part.space for part in self._parts), spaces.Dict, spaces.Tuple)
         with blaming(f"the network {spec.name} cannot be built for {space}"):
             self.module: nn.Module = spec.cls(space, **spec.kwargs)
+        self.can_be_captured = bool(getattr(self.module, "can_be_captured", False))
         self.features = self._count_features(spec.name, space, input_format)
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -75,11 +76,10 @@ class CustomEncoder(Encoder):
             output = self.module.eval()(self.module_input(stacks))
         shape = list(output.shape) if isinstance(output, Tensor) else None
         if shape is None or len(shape) != 2 or shape[0] != TRIAL_BATCH or not shape[1]:
+            fix = " Flatten it with `.flatten(1)`." if shape and len(shape) > 2 else ""
             raise UsageError(
                 f"the network {name} must return a tensor [B, features]. For a batch of "
-                f"{TRIAL_BATCH} it returned {shape or f'a {type(output).__name__}'}."
-                + " Flatten it with `.flatten(1)`."
-                * (len(shape or ()) > 2)
+                f"{TRIAL_BATCH} it returned {shape or f'a {type(output).__name__}'}.{fix}"
             )
         return shape[1]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from a2c.runtime.matmul import suits_onednn, suits_swapping, times_transposed
+from a2c.runtime.cpu import suits_onednn, suits_swapping, times_transposed
 
 RELU_GAIN = sqrt(2)
 

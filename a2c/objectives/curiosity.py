@@ -10,7 +10,7 @@ from a2c.networks.actor_critic import PolicyOutput
 from a2c.networks.encoders import ConvEncoder, Encoder, MlpEncoder
 from a2c.networks.heads import CategoricalHead, categorical_head
 from a2c.networks.layers import Dense
-from a2c.objectives.objective import Contribution, Objective
+from a2c.objectives.objective import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
 from envs.actions import ActionFormat
 from envs.observations import ObsFormat
@@ -21,7 +21,7 @@ VECTOR_FEATURES = 64
 ERROR_MEMORY = 100
 
 
-class Curiosity(Objective):
+class Curiosity(AddOn):
     """Pays a bonus for transitions whose next features a forward model predicts badly.
 
     An inverse model, which predicts the action, keeps those features relevant. `eta` scales the
@@ -48,7 +48,6 @@ class Curiosity(Objective):
         super().__init__()
         self._nvec, self._shard = actions.nvec, shard
         self._eta, self._beta, self._a2c_weight, self._gamma = eta, beta, a2c_weight, gamma
-        self.can_be_captured = shard.is_whole
         shape = obs_format.stacked_shape(num_stack)
         self.encoder: Encoder
         if obs_format.is_image:

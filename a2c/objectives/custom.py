@@ -16,8 +16,6 @@ from envs.class_spec import ClassSpec
 class CustomObjective(Objective):
     """Builds the objective that `text` names, as `module:Class` with any JSON arguments."""
 
-    can_be_captured = False
-
     def __init__(self, text: str, context: ObjectiveContext) -> None:
         super().__init__()
         spec = ClassSpec.read(text, Objective, "objective")
@@ -28,6 +26,7 @@ class CustomObjective(Objective):
             self.module: Objective = spec.cls(**spec.kwargs)
             self.module.setup(context)
         self.needs_final_observations = self.module.needs_final_observations
+        self.can_be_captured = self.module.can_be_captured
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         part = self.module(rollout, output)
@@ -44,12 +43,13 @@ class CustomObjective(Objective):
                 f"which is {list(steps.shape)} here."
             )
         scalars = {name: self._scalar(name, value, steps) for name, value in part.scalars.items()}
+        details = part.details
         return replace(
             part,
             loss=self._scalar("loss", part.loss, steps),
             bonus=bonus,
             scalars=scalars,
-            details=lambda: {name: _plain(value) for name, value in part.details().items()},
+            details=lambda: {name: _plain(value) for name, value in details().items()},
         )
 
     def after_step(self) -> None:

@@ -1,9 +1,9 @@
 """Objectives: add-ons that bring a loss, a reward bonus or metrics to each update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium import Space
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.rollouts.buffer import Rollout
+from a2c.rollouts.stats import RolloutStats
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,8 @@ class Objective(nn.Module):
 
     # Set this to have `Rollout.final_observations` filled in.
     needs_final_observations = False
-    # A CUDA graph can hold a `forward` with no solver, no exchange between ranks, and all of its
-    # state in buffers. A run with a user's objective never captures its update.
-    can_be_captured = True
+    # Set this to let --cuda-graphs replay `forward` without running its Python.
+    can_be_captured = False
 
     def setup(self, context: ObjectiveContext) -> None:
         """Is called after the constructor. Make the layers that depend on the policy here."""
@@ -69,6 +69,23 @@ class Objective(nn.Module):
         """Is called after each step of the optimizer, without gradients. Move a target here."""
 
 
+class AddOn(Objective):
+    """A built-in objective. It may do the work that a graph cannot hold between the steps."""
+
+    can_be_captured = True
+    log_keys: tuple[str, ...] = ()  # Scalars that it logs only later in a run.
+
+    def after_rollout(self, stats: RolloutStats) -> None:
+        """Is given the statistics of all ranks' rollouts, before each update."""
+
+    def before_step(self) -> None:
+        """Is called before each gradient step, to fill the tensors that `forward` reads."""
+
+    def variant(self) -> Hashable:
+        """Returns all that decides the operations of `forward`, apart from its arguments."""
+        return None
+
+
 class Objectives(nn.ModuleDict):
     """All of a run's objectives, by the names that they are saved under."""
 
@@ -81,10 +98,30 @@ class Objectives(nn.ModuleDict):
         def weight_of(part: Contribution | None) -> float:
             return prod(other.a2c_weight for other in parts if other is not part)
 
+        details = [part.details for part in parts]  # Without the losses, which hold their graphs.
         return Contribution(
             loss=sum(weight_of(part) * part.loss for part in parts),
             bonus=sum(part.bonus for part in parts),
             a2c_weight=weight_of(None),
             scalars={name: value for part in parts for name, value in part.scalars.items()},
-            details=lambda: {k: v for part in parts for k, v in part.details().items()},
+            details=lambda: {k: v for each in details for k, v in each().items()},
         )
+
+    def add_ons(self) -> list[AddOn]:
+        """Returns the built-in ones."""
+        return [each for each in self.values() if isinstance(each, AddOn)]
+
+    def after_rollout(self, stats: RolloutStats) -> None:
+        for each in self.add_ons():
+            each.after_rollout(stats)
+
+    def before_step(self) -> None:
+        for each in self.add_ons():
+            each.before_step()
+
+    def after_step(self) -> None:
+        for each in self.children():
+            cast(Objective, each).after_step()
+
+    def variant(self) -> Hashable:
+        return tuple(each.variant() for each in self.add_ons())

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import PolicyOutput
-from a2c.objectives.objective import Contribution, Objective
+from a2c.objectives.objective import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.matmul import for_solver
+from a2c.runtime.cpu import for_solver
 
 # Beyond this ratio the features count as rank-deficient, and the penalty stops growing.
 LARGEST_RATIO = 1000
@@ -36,10 +36,8 @@ def max_divide_min(sigmas: Tensor) -> Tensor:
 PENALTIES = {"maxminusmin": max_minus_min, "maxdividemin": max_divide_min}
 
 
-class RankRegularizer(Objective):
+class RankRegularizer(AddOn):
     """Penalizes the spread of the singular values of the policy's last hidden layer."""
-
-    can_be_captured = False
 
     def __init__(self, kind: str, coefficient: float, shard: Shard) -> None:
         super().__init__()
@@ -50,7 +48,7 @@ class RankRegularizer(Objective):
         return Contribution(self._coefficient * penalty, scalars={"rank_penalty": penalty})
 
 
-class SpectrumLog(Objective):
+class SpectrumLog(AddOn):
     """Logs those singular values as `sigmas`, and adds nothing to the loss."""
 
     def __init__(self, shard: Shard) -> None:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
-from a2c.objectives.objective import Contribution, Objective
+from a2c.objectives.objective import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.devices import on_device
+from a2c.rollouts.stats import RolloutStats
+from a2c.runtime.devices import upload
 from envs.successes import Success
 
 BATCH_SIZE = 64
@@ -41,10 +42,10 @@ class _Kept:
         return len(success.actions) < share * len(self.actions)
 
 
-class SelfImitation(Objective):
+class SelfImitation(AddOn):
     """Keeps a short success in each level, and makes its actions likelier."""
 
-    can_be_captured = False
+    log_keys = ("imitation_loss",)
 
     def __init__(self, model: ActorCritic, coef: float, generator: torch.Generator) -> None:
         """`generator` is on the CPU, and equal on all ranks."""
@@ -52,9 +53,11 @@ class SelfImitation(Objective):
         self._model = (model,)  # In a tuple, or torch would save the policy as a part of this.
         self._coef, self._generator = coef, generator
         self._kept: dict[str, _Kept] = {}
+        self._batch: list[Tensor] = []  # What `_sample` drew, on the device.
 
-    def add_successes(self, successes: list[Success]) -> None:
+    def after_rollout(self, stats: RolloutStats) -> None:
         """Takes all ranks' successes of one rollout. Each call counts as one update."""
+        successes = stats.successes
         for each in self._kept.values():
             each.updates += 1
         # Workers report in any order, which must not decide which one is kept.
@@ -64,13 +67,23 @@ class SelfImitation(Objective):
                 observations, actions = map(torch.tensor, (success.observations, success.actions))
                 self._kept[success.level] = _Kept(observations, actions)
 
-    def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
+    def before_step(self) -> None:
         if not self._kept:
-            return Contribution()
+            return
         (model,) = self._model
-        singles, is_real, actions = (
-            on_device(tensor.numpy(), model.device) for tensor in self._sample(model.num_stack)
-        )
+        drawn = self._sample(model.num_stack)
+        if not self._batch or self._batch[0].shape != drawn[0].shape:
+            self._batch = [torch.empty_like(each, device=model.device) for each in drawn]
+        for source, target in zip(drawn, self._batch, strict=True):
+            upload(source.numpy(), target)
+
+    def variant(self) -> int:
+        return len(self._kept)
+
+    def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
+        if not self._batch:
+            return Contribution()
+        (model,), (singles, is_real, actions) = self._model, self._batch
         prepared = model.prepare(singles.flatten(0, 1)).unflatten(0, is_real.shape)
         prepared = prepared * is_real.view(*is_real.shape, *[1] * (prepared.ndim - 2))
         distribution = model(torch.cat(prepared.unbind(), -1)).distribution

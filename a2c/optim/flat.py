@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
 from a2c.errors import UsageError
-from a2c.runtime import private_ops
+from a2c.runtime import cpu
 from a2c.runtime.terminal import log_info
 
 # Off the CPU, each parameter starts at a multiple of this, as a tensor from cudaMalloc would.
@@ -130,8 +130,8 @@ class FlatParameters:
             else:
                 targets.append(view)
                 grads.append(grad.to_dense() if grad.is_sparse else grad)
-        if private_ops.foreach_copy and self.grads.is_cpu and grads:
-            private_ops.foreach_copy(targets, grads)
+        if cpu.foreach_copy and self.grads.is_cpu and grads:
+            cpu.foreach_copy(targets, grads)
         else:
             for view, grad in zip(targets, grads, strict=True):
                 view.copy_(grad)

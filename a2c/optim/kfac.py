@@ -20,7 +20,6 @@ from a2c.distributed.shard import Shard
 from a2c.errors import UsageError
 from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters, trainable_parameters
-from a2c.optim.kernels import SWEEP_INTERVAL, drop_negligible
 from a2c.optim.kfac_layer import DAMPING, KfacLayer
 from a2c.optim.optimizers import Optimizer
 from a2c.runtime.seeding import Stream, seed_of
@@ -34,17 +33,20 @@ LOG_STD_FISHER = 2.0  # The exact Fisher information of a Gaussian's log standar
 
 
 class Kfac(Optimizer):
-    """The K-FAC optimizer for the layers of `model`. Call `accumulate_fisher` before each step."""
+    """The K-FAC optimizer for the layers of `model`. Call `accumulate_fisher` before each step.
 
-    fisher_can_be_captured = False
+    A step may need new inverses, which a CUDA graph cannot hold, so `after_step` takes it.
+    """
 
     def __init__(self, flat: FlatParameters, model: nn.Module, seed: int, shard: Shard) -> None:
         check_kfac_can_train(model, flat.by_name.items())
         super().__init__(flat)
         self._seed, self._shard = seed, shard
         self._natural, self._velocity = torch.zeros_like(flat.values), torch.zeros_like(flat.values)
+        self._running_means = [self._velocity]
         self._generator = torch.Generator(flat.values.device)
-        self._new_factors: dict[str, list[Tensor]] = {}
+        self._noise: Tensor | None = None  # [T, N] The next step's, for all ranks' values.
+        self._step_number = flat.values.new_zeros(1, dtype=torch.int64)
         grads, naturals = flat.matrices(flat.grads), flat.matrices(self._natural)
         name_of = {id(parameter): name for name, parameter in flat.by_name.items()}
         self._layers: dict[str, KfacLayer] = {}
@@ -61,40 +63,46 @@ class Kfac(Optimizer):
         The Fisher matrix is that of the policy together with a unit Gaussian around each value.
         N is the number of this rank's environments.
         """
-        self._generator.manual_seed(seed_of(self._seed, Stream.FISHER, self._steps))
-        layers, batch = self._layers.values(), (len(values), self._shard.total)
-        noise = torch.randn(batch, generator=self._generator, device=values.device)
-        likelihood = (log_probs + noise[:, self._shard.rows] * values).sum()
+        layers = self._layers.values()
+        if self._noise is None:
+            self._noise = values.new_empty(len(values), self._shard.total)
+            self._prepare_step()
+        likelihood = (log_probs + self._noise[:, self._shard.rows] * values).sum()
         self._check_no_layer_was_bypassed(likelihood)
         outputs = [output for layer in layers for _, output in layer.calls]
         grads = iter(torch.autograd.grad(likelihood, outputs, retain_graph=True, allow_unused=True))
         factors = []
         for layer in layers:
-            factors += layer.factors([next(grads) for _ in layer.calls], len(values), self._steps)
-        averaged = iter(self._shard.average_each(factors))
-        self._new_factors = {name: [next(averaged), next(averaged)] for name in self._layers}
+            output_grads: list[Tensor | None] = [next(grads) for _ in layer.calls]
+            factors += layer.factors(output_grads, len(values), self._step_number)
+        targets = [factor for layer in layers for factor in layer.new_factors]
+        for target, factor in zip(targets, self._shard.average_each(factors), strict=True):
+            target.copy_(factor)
 
-    def step(self, lr: float) -> None:
+    def step(self) -> None:
+        """Leaves the work to `after_step`."""
+
+    def after_step(self, unused: set[str]) -> None:
         flat = self.parameters
         # This is right for the log standard deviation. The layers overwrite all other parts.
         torch.div(flat.grads, LOG_STD_FISHER + DAMPING, out=self._natural)
         for name, layer in self._layers.items():
-            factors, weight = self._new_factors.pop(name), self._weight_names[name]
-            if weight in flat.unused:
+            if (weight := self._weight_names[name]) in unused:
                 continue
             steps = self._steps_of(weight)
-            for side, factor in zip("ag", factors, strict=True):
+            for side, factor in zip("ag", layer.new_factors, strict=True):
                 layer.state[side].lerp_(factor, 1 - STATISTICS_DECAY if steps else 1.0)
             if steps % EIGEN_INTERVAL == 0:
                 layer.decompose()
             layer.precondition()
-        divergence = lr**2 * self._natural.dot(flat.grads).abs()
+        divergence = self.lr**2 * self._natural.dot(flat.grads).abs()
         self._natural *= (KL_CLIP / divergence).sqrt().clamp(max=1)
-        for part, _ in self._count_step():
+        used = [part for name, part in flat.slices.items() if name not in unused]
+        for part in used if unused else [slice(None)]:
             self._velocity[part].lerp_(self._natural[part], 1 - MOMENTUM)
-            flat.values[part].sub_(self._velocity[part], alpha=lr)
-        if self._steps % SWEEP_INTERVAL == 0:
-            drop_negligible(self._velocity)
+            flat.values[part].addcmul_(self._velocity[part], self.lr, value=-1)
+        super().after_step(unused)
+        self._prepare_step()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -108,6 +116,13 @@ class Kfac(Optimizer):
         for name, layer in self._layers.items():
             for key, tensor in layer.state.items():
                 tensor.copy_(state["layers"][name][key])
+        self._prepare_step()
+
+    def _prepare_step(self) -> None:
+        self._step_number.fill_(self._steps)
+        if self._noise is not None:
+            self._generator.manual_seed(seed_of(self._seed, Stream.FISHER, self._steps))
+            self._noise.normal_(generator=self._generator)
 
     def _check_no_layer_was_bypassed(self, likelihood: Tensor) -> None:
         """A hook sees each layer's input, but not if its weight is used without calling it."""
@@ -141,7 +156,9 @@ def check_kfac_can_train(
         if name != LOG_STD and parameter.numel() and id(parameter) not in covered
     ]
     if refused:
-        listed = ", ".join(refused[:4]) + f" and {len(refused) - 4} more" * (len(refused) > 4)
+        listed = ", ".join(refused[:4])
+        if len(refused) > 4:
+            listed += f" and {len(refused) - 4} more"
         raise UsageError(
             f"K-FAC cannot train {listed}. It trains only the policy's plain nn.Linear and "
             "nn.Conv2d layers, without groups or tied weights. Freeze those parameters, or use "

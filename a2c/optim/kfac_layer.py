@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
 from a2c.networks.layers import Conv
-from a2c.optim.kernels import SMALLEST_COMPONENT, drop_negligible
+from a2c.optim.optimizers import SMALLEST_COMPONENT, drop_negligible
+from a2c.runtime.cpu import for_solver, times_transposed
 from a2c.runtime.devices import on_device
-from a2c.runtime.matmul import for_solver, times_transposed
 
 DAMPING = 0.01
 # A convolution's A comes from about this many patches. All of them would cost more than the update.
@@ -28,7 +28,7 @@ class KfacLayer:
 
     `grads` and `naturals` are views of the gradient and the natural gradient: [outputs, inputs]
     for the weight, and then [outputs, 1] for the bias if that is trained. `state` holds A and G as
-    "a" and "g", with their eigenvectors and eigenvalues.
+    "a" and "g", with their eigenvectors and eigenvalues. `new_factors` are the latest rollout's.
     """
 
     def __init__(
@@ -48,51 +48,74 @@ class KfacLayer:
             self.state[side] = grads[0].new_zeros(size, size)
             self.state[f"{side}_vectors"] = grads[0].new_zeros(size, size)
             self.state[f"{side}_values"] = grads[0].new_zeros(size)
+        self.new_factors = [torch.zeros_like(self.state[side]) for side in "ag"]
+        self._turns: dict[tuple[int, int], tuple[Tensor, ...]] = {}
 
-    def factors(self, output_grads: list[Tensor | None], steps: int, update: int) -> list[Tensor]:
+    def factors(
+        self, output_grads: list[Tensor | None], steps: int, update: Tensor
+    ) -> list[Tensor]:
         """Returns this rank's A and G for a rollout of `steps` steps, and forgets the calls.
 
         `output_grads` has the log-likelihood's gradient at the output of each call. It is None
         for a call that the policy had no part in, such as an objective's, which does not count.
         """
         dtype = self.state["a"].dtype
-        input_rows, grad_rows, count = [], [], 0.0
+        input_rows, grad_rows = [], []
+        count: Tensor | int = 0
         for (given, _), grad in zip(self.calls, output_grads, strict=True):
             if grad is None or not grad.numel():
                 continue
             given, grad = given.to(dtype), grad.to(dtype)
+            rows: Tensor | int
             if isinstance(self._module, nn.Conv2d):
                 grad = grad.movedim(-3, -1)
                 given, rows = self._some_patches(self._module, given, grad, steps, update)
             else:
-                rows = given[..., 0].numel()
+                given, rows = self._with_ones(given), given[..., 0].numel()
             input_rows.append(given.reshape(-1, given.shape[-1]))
             grad_rows.append(grad.reshape(-1, grad.shape[-1]))
-            count += rows
+            count = count + rows
         self.calls.clear()
-        if not count:
+        if not input_rows:
             return [torch.zeros_like(self.state[side]) for side in "ag"]
         inputs, grads = torch.cat(input_rows), torch.cat(grad_rows)
-        if len(self._grads) == 2:
-            inputs = nn.functional.pad(inputs, (0, 1), value=1)
         return [
             times_transposed(inputs.T, inputs.T) / count,
             times_transposed(grads.T, grads.T) / (steps * self._shard.size),
         ]
 
+    def _with_ones(self, inputs: Tensor) -> Tensor:
+        return nn.functional.pad(inputs, (0, 1), value=1) if len(self._grads) == 2 else inputs
+
     def _some_patches(
-        self, conv: nn.Conv2d, images: Tensor, output_grad: Tensor, steps: int, update: int
-    ) -> tuple[Tensor, float]:
+        self, conv: nn.Conv2d, images: Tensor, output_grad: Tensor, steps: int, update: Tensor
+    ) -> tuple[Tensor, Tensor | int]:
         """Returns a sample of the patches, and the count that turns a sum over it into a mean."""
-        shard, images = self._shard, images.reshape(-1, *images.shape[-3:])
-        samples, patches = steps * shard.size, output_grad[..., 0].numel()
+        images = images.reshape(-1, *images.shape[-3:])
+        samples, patches = steps * self._shard.size, output_grad[..., 0].numel()
         if len(images) % samples:  # The images cannot be traced to steps and environments.
-            return _patches(conv, images), patches
-        patches_each = patches // samples
-        is_chosen = choose_samples(steps, shard.total, patches_each, update)
-        ours = on_device(np.flatnonzero(is_chosen[:, shard.rows]), images.device)
-        chosen = images.unflatten(0, (samples, -1))[ours].flatten(0, 1)
-        return _patches(conv, chosen), int(is_chosen.sum()) * patches_each * shard.share
+            return self._with_ones(_patches(conv, images)), patches
+        if (key := (steps, patches // samples)) not in self._turns:
+            self._turns[key] = self._plan_turns(*key)
+        ours, is_real, count = (
+            table.index_select(0, update % len(table))[0] for table in self._turns[key]
+        )
+        chosen = images.unflatten(0, (samples, -1)).index_select(0, ours).flatten(0, 1)
+        rows = self._with_ones(_patches(conv, chosen)).unflatten(0, (len(ours), -1))
+        return rows * is_real.view(-1, 1, 1, 1, 1), count
+
+    def _plan_turns(self, steps: int, patches_each: int) -> tuple[Tensor, ...]:
+        """Returns, for each turn, this rank's samples, which of them are no padding, and the count.
+
+        They are padded so that every update has the same shapes.
+        """
+        shard, turns = self._shard, sample_turns(steps, self._shard.total, patches_each)
+        ours = [np.flatnonzero(turns[:, shard.rows] == turn) for turn in range(turns.max() + 1)]
+        width = max(map(len, ours))
+        samples = np.stack([np.pad(each, (0, width - len(each))) for each in ours])
+        is_real = np.arange(width) < np.array([[len(each)] for each in ours])
+        counts = (np.bincount(turns.ravel()) * patches_each * shard.share).astype(np.float32)
+        return tuple(on_device(each, self.state["a"].device) for each in (samples, is_real, counts))
 
     def decompose(self) -> None:
         """Recomputes the eigenvectors and eigenvalues of A and G."""
@@ -136,11 +159,11 @@ class _CallRecorder:
         return _CallRecorder, ()
 
 
-def choose_samples(steps: int, num_envs: int, patches_each: int, update: int) -> np.ndarray:
-    """Returns which samples [T, N] of a rollout give their patches to a convolution's A.
+def sample_turns(steps: int, num_envs: int, patches_each: int) -> np.ndarray:
+    """Returns the turn in which each sample [T, N] of a rollout gives its patches to a layer's A.
 
-    They have about `MOST_PATCHES` patches in all, and are spread evenly over the environments.
-    Successive updates take all the samples in turn.
+    Successive updates take the turns in order. The samples of one turn have about `MOST_PATCHES`
+    patches in all, and are spread evenly over the environments.
     """
     size = steps * num_envs
     stride = min(ceil(size * patches_each / MOST_PATCHES), size)
@@ -148,8 +171,8 @@ def choose_samples(steps: int, num_envs: int, patches_each: int, update: int) ->
     if (common := gcd(stride, num_envs)) > 1:
         # Such a stride comes back to its first environment before it has met all the others.
         env = (env + step // (stride // common)) % num_envs
-    is_chosen: np.ndarray = (step * num_envs + env) % stride == update % stride
-    return is_chosen
+    turns: np.ndarray = (step * num_envs + env) % stride
+    return turns
 
 
 def _patches(conv: nn.Conv2d, images: Tensor) -> Tensor:

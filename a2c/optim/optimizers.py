@@ -1,19 +1,28 @@
-"""What an algorithm asks of an optimizer, and the two that treat each weight on its own.
+"""What an algorithm asks of an optimizer, RMSprop, Adam, and the learning-rate schedules.
 
 In the equations, w is a weight and g its gradient.
 """
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from math import log
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from a2c.optim.flat import FlatParameters
-from a2c.optim.kernels import SWEEP_INTERVAL, adam_step, drop_negligible, rmsprop_step
+from a2c.runtime import cpu
 
+# The number of steps between two calls of `drop_negligible` on an optimizer's running means.
+SWEEP_INTERVAL = 100
+# Far above the denormals: a mean that decays by 0.9 a step stays normal until the next sweep.
+NEGLIGIBLE = 1e-30
+# The least entry that an eigenvector keeps. Smaller ones would make denormal products.
+SMALLEST_COMPONENT = 1e-10
+# At this step, Adam's bias corrections are exactly 1.
+LONG_AFTER_BIAS_CORRECTION = 1e30
 STEPS_TO_HALVE = 500_000
 
 SCHEDULES: dict[str, Callable[[int, int], float]] = {
@@ -24,26 +33,80 @@ SCHEDULES: dict[str, Callable[[int, int], float]] = {
 }
 
 
+def adam_step(
+    values: Tensor,
+    grads: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    *,
+    count: Tensor,
+    lr: Tensor,
+    betas: tuple[float, float],
+    eps: float,
+) -> None:
+    """Takes Adam's step number `count`, from 1, in place. It changes all vectors but `grads`."""
+    if cpu.fused_adam and values.is_cpu:  # This makes one pass over the memory.
+        cpu.fused_adam(
+            [values], [grads], [mean], [mean_square], [], [count],
+            lr=lr, beta1=betas[0], beta2=betas[1], eps=eps,
+            weight_decay=0.0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        return
+    mean.lerp_(grads, 1 - betas[0])
+    mean_square.mul_(betas[1]).addcmul_(grads, grads, value=1 - betas[1])
+    # This is 1 - beta^t, which float32 would otherwise round badly while t is small.
+    first, second = (-torch.expm1(count * log(beta)) for beta in betas)
+    denominator = mean_square.div(second).sqrt_().add_(eps)
+    values.addcdiv_(mean * (lr / first), denominator, value=-1)
+
+
+def drop_negligible(*tensors: Tensor, below: float = NEGLIGIBLE) -> None:
+    """Sets entries of a magnitude under `below` to zero.
+
+    A dead unit's running means would decay into denormals, which slow Intel processors tenfold.
+    """
+    for tensor in tensors:
+        tensor.masked_fill_(tensor.abs() < below, 0)
+
+
 class Optimizer(ABC):
-    """Moves `parameters` against the gradient that they hold.
+    """Moves `parameters` against the gradient that they hold, at the learning rate `lr`.
+
+    Call `step` and then `after_step`. A CUDA graph may replay `step`, so the rate and the counts
+    that it reads are tensors, and `after_step` does all that varies from step to step.
 
     As in `torch.optim`, a step skips the parameters that the loss did not use: it changes neither
     their values nor the optimizer's state for them.
     """
 
-    fisher_can_be_captured = True  # By a CUDA graph. `step` is never captured.
-
     def __init__(self, flat: FlatParameters) -> None:
         self.parameters = flat
-        self._steps = 0
+        # A CPU's kernels take the rate in double precision, which MPS lacks.
+        self.lr = flat.values.new_zeros((), dtype=torch.float64 if flat.values.is_cpu else None)
+        self._counts = flat.values.new_zeros(len(flat.slices))  # The steps of each parameter.
+        self._count_of = dict(zip(flat.slices, self._counts.unbind(), strict=True))
+        self._steps = 0  # The host's copy of them is this, less the parameter's skipped steps.
         self._skipped_steps: Counter[str] = Counter()
+        self._running_means: list[Tensor] = []
 
     def accumulate_fisher(self, log_probs: Tensor, values: Tensor) -> None:  # noqa: B027
         """Shows K-FAC the forward pass, before each backward pass. The others ignore it."""
 
     @abstractmethod
-    def step(self, lr: float) -> None:
-        """Takes one step at the learning rate `lr`."""
+    def step(self) -> None:
+        """Takes one step."""
+
+    def after_step(self, unused: set[str]) -> None:
+        """Completes a step, given the `parameters.unused` that it had."""
+        self._steps += 1
+        self._skipped_steps.update(unused)
+        if self._steps % SWEEP_INTERVAL == 0:
+            drop_negligible(*self._running_means)
+
+    def variant(self) -> Hashable:
+        """Returns all that decides the operations of `step`, apart from the loss."""
+        trained = tuple(each.requires_grad for each in self.parameters.by_name.values())
+        return bool(self._skipped_steps), trained
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a resume needs. It loads on any device."""
@@ -52,18 +115,17 @@ class Optimizer(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
         self._skipped_steps = Counter(state.get("skipped_steps", {}))
+        for name, count in self._count_of.items():
+            count.fill_(self._steps_of(name))
 
-    def _count_step(self) -> list[tuple[slice, int]]:
+    def _count_step(self) -> list[tuple[slice, Tensor]]:
         """Returns the slices of the flat vector to update, each with its step's number, from 1."""
-        self._steps += 1
-        self._skipped_steps.update(self.parameters.unused)
-        if not self._skipped_steps:
-            return [(slice(None), self._steps)]
-        return [
-            (part, self._steps_of(name))
-            for name, part in self.parameters.slices.items()
-            if name not in self.parameters.unused
-        ]
+        flat = self.parameters
+        used = [name for name in flat.slices if name not in flat.unused]
+        if not (flat.unused or self._skipped_steps):
+            self._counts += 1
+            return [(slice(None), self._count_of[used[0]])]
+        return [(flat.slices[name], self._count_of[name].add_(1)) for name in used]
 
     def _steps_of(self, name: str) -> int:
         return self._steps - self._skipped_steps[name]
@@ -83,14 +145,20 @@ class RmsProp(Optimizer):
         super().__init__(flat)
         self._alpha, self._eps, self._like_tf = alpha, eps, like_tf
         self._mean_square = torch.full_like(flat.values, float(like_tf))
+        self._running_means = [self._mean_square]
+        self._long_after = flat.values.new_full((), LONG_AFTER_BIAS_CORRECTION)
 
-    def step(self, lr: float) -> None:
-        flat = self.parameters
+    def step(self) -> None:
+        flat, alpha, eps = self.parameters, self._alpha, self._eps
         for part, _ in self._count_step():
-            vectors = flat.values[part], flat.grads[part], self._mean_square[part]
-            rmsprop_step(*vectors, lr=lr, alpha=self._alpha, eps=self._eps, like_tf=self._like_tf)
-        if self._steps % SWEEP_INTERVAL == 0:
-            drop_negligible(self._mean_square)
+            w, g, v = flat.values[part], flat.grads[part], self._mean_square[part]
+            if cpu.fused_adam and w.is_cpu and not self._like_tf:
+                # Only Adam has a fused kernel. Without momentum it is RMSprop, and its mean is g.
+                adam_step(w, g, g, v, count=self._long_after, lr=self.lr, betas=(0, alpha), eps=eps)
+            else:
+                v.mul_(alpha).addcmul_(g, g, value=1 - alpha)
+                denominator = (v + eps).sqrt_() if self._like_tf else v.sqrt().add_(eps)
+                w.addcdiv_(g * self.lr, denominator, value=-1)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"mean_square": self.parameters.views(self._mean_square)}
@@ -115,14 +183,13 @@ class Adam(Optimizer):
         self._eps = eps
         self._mean = torch.zeros_like(flat.values)
         self._mean_square = torch.zeros_like(flat.values)
+        self._running_means = [self._mean, self._mean_square]
 
-    def step(self, lr: float) -> None:
+    def step(self) -> None:
         flat = self.parameters
-        for part, steps in self._count_step():
+        for part, count in self._count_step():
             vectors = flat.values[part], flat.grads[part], self._mean[part], self._mean_square[part]
-            adam_step(*vectors, steps=steps, lr=lr, betas=self.BETAS, eps=self._eps)
-        if self._steps % SWEEP_INTERVAL == 0:
-            drop_negligible(self._mean, self._mean_square)
+            adam_step(*vectors, count=count, lr=self.lr, betas=self.BETAS, eps=self._eps)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {

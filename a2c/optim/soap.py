@@ -7,7 +7,8 @@ running sums of G G^T and of G^T G. A step is
     W <- W - lr * L^T U R
 
 A parameter of more than two dimensions is taken as a matrix [first dimension, all others].
-Vectors and scalars are not rotated, so they get plain Adam.
+Vectors and scalars are not rotated, so they get plain Adam. As in the paper, a gradient enters L
+and R only after its own step, so the first step is plain Adam too.
 """
 
 from typing import Any
@@ -16,14 +17,13 @@ import torch
 from torch import Tensor
 
 from a2c.optim.flat import FlatParameters
-from a2c.optim.kernels import SMALLEST_COMPONENT, SWEEP_INTERVAL, adam_step, drop_negligible
-from a2c.optim.optimizers import Optimizer
-from a2c.runtime.matmul import for_solver, times_transposed
+from a2c.optim.optimizers import SMALLEST_COMPONENT, Optimizer, adam_step, drop_negligible
+from a2c.runtime.cpu import for_solver, times_transposed
 
 BETAS = (0.9, 0.99)
 COVARIANCE_INTERVAL = 2
 COVARIANCE_DECAY = 0.98
-BASIS_INTERVAL = 20
+BASIS_INTERVAL = 20  # A multiple of the covariances' interval.
 # The first bases come from a gradient or two, so the first steps are kept short.
 WARM_UP_STEPS = 50
 # A longer side is not rotated, because its basis would cost more than the rest of the step.
@@ -40,29 +40,33 @@ class Soap(Optimizer):
         self._rotated = [torch.zeros_like(flat.values) for _ in range(4)]
         matrices = [flat.matrices(vector) for vector in (flat.values, flat.grads, *self._rotated)]
         self._layers = {name: _Layer(*(each[name] for each in matrices)) for name in matrices[0]}
+        self._running_means = self._rotated[1:3]
+        self._minus_one = torch.full_like(self.lr, -1)
 
-    def step(self, lr: float) -> None:
+    def step(self) -> None:
         unused = self.parameters.unused
-        layers = {name: layer for name, layer in self._layers.items() if name not in unused}
-        for name, layer in layers.items():
-            steps = self._steps_of(name)
-            if steps % COVARIANCE_INTERVAL == 0:
-                layer.update_covariances()
-            if steps % BASIS_INTERVAL == 0:
-                layer.refresh_bases(from_scratch=steps == 0)
-            layer.rotated_gradient.copy_(layer.rotate(layer.gradient))
+        for name, layer in self._layers.items():
+            if name not in unused:
+                layer.rotated_gradient.copy_(layer.rotate(layer.gradient))
 
         gradient, mean, mean_square, direction = self._rotated
-        for part, steps in self._count_step():
+        for part, count in self._count_step():
             # From zero weights and at a rate of -1, Adam leaves its direction in their place.
             vectors = direction[part].zero_(), gradient[part], mean[part], mean_square[part]
-            adam_step(*vectors, steps=steps, lr=-1.0, betas=BETAS, eps=self._eps)
-        if self._steps % SWEEP_INTERVAL == 0:
-            drop_negligible(mean, mean_square)
+            adam_step(*vectors, count=count, lr=self._minus_one, betas=BETAS, eps=self._eps)
 
-        for name, layer in layers.items():
-            warm_up = min(1, self._steps_of(name) / WARM_UP_STEPS)
-            layer.weights.sub_(layer.unrotate(layer.rotated_direction), alpha=lr * warm_up)
+        rates = (self._counts / WARM_UP_STEPS).clamp_(max=1).mul_(self.lr).unbind()
+        for (name, layer), rate in zip(self._layers.items(), rates, strict=True):
+            if name not in unused:
+                layer.weights.addcmul_(layer.unrotate(layer.rotated_direction), rate, value=-1)
+
+    def after_step(self, unused: set[str]) -> None:
+        for name, layer in self._layers.items():
+            if name not in unused and (steps := self._steps_of(name)) % COVARIANCE_INTERVAL == 0:
+                layer.update_covariances()
+                if steps % BASIS_INTERVAL == 0:
+                    layer.refresh_bases(from_scratch=steps == 0)
+        super().after_step(unused)
 
     def state_dict(self) -> dict[str, Any]:
         layers = {name: layer.state() for name, layer in self._layers.items()}
@@ -125,6 +129,8 @@ class _Layer:
         drop_negligible(*self._covariances.values())
         drop_negligible(*self._bases.values(), below=SMALLEST_COMPONENT)
         self._mean.copy_(self.rotate(mean))
+        if from_scratch:  # So far it holds one gradient, which was not rotated.
+            self._mean_square.copy_((1 - BETAS[1]) * self.rotate(self.gradient).square())
 
     def state(self) -> dict[str, Tensor]:
         state = {"mean": self._mean, "mean_square": self._mean_square}

@@ -1,4 +1,4 @@
-"""Remembers the actions of each game in progress, so that a resumed run can replay them."""
+"""Remembers the actions of each game in progress, so that a resumed run can rebuild it."""
 
 import zlib
 from typing import Any
@@ -13,7 +13,7 @@ from envs.runner import ResumePoint
 from envs.vector.step import VecStep
 
 # Keeps memory and checkpoints flat where games never end. An Atari game has 27,000 at most.
-LONGEST_REPLAY = 100_000
+MOST_STEPS = 100_000
 MOST_BYTES_PER_ENV = 2**21  # The same, where an action is many numbers.
 
 
@@ -28,7 +28,7 @@ class ActionLog:
         # The bytes of each game's actions so far, or None once it is too long to keep.
         self._played: list[bytearray | None] = [bytearray() for _ in self._games]
         step_bytes = actions.width * np.dtype(self._dtype).itemsize
-        self.most_steps = min(LONGEST_REPLAY, MOST_BYTES_PER_ENV // step_bytes)
+        self.most_steps = min(MOST_STEPS, MOST_BYTES_PER_ENV // step_bytes)
         self._longest_bytes = self.most_steps * step_bytes
         self._latest: dict[str, np.ndarray] = {}
 
@@ -47,7 +47,7 @@ class ActionLog:
                     self._played[env] = None
 
     def note_latest(self, step: VecStep) -> None:
-        """Notes what the environments show now. A faithful replay must end on the same."""
+        """Notes what the environments show now. A rebuilt game must end on the same."""
         playing = ~step.game_over
         lengths = step.lengths * playing
         # A wrapper can change the rewards and leave the game's own score as it is.
@@ -67,7 +67,7 @@ class ActionLog:
         return [ResumePoint(first_game)] * len(self._games)
 
     def resume_points(self) -> list[ResumePoint] | None:
-        """Returns where each environment stands, or None if a game is too long to replay."""
+        """Returns where each environment stands, or None if a game is too long to rebuild."""
         resume_points = []
         for game, played in zip(self._games, self._played, strict=True):
             if played is None:

@@ -1,135 +1,265 @@
-"""Acts for a group of environments: stacks their observations, and samples their actions."""
+"""The device's half of collecting a rollout: stacking observations, and sampling actions."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic
-from a2c.rollouts.buffer import Rollout
-from a2c.rollouts.frame_stack import push_onto_stacks
+from a2c.networks.normalizers import RewardNormalizer
+from a2c.rollouts.buffer import Rollout, allocate_raw_observations
 from a2c.runtime.devices import on_device, upload
-from a2c.runtime.graphs import Graphs
+from a2c.runtime.seeding import RandomStreams, Stream
+from a2c.settings.config import Config
+from envs.env_spaces import EnvSpaces
+from envs.vector.protocol import halves, rows_of
 from envs.vector.step import VecStep
 
 
-class Actor:
-    """Fills in the part of a rollout that belongs to the environments in `rows`.
+def push_onto_stacks(stacks: Tensor, newest: Tensor, starts: Tensor, out: Tensor) -> Tensor:
+    """Drops the oldest observation of each stack, appends the newest, and returns `out`.
 
-    Each step is `sample_actions` and then `observe`. Only the first waits for the device. The
-    tensors are those of all N environments, and the `Sampler` describes them. None is ever
-    reallocated, so that CUDA graphs can hold on to them.
+    `stacks` and `out` are [N, ..., num_stack * C], oldest first, and `newest` is [N, ..., C]. Where
+    `starts` [N] is true an episode begins, so only zeros come before the newest observation.
+    """
+    channels = newest.shape[-1]
+    if channels == stacks.shape[-1]:
+        return out.copy_(newest)
+    # Shifting each whole stack by one observation's channels is one contiguous pass. The only
+    # elements that it gets wrong are the newest observation's, which are written next.
+    keep = (~starts[:, None]).to(stacks.dtype)
+    torch.mul(stacks.flatten(1)[:, channels:], keep, out=out.flatten(1)[:, :-channels])
+    out[..., -channels:] = newest
+    return out
+
+
+class Outputs(NamedTuple):
+    """The rows that one call of `Actor.act` fills in. It leaves out the work for any None."""
+
+    stacks: Tensor | None
+    raw_observations: Tensor | None
+    actions: Tensor | None
+    log_probs: Tensor | None
+    values: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The environments that act together: all of them or, with --overlap, one half."""
+
+    rows: slice
+    rollout: Rollout
+    newest: Tensor  # [n, ...] The latest observations.
+    core_state: Tensor  # [n, S] The LSTM's.
+
+
+class Actor:
+    """Fills `rollout` in place, between `begin_rollout` and `end_rollout`.
+
+    Each step of a part is `sample_actions` and then `observe`. Only the first waits for the device.
     """
 
     def __init__(
         self,
+        config: Config,
+        spaces: EnvSpaces,
         model: ActorCritic,
-        rows: slice,
-        graphs: Graphs,
-        epsilon: float,
-        *,
         rollout: Rollout,
-        newest: Tensor,
-        core_state: Tensor,
-        noise: Tensor,
+        raw_observations: Tensor | None,
+        shard: Shard,
+        streams: RandomStreams,
     ) -> None:
-        self.rows, self._model, self._epsilon = rows, model, epsilon
-        self._rollout = rollout = rollout.of_envs(rows)
-        self._newest, self._core_state = newest[rows], core_state[rows]
-        self._unnormalized = rollout.unnormalized
-        self._num_steps = steps = len(rollout.actions)
-        # Sliced once, because with a small network indexing a tensor costs as much as a layer.
-        self._stacks, self._starts = rollout.observations.unbind(), rollout.starts.unbind()
-        self._actions, self._noises = rollout.actions.unbind(), noise[:, rows].unbind()
-        masks = rollout.action_masks
-        self._masks = [None] * (steps + 1) if masks is None else masks.unbind()
-
-        def graphed(t: int, work: Callable[[], None], result: Tensor) -> Callable[[], None]:
-            unnormalized = [] if self._unnormalized is None else [self._unnormalized[t - 1]]
-            outputs = [each for each in (rollout.values, rollout.log_probs) if each is not None]
-            written = [self._stacks[t], self._core_state, result, *unnormalized, *outputs]
-            return partial(graphs.run, ("acting", rows.start * (steps + 1) + t), work, written)
-
-        self._sample_at = [
-            graphed(t, partial(self._sample, t), self._actions[t]) for t in range(steps)
+        self.rollout, self.model, self._shard, self._streams = rollout, model, shard, streams
+        self._num_steps, self._epsilon = config.num_steps, config.epsilon
+        if raw_observations is None and model.normalizer is not None:
+            raw_observations = allocate_raw_observations(rollout, spaces, model)
+        self._raw_observations = raw_observations
+        self._reward_normalizer = None
+        if config.normalize_rewards:
+            self._reward_normalizer = RewardNormalizer(shard, config.gamma).to(model.device)
+        self._generator = streams.generator(Stream.ACTIONS, model.device)
+        self._core_state = model.initial_state(shard.size)
+        newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)
+        self._newest = on_device(newest, model.device)
+        self._noise = self._draw_noise().clone()  # [T, N, ...] For sampling the actions.
+        overlaps = config.overlap and shard.size > 1
+        self.parts = [
+            Part(rows, rollout.of_envs(rows), self._newest[rows], self._core_state[rows])
+            for rows in (halves(shard.size) if overlaps else [slice(0, shard.size)])
         ]
-        self._estimate_last_value = graphed(steps, self._last_value, rollout.last_value)
+        # Sliced once, because with a small network indexing a tensor costs as much as a layer.
+        self._arguments = {
+            part: [self._arguments_of(part, t) for t in range(self._num_steps + 1)]
+            for part in self.parts
+        }
 
-    def sample_actions(self, t: int) -> np.ndarray:
-        """Returns the actions [n, A] of step t, on the host."""
-        self._sample_at[t]()
-        return self._actions[t].numpy(force=True)
+    def act(
+        self,
+        part: Part,
+        stacks: Tensor,
+        starts: Tensor,
+        action_masks: Tensor | None,
+        noise: Tensor | None,
+        *,
+        out: Outputs,
+    ) -> None:
+        """Adds the part's newest observations to `stacks`, runs the policy, and samples actions.
 
-    def observe(self, t: int, step: VecStep, ended: np.ndarray) -> None:
-        """Takes in these environments' result of step t. `ended` [n] says whose episode ended."""
-        if np.count_nonzero(ended):
-            self._note_endings(t, step, ended)
-        if self._rollout.autoreset is not None:
-            upload(step.autoreset, self._rollout.autoreset[t])
-        self.receive(t + 1, step, ended | step.autoreset)
-        if t + 1 == self._num_steps:
-            self._estimate_last_value()
-
-    def receive(self, t: int, step: VecStep, starts: np.ndarray) -> None:
-        """Copies to the device what the policy needs to see at step t."""
-        upload(step.observations, self._newest)
-        upload(starts, self._starts[t])
-        if (masks := self._masks[t]) is not None:
-            upload(step.action_masks, masks)
-
-    def _sample(self, t: int) -> None:
-        if t > 0:  # The stack of step 0 was made at the end of the last rollout.
-            self.stack(t)
-        rollout, state, noise = self._rollout, self._core_state, self._noises[t]
-        if rollout.values is None or rollout.log_probs is None:
-            actions, next_state = self._model.act(
-                self._stacks[t], state, self._starts[t], self._masks[t], noise, self._epsilon
-            )
+        A CUDA graph may replay this without running its Python. So all that changes from call to
+        call must be in a tensor, and nothing may branch on a tensor's contents.
+        """
+        model, state = self.model, part.core_state
+        if out.stacks is not None:
+            newest = model.encode_frozen(part.newest)
+            if out.raw_observations is not None:
+                out.raw_observations.copy_(newest)
+            stacks = push_onto_stacks(stacks, model.normalize(newest), starts, out.stacks)
+        if out.values is None:
+            actions, state = model.act(stacks, state, starts, action_masks, noise, self._epsilon)
         else:
-            step = slice(t, t + 1)
-            output = self._model(
-                rollout.observations[step], state, rollout.starts[step], rollout.masks_at(step)
-            )
+            output = model.step(stacks, state, starts, action_masks)
+            out.values.copy_(output.values)
+            if noise is None or out.log_probs is None:
+                return
             distribution = output.distribution.mixed_with_uniform(self._epsilon)
-            next_state = output.state
-            actions = distribution.sample(noise[None])[0]
-            rollout.values[step] = output.values
-            rollout.log_probs[step] = distribution.log_prob(actions[None])
-        self._actions[t].copy_(actions)
-        if next_state is not state:
-            state.copy_(next_state)
+            actions, state = distribution.sample(noise), output.state
+            out.log_probs.copy_(distribution.log_prob(actions))
+        assert out.actions is not None
+        out.actions.copy_(actions)
+        if state is not part.core_state:
+            part.core_state.copy_(state)
 
-    def _last_value(self) -> None:
-        rollout = self._rollout
-        self.stack(self._num_steps)
-        output = self._model(rollout.observations[-1:], self._core_state, rollout.starts[-1:])
-        rollout.last_value.copy_(output.values[0])
+    def sample_actions(self, part: Part, t: int) -> np.ndarray:
+        """Returns the part's actions [n, A] of step t, on the host."""
+        arguments, out = self._arguments[part][t]
+        self.act(*arguments, out=out)
+        assert out.actions is not None
+        return out.actions.numpy(force=True)
 
-    def stack(self, t: int) -> None:
-        """Makes the frame stacks of step t, from those before and the newest observations."""
-        newest = self._model.encode_frozen(self._newest)
-        if self._unnormalized is not None:
-            self._unnormalized[t - 1] = newest
-        newest = self._model.normalize(newest)
-        push_onto_stacks(self._stacks[t - 1], newest, self._starts[t], out=self._stacks[t])
+    def observe(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
+        """Takes in the part's result of step t. `ended` [n] says whose episode ended."""
+        if np.count_nonzero(ended):
+            self._note_endings(part, t, step, ended)
+        if part.rollout.autoreset is not None:
+            upload(step.autoreset, part.rollout.autoreset[t])
+        self._receive(part, t + 1, step, ended | step.autoreset)
+        if t + 1 == self._num_steps:
+            arguments, out = self._arguments[part][-1]
+            self.act(*arguments, out=out)
 
-    def _note_endings(self, t: int, step: VecStep, ended: np.ndarray) -> None:
-        rollout = self._rollout
+    def reset(self, step: VecStep) -> None:
+        """Takes the first observations of new games, for the next rollout to begin with."""
+        for part in self.parts:
+            self._receive(part, -1, rows_of(step, part.rows), np.ones(len(part.newest), bool))
+        model, rollout = self.model, self.rollout
+        if model.normalizer is not None and not model.normalizer.count:
+            model.normalizer.update(model.encode_frozen(self._newest), self._shard)
+        newest, stacks = model.prepare(self._newest), rollout.observations
+        push_onto_stacks(stacks[0], newest, rollout.starts[-1], stacks[-1])
+
+    def begin_rollout(self, update: int) -> None:
+        """Starts where the last rollout ended, and draws the noise for all of this one's steps."""
+        for array in self._carried().values():
+            array[0] = array[-1]
+        self.rollout.first_state.copy_(self._core_state)
+        self.rollout.truncation_values.zero_()
+        self._streams.reseed(update)
+        self._noise.copy_(self._draw_noise())
+
+    def end_rollout(self, rewards: np.ndarray) -> None:
+        """Completes the rollout with its rewards [T, N], and updates the normalizers."""
+        rollout, normalizer = self.rollout, self.model.normalizer
+        upload(rewards, rollout.rewards)
+        if self._reward_normalizer is not None:
+            rollout.rewards.copy_(self._reward_normalizer(rollout.rewards, rollout.starts[1:]))
+        if normalizer is not None and self._raw_observations is not None:
+            normalizer.update(self._raw_observations.flatten(0, 1), self._shard)
+
+    def discard_rollout(self) -> None:
+        """Goes back to the state before `begin_rollout`, so that the run can be saved there."""
+        for array in self._carried().values():
+            array[-1] = array[0]
+        self._core_state.copy_(self.rollout.first_state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the state of all ranks' environments. Every rank must call it."""
+        state: dict[str, Any] = self._shard.all_gather(self._per_env_state())
+        if self._reward_normalizer is not None:
+            state["return_moments"] = self._reward_normalizer.moments.state_dict()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any], *, same_games: bool) -> None:
+        """Restores the state. The part that belongs to the games is left out unless they go on."""
+        if self._reward_normalizer is not None:
+            self._reward_normalizer.moments.load_state_dict(state["return_moments"])
+        if same_games:
+            ours, rows = self._per_env_state(), self._shard.rows
+            for name, tensor in ours.pop("carried").items():
+                tensor.copy_(state["carried"][name][rows])
+            for name, tensor in ours.items():
+                tensor.copy_(state[name][rows])
+
+    def _arguments_of(self, part: Part, t: int) -> tuple[tuple[Any, ...], Outputs]:
+        """Step 0 has its stacks from the last rollout, and step T needs only its value."""
+        rollout = part.rollout
+
+        def row(array: Tensor | None, index: int, rows: slice = slice(None)) -> Tensor | None:
+            return array[index, rows] if array is not None and 0 <= index < len(array) else None
+
+        out = Outputs(
+            stacks=rollout.observations[t] if t else None,
+            raw_observations=row(self._raw_observations, t - 1, part.rows),
+            actions=row(rollout.actions, t),
+            log_probs=row(rollout.log_probs, t),
+            values=row(rollout.values, t) if t < self._num_steps else rollout.last_value,
+        )
+        stacks, masks = rollout.observations[max(t - 1, 0)], row(rollout.action_masks, t)
+        return (part, stacks, rollout.starts[t], masks, row(self._noise, t, part.rows)), out
+
+    def _receive(self, part: Part, t: int, step: VecStep, starts: np.ndarray) -> None:
+        """Copies to the device what the policy needs to see at step t."""
+        (_, _, starts_at_t, masks_at_t, _), _ = self._arguments[part][t]
+        upload(step.observations, part.newest)
+        upload(starts, starts_at_t)
+        if masks_at_t is not None:
+            upload(step.action_masks, masks_at_t)
+
+    def _note_endings(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
+        """This is no part of `act`, since the number of endings varies."""
+        rollout = part.rollout
         if rollout.final_observations is not None:
-            rows, finals = self._final_stacks(t, step, ended)
+            rows, finals = self._final_stacks(rollout.observations[t], step, ended)
             rollout.final_observations[t, rows] = finals
         if np.count_nonzero(truncated := step.truncated & ~step.terminated):
-            rows, finals = self._final_stacks(t, step, truncated)
-            same_episode = torch.zeros_like(rows, dtype=torch.bool)[None]
-            output = self._model(finals[None], self._core_state[rows], same_episode)
-            rollout.truncation_values[t, rows] = output.values[0]
+            rows, finals = self._final_stacks(rollout.observations[t], step, truncated)
+            rollout.truncation_values[t, rows] = self.model(finals, part.core_state[rows]).values
 
-    def _final_stacks(self, t: int, step: VecStep, wanted: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _final_stacks(
+        self, stacks: Tensor, step: VecStep, wanted: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
         """Returns the rows where `wanted` is true, and the stacks on which their episodes ended."""
-        device = self._newest.device
-        rows = on_device(np.flatnonzero(wanted), device)
-        before, same_episode = self._stacks[t][rows], torch.zeros_like(rows, dtype=torch.bool)
-        finals = self._model.prepare(on_device(step.final_observations[wanted], device))
-        return rows, push_onto_stacks(before, finals, same_episode, out=torch.empty_like(before))
+        rows = on_device(np.flatnonzero(wanted), stacks.device)
+        before, same_episode = stacks[rows], torch.zeros_like(rows, dtype=torch.bool)
+        finals = self.model.prepare(on_device(step.final_observations[wanted], stacks.device))
+        return rows, push_onto_stacks(before, finals, same_episode, torch.empty_like(before))
+
+    def _carried(self) -> dict[str, Tensor]:
+        """Returns the arrays whose last row becomes the first row of the next rollout."""
+        rollout = self.rollout
+        arrays = {"observations": rollout.observations, "starts": rollout.starts}
+        return arrays if rollout.action_masks is None else arrays | {"masks": rollout.action_masks}
+
+    def _per_env_state(self) -> dict[str, Any]:
+        carried = {name: array[-1] for name, array in self._carried().items()}
+        state = {"carried": carried, "core_state": self._core_state}
+        if self._reward_normalizer is not None:
+            state["return_sums"] = self._reward_normalizer.sums
+        return state
+
+    def _draw_noise(self) -> Tensor:
+        """Every rank draws for all environments, so the number of ranks changes no action."""
+        batch = self._num_steps, self._shard.total
+        return self.model.actor.noise(batch, self._generator)[:, self._shard.rows]

@@ -13,7 +13,7 @@ from envs.env_spaces import EnvSpaces
 PER_ENV = ("first_state", "last_value")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rollout:
     """T steps of N environments, on the device. It is allocated once, and refilled for each update.
 
@@ -35,8 +35,6 @@ class Rollout:
     # [T, N] What the policy gave while it acted. They are kept for PPO, replay and users' encoders.
     values: Tensor | None = None
     log_probs: Tensor | None = None
-    # [T, N, ...] With a normalizer, the single observation that step t led to, as it arrived.
-    unnormalized: Tensor | None = None
     is_minibatch: bool = False  # This is one of the parts that PPO splits a rollout into.
 
     @classmethod
@@ -61,8 +59,6 @@ class Rollout:
             return zeros(rows, *model.stack_shape, dtype=model.input_format.dtype)
 
         actions, has_masks = spaces.actions, spaces.has_action_masks
-        raw_dtype = "float32" if model.frozen_encoder else spaces.observations.dtype
-        raw = zeros(steps, *model.input_format.shape, dtype=raw_dtype) if model.normalizer else None
         return cls(
             observations=stacks(steps + 1),
             starts=zeros(steps + 1, dtype="bool"),
@@ -76,7 +72,6 @@ class Rollout:
             autoreset=zeros(steps, dtype="bool") if spaces.has_autoreset_steps else None,
             values=zeros(steps) if with_outputs else None,
             log_probs=zeros(steps) if with_outputs else None,
-            unnormalized=raw,
         )
 
     def arrays(self) -> dict[str, Tensor]:
@@ -102,19 +97,8 @@ class Rollout:
         """Returns the action masks of these steps, if the environment has any."""
         return None if self.action_masks is None else self.action_masks[steps]
 
-    def carried(self) -> dict[str, Tensor]:
-        """Returns the arrays whose last row becomes the first row of the next rollout."""
-        arrays = {"observations": self.observations, "starts": self.starts}
-        return arrays if self.action_masks is None else arrays | {"masks": self.action_masks}
 
-    @property
-    def void(self) -> Tensor | None:
-        """Another name for `autoreset`, which objectives may use."""
-        return self.autoreset
-
-    @property
-    def cut_off_values(self) -> Tensor:
-        """Another name for `truncation_values`, which objectives may use."""
-        return self.truncation_values
-
-    only_real = mask_autoresets
+def allocate_raw_observations(rollout: Rollout, spaces: EnvSpaces, model: ActorCritic) -> Tensor:
+    """Returns zeros [T, N, ...] for single observations that are not yet normalized or stacked."""
+    dtype = torch.float32 if model.frozen_encoder else getattr(torch, spaces.observations.dtype)
+    return rollout.rewards.new_zeros(*rollout.rewards.shape, *model.input_format.shape, dtype=dtype)

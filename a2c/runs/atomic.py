@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from a2c.errors import RunError
 
@@ -29,8 +29,15 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Writes `content` to `path`. After a crash, the file is either the old or the new one."""
-    with _replacing(path) as draft, draft.open("xb") as file:
+    with open_atomically(path) as file:
         file.write(content)
+
+
+@contextmanager
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Gives a file to write, which takes the place of `path` if the block ends without an error."""
+    with _replacing(path) as draft, draft.open("xb") as file:
+        yield file
         file.flush()
         os.fsync(file.fileno())  # Or a power cut could leave the new name with no data.
 

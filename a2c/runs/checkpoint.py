@@ -10,6 +10,7 @@ from torch import Tensor
 
 from a2c.errors import RunError, UsageError
 from a2c.runs import torch_file
+from a2c.runs.atomic import open_atomically
 from a2c.runs.folder import RunFolder
 from a2c.runs.torch_file import DamagedFile
 from a2c.runtime.terminal import log_info
@@ -57,15 +58,37 @@ def encode(
     config: Config, spaces: EnvSpaces, model: dict[str, Tensor], training: dict[str, Any] | None
 ) -> memoryview:
     """Returns the bytes of a checkpoint file."""
-    return torch_file.to_bytes(
-        {
-            "format_version": FORMAT_VERSION,
-            "config": saved_settings(config),
-            "interface": spaces.to_plain(),
-            "model": model,
-            "training": training,
-        }
-    )
+    return torch_file.to_bytes(_contents(config, spaces, model, training))
+
+
+def write(
+    path: Path,
+    config: Config,
+    spaces: EnvSpaces,
+    model: dict[str, Tensor],
+    training: dict[str, Any] | None,
+) -> None:
+    """Writes a checkpoint file, whole or not at all, without holding its bytes in memory."""
+    with open_atomically(path) as file:
+        torch_file.save(_contents(config, spaces, model, training), file)
+
+
+def without_replay(training: dict[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's `training` entry without the replay buffer."""
+    collector = {name: value for name, value in training["collector"].items() if name != "replay"}
+    return training | {"collector": collector}
+
+
+def _contents(
+    config: Config, spaces: EnvSpaces, model: dict[str, Tensor], training: dict[str, Any] | None
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": saved_settings(config),
+        "interface": spaces.to_plain(),
+        "model": model,
+        "training": training,
+    }
 
 
 def check_loads(content: memoryview, path: Path) -> None:

@@ -8,8 +8,8 @@ from torch import nn
 
 from a2c.errors import RunError, UsageError
 from a2c.runs import checkpoint
-from a2c.runs.atomic import duplicate, write_atomically
-from a2c.runs.checkpoint import Checkpoint, reading
+from a2c.runs.atomic import duplicate
+from a2c.runs.checkpoint import Checkpoint, reading, without_replay
 from a2c.runs.folder import RunFolder
 from a2c.runs.torch_file import non_finite_tensors
 from a2c.runtime.terminal import log_info
@@ -59,9 +59,9 @@ class Checkpointer:
         if self._config.eval_interval is None and trained_under != self._measure:
             self._folder.keep_copy(best.path, best.update)  # Its old games say too little.
         self._best_score = score
-        training = (best.training or {}) | self._best_entries()
-        content = checkpoint.encode(Config(**best.settings), best.spaces, best.model, training)
-        write_atomically(self._folder.best, content)
+        training = without_replay(best.training or {}) | self._best_entries()
+        settings = Config(**best.settings)
+        checkpoint.write(self._folder.best, settings, best.spaces, best.model, training)
 
     def save(self, training: dict[str, Any], score: float | None) -> None:
         """Writes a checkpoint with the trainer's state `training`. `score` may make it the best."""
@@ -74,18 +74,18 @@ class Checkpointer:
         is_best = self._best_score is None or (score is not None and score > self._best_score)
         if is_best:
             self._best_score = score
+        training, agent = training | self._best_entries(), (self._config, self._spaces, weights)
         try:
-            training = training | self._best_entries()
-            content = checkpoint.encode(self._config, self._spaces, weights, training)
             if is_first:
+                content = checkpoint.encode(*agent, without_replay(training))
                 checkpoint.check_loads(content, folder.latest)
+            if is_best:
+                checkpoint.write(folder.best, *agent, without_replay(training))
+            if folder.latest.exists():
+                duplicate(folder.latest, folder.previous)
+            checkpoint.write(folder.latest, *agent, training)
         except UsageError as error:
             raise RunError(f"the checkpoint would not load, so it was not saved: {error}") from None
-        if is_best:
-            write_atomically(folder.best, content)
-        if folder.latest.exists():
-            duplicate(folder.latest, folder.previous)
-        write_atomically(folder.latest, content)
 
     def _best_entries(self) -> dict[str, Any]:
         return {"best_score": self._best_score, "best_measure": self._measure}

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -24,27 +24,42 @@ class DamagedFile(UsageError):
     """The file's bytes are not those that were written, so an earlier one may take its place."""
 
 
+def save(content: Any, file: BinaryIO) -> None:
+    """Writes `content` to an open file. It copies no tensor that it can write as it is."""
+    plain = to_cpu(content, copy=False)
+    try:
+        torch.save(plain, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch tries to finish a file that is full.
+            raise error.__context__ from None
+        raise
+
+
 def to_bytes(content: Any) -> memoryview:
     """Returns the bytes of a file that holds `content`."""
-    buffer = io.BytesIO()
-    torch.save(to_cpu(content), buffer)
+    save(content, buffer := io.BytesIO())
     return buffer.getbuffer()
 
 
-def to_cpu(value: Any, name: str = "checkpoint") -> Any:
+def to_cpu(value: Any, name: str = "checkpoint", *, copy: bool = True) -> Any:
     """Copies nested containers as plain data, with each tensor on the CPU in storage of its own.
 
-    It raises `UsageError` for anything that could be saved only as a pickled object.
+    Without `copy`, a tensor that is so already is kept. It raises `UsageError` for anything that
+    could be saved only as a pickled object.
     """
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if isinstance(value, Tensor):
-        layout = torch.preserve_format if value.is_sparse else torch.contiguous_format
-        return value.detach().to("cpu", memory_format=layout, copy=True)
+        if value.is_sparse:
+            return value.detach().to("cpu", copy=True)
+        is_view = value.nbytes != value.untyped_storage().nbytes() or not value.is_contiguous()
+        layout = torch.contiguous_format
+        return value.detach().to("cpu", memory_format=layout, copy=copy or is_view)
     if isinstance(value, Mapping):
-        return {to_cpu(key, name): to_cpu(item, f"{name}.{key}") for key, item in value.items()}
+        return {to_cpu(k, name): to_cpu(v, f"{name}.{k}", copy=copy) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(to_cpu(item, name) for item in value)
+        items = [to_cpu(item, name, copy=copy) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, np.generic):
         return to_cpu(value.item(), name)
     if isinstance(value, str):  # Such as a member of an enum.

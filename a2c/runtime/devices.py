@@ -1,7 +1,8 @@
 """The device and the threads that torch computes with, and copies to that device."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,11 +39,10 @@ def choose_device(name: str, no_cuda: bool, local_rank: int | None = None) -> to
     if no_cuda or name == "auto":
         device = torch.device("cuda" if not no_cuda and torch.cuda.is_available() else "cpu")
     elif not is_present(device := torch.device(name)):
-        lacks_cuda = device.type == "cuda" and not torch.backends.cuda.is_built()
-        hint = " This build of torch has no CUDA: pytorch.org has those that do." * lacks_cuda
-        raise UsageError(
-            f"torch finds no {device} on this machine. Use --device auto or cpu.{hint}"
-        )
+        message = f"torch finds no {device} on this machine. Use --device auto or cpu."
+        if device.type == "cuda" and not torch.backends.cuda.is_built():
+            message += " This build of torch has no CUDA: pytorch.org has those that do."
+        raise UsageError(message)
     if device.type == "cuda" and device.index is None and local_rank is not None:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
     if device.type != "cpu" and (problem := _problem_with(device)):
@@ -111,13 +111,33 @@ def wait_for(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+@contextmanager
+def pinned(memory: Any, device: torch.device) -> Iterator[None]:
+    """Pins the bytes of `memory` inside the block, if `device` is a CUDA device that allows it."""
+    if device.type != "cuda":
+        yield
+        return
+    block, runtime = np.frombuffer(memory, np.uint8), torch.cuda.cudart()
+    is_pinned = int(runtime.cudaHostRegister(block.ctypes.data, block.nbytes, 0)) == 0
+    if not is_pinned:
+        with suppress(RuntimeError):  # CUDA keeps the error for the next kernel to report.
+            torch.ones(1, device=device)
+    try:
+        yield
+    finally:
+        if is_pinned:
+            with suppress(RuntimeError):  # A broken GPU has raised its error already.
+                wait_for(device)
+            runtime.cudaHostUnregister(block.ctypes.data)
+
+
 def upload(array: np.ndarray, out: Tensor) -> Tensor:
-    """Copies `array` into `out`, and returns `out`. The array may be overwritten at once."""
-    source = torch.from_numpy(array).to(out.dtype)
-    if out.device.type in SHARE_THE_HOSTS_MEMORY:
-        return out.copy_(source)
-    # torch keeps a pool of pinned blocks, and reuses none before its copy is done.
-    return out.copy_(source.pin_memory(), non_blocking=True)
+    """Copies `array` into `out` without waiting for the device, and returns `out`.
+
+    The array may be overwritten at once, unless it is `pinned`: CUDA reads that when it gets there.
+    """
+    is_shared = out.device.type in SHARE_THE_HOSTS_MEMORY
+    return out.copy_(torch.from_numpy(array).to(out.dtype), non_blocking=not is_shared)
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:

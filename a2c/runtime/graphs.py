@@ -1,154 +1,237 @@
-"""CUDA graphs, which launch a recorded series of kernels in one call."""
+"""CUDA graphs, which launch a recorded series of kernels in one call.
+
+`Graphed` wraps a function whose tensor operations are the same at every call. A failed capture can
+leave CUDA unusable, so the function is first watched in a few ordinary calls. It is captured only
+if a graph can hold all of its operations, and if they were the same each time.
+"""
 
 import gc
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from a2c.errors import RunError, is_out_of_memory
 from a2c.runtime.terminal import log_info
 from envs.errors import one_line
 
-T = TypeVar("T")
-Key = tuple[str, int]  # The kind of work, such as "acting", and which one of that kind it is.
-# Captures a function of a given kind. It returns a function that replays the graph, and the
-# captured function's result, whose tensors each replay fills anew.
-Recorder = Callable[[Callable[[], Any], str], tuple[Callable[[], None], Any]]
-
-# The second check has other inputs than the capture had, so it finds an input taken for a constant.
-CHECKS = 2
-# This is relative to a tensor's norm. cuDNN's backward pass does not sum in a fixed order.
-TOLERANCE = 1e-2
+# The first lets cuBLAS and cuDNN set themselves up, and the other two are compared.
 WARM_UP_CALLS = 3
-# In earlier releases, a failed capture leaves the allocator in a state that can abort the process.
-OLDEST_TORCH = "2.13"
+# These read a status from the GPU. In inference mode, torch does not tag the second group.
+SOLVERS = ("svd", "eig", "qr", "cholesky", "solve", "lstsq", "inv", "inverse", "pinv", "lu", "det")
+SHAPED_BY_DATA = ("nonzero", "argwhere", "masked_select", "unique", "bincount")
 
 
-@dataclass
-class _Graph:
-    replay: Callable[[], None]
-    result: Any
-    checks_left: int = CHECKS
+class Recorder:
+    """Runs functions on a stream of their own, since the default one cannot be captured."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
 
-class Graphs:
-    """Runs functions as CUDA graphs, after checking each graph against the eager result.
+    def warm_up(self, work: Callable[[], Any]) -> tuple[Any, bool]:
+        """Returns `work()`, and whether it made the host wait for the GPU."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with self._on_own_stream(), warnings.catch_warnings(record=True, action="always") as seen:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = work()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        return result, any("called a synchronizing" in str(each.message) for each in seen or ())
 
-    Without a recorder, or once a capture or a check has failed, all functions run eagerly.
-    """
+    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Does `work` once. Returns what repeats it, and its result, which each repeat refills."""
+        graph, inferring = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
+        # Only this thread is checked, since NCCL's own goes on making CUDA calls.
+        capture = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+        # A capture makes tensors for the random generator, which later ones change in any mode.
+        with _gc_paused(), torch.inference_mode(False), capture, torch.inference_mode(inferring):
+            result = work()
+        graph.replay()  # A capture runs nothing.
+        return graph.replay, result
 
-    def __init__(self, recorder: Recorder | None = None) -> None:
-        self._recorder = recorder
-        self._graphs: dict[Key, _Graph] = {}
-
-    def run(
-        self,
-        key: Key,
-        work: Callable[[], T],
-        written: Sequence[Tensor],
-        tensors_in: Callable[[T], Sequence[Tensor]] = lambda result: (),
-    ) -> T:
-        """Returns `work()`, which must use the same tensors at each call with this `key`.
-
-        `written` are the tensors that it changes, and `tensors_in` lists those of its result. The
-        result is valid until the next run of a key of the same kind.
-        """
-        if self._recorder is None:
-            return work()
-        if (graph := self._graphs.get(key)) is None or graph.checks_left:
-            return self._check(self._recorder, key, work, written, tensors_in)
-        graph.replay()
-        result: T = graph.result
-        return result
-
-    def _check(
-        self,
-        recorder: Recorder,
-        key: Key,
-        work: Callable[[], T],
-        written: Sequence[Tensor],
-        tensors_in: Callable[[T], Sequence[Tensor]],
-    ) -> T:
-        """Compares a replay with an eager run from the same state, and keeps the eager result."""
-        before = [tensor.clone() for tensor in written]
-
-        def restore() -> None:
-            for tensor, earlier in zip(written, before, strict=True):
-                tensor.copy_(earlier)
-
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        self._stream.wait_stream(torch.cuda.current_stream())
         try:
-            if key not in self._graphs:
-                self._graphs[key] = _Graph(*recorder(work, key[0]))
-                restore()
-            graph = self._graphs[key]
-            graph.replay()
-        except RuntimeError as error:
-            self._give_up(f"the {key[0]} could not be captured ({one_line(error)[:200]})")
-            restore()
-            return work()
-        replayed = [tensor.clone() for tensor in (*written, *tensors_in(graph.result))]
-        restore()
-        result = work()
-        graph.checks_left -= 1
-        if not all(map(_agree, replayed, (*written, *tensors_in(result)))):
-            self._give_up(f"the graph of the {key[0]} disagrees with the eager result")
-        return result
-
-    def _give_up(self, why: str) -> None:
-        self._recorder = None
-        self._graphs.clear()
-        warn_of_fall_back(why)
-
-
-def warn_of_fall_back(why: str) -> None:
-    """Tells the user why --cuda-graphs has no effect."""
-    log_info(f"Warning: --cuda-graphs is off, because {why}. Training goes on without it.")
-
-
-def _agree(replayed: Tensor, eager: Tensor) -> bool:
-    if not eager.is_floating_point():
-        return replayed.equal(eager)
-    return bool((replayed - eager).norm() <= TOLERANCE * eager.norm())
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
     """Returns what captures graphs on `device`, or None if it is not a CUDA device."""
-    return _CudaRecorder() if device.type == "cuda" else None
+    return Recorder(device) if device.type == "cuda" else None
 
 
-class _CudaRecorder:
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
-        self._pools: dict[str, Any] = defaultdict(torch.cuda.graph_pool_handle)
+class Graphed:
+    """Calls `function(*args)` or `function(*args, out=out)` through a graph.
 
-    def __call__(self, work: Callable[[], Any], kind: str) -> tuple[Callable[[], None], Any]:
-        if torch.__version__ < OLDEST_TORCH:
-            raise RuntimeError(
-                f"torch {torch.__version__} cannot recover if a capture fails. "
-                f"Upgrade to {OLDEST_TORCH} or newer"
-            )
-        graph, inferring = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
-        self._stream.wait_stream(torch.cuda.current_stream())
+    Each shape of the arguments gets a graph. Tensors among them are copied into it, and the named
+    tuple `out` is filled from it. Any other argument must be the same to use the same graph. The
+    result is valid until the next call. All graphs are made anew when `variant()` changes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        recorder: Recorder,
+        variant: Callable[[], Hashable] = tuple,
+    ) -> None:
+        self._name, self._function, self._recorder = name, function, recorder
+        self._variant, self._last_variant = variant, variant()
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._is_eager = False
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        if self._is_eager:
+            return self._function(*args) if out is None else self._function(*args, out=out)
+        if (variant := self._variant()) != self._last_variant:
+            self._graphs, self._last_variant = {}, variant
+        key = tuple(x.shape if isinstance(x, Tensor) else x for x in (*args, *(out or ())))
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = _Graph(self._function, self._recorder, args, out)
+        _copy_tensors(args, graph.args)
+        result = graph.run()
+        _copy_tensors(graph.out or (), out or ())
+        if graph.obstacle:
+            self._is_eager = True
+            log_info(left_eager(self._name, f"it {graph.obstacle}"))
+        return result
+
+
+def left_eager(name: str, why: str) -> str:
+    """Returns the note that tells the user which work is not captured."""
+    return f"--cuda-graphs leaves {name} eager, because {why}."
+
+
+class _Graph:
+    """A function with its own copies of the arguments. It is warmed up, captured, then replayed."""
+
+    def __init__(
+        self, function: Callable[..., Any], recorder: Recorder, args: tuple[Any, ...], out: Any
+    ) -> None:
+        self._function, self._recorder = function, recorder
+        self.args = tuple(map(_own_copy, args))
+        self.out = out and type(out)(*map(_own_copy, out))
+        self.obstacle: str | None = None  # Why it cannot be captured.
+        self._warm_ups: list[list[Any]] = []
+        self._replay: Callable[[], None] | None = None
+
+    def run(self) -> Any:
+        if self._replay is not None:
+            self._replay()
+        elif len(self._warm_ups) < WARM_UP_CALLS:
+            return self._warm_up()
+        else:
+            self._capture()
+        return self._result
+
+    def _work(self) -> Any:
+        return self._function(*self.args, **{} if self.out is None else {"out": self.out})
+
+    def _warm_up(self) -> Any:
+        with _Watcher() as watcher:
+            result, has_waited = self._recorder.warm_up(self._work)
+        self._warm_ups.append(watcher.operations)
+        if len(self._warm_ups) == WARM_UP_CALLS:
+            if watcher.obstacle or has_waited:
+                self.obstacle = watcher.obstacle or "waits for the GPU"
+            elif self._warm_ups[-1] != self._warm_ups[-2]:
+                self.obstacle = "does other operations from one call to the next"
+        return result
+
+    def _capture(self) -> None:
         try:
-            with torch.cuda.stream(self._stream), _without_garbage_collection():
-                for _ in range(WARM_UP_CALLS):  # cuBLAS and cuDNN set themselves up at first use.
-                    work()
-                # Only this thread is checked, since NCCL's own goes on making CUDA calls.
-                capture = torch.cuda.graph(graph, self._pools[kind], self._stream, "thread_local")
-                # Later captures change tensors that this one makes, also outside inference mode.
-                with torch.inference_mode(False), capture, torch.inference_mode(inferring):
-                    result = work()
-        finally:
-            torch.cuda.current_stream().wait_stream(self._stream)
-        return graph.replay, result
+            self._replay, self._result = self._recorder.record(self._work)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise RunError(
+                f"a CUDA graph could not be captured ({one_line(error)[:200]}). The last "
+                "checkpoint is intact. Resume with --no-cuda-graphs."
+            ) from error
+
+
+class _Watcher(TorchDispatchMode):
+    """Lists torch's operations with all that a graph would fix, and finds any that it cannot hold.
+
+    A graph fixes Python's numbers, and the addresses of the tensors that outlive the call.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operations: list[Any] = []
+        self.obstacle: str | None = None
+        self._made: set[int] = set()  # The addresses of the memory that the call allocated.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        inputs = _leaves([args, list((kwargs or {}).values())])
+        self.operations.append((func, *map(self._describe, inputs)))
+        result = func(*args, **kwargs or {})
+        outputs = _leaves(result)
+        self._made |= _addresses(outputs) - _addresses(inputs)
+        self.obstacle = self.obstacle or _obstacle(func, args, inputs, outputs)
+        return result
+
+    def _describe(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return repr(value)
+        return value.shape, None if _addresses([value]) <= self._made else value.data_ptr()
+
+
+def _obstacle(func: Any, args: Any, inputs: list[Any], outputs: list[Any]) -> str | None:
+    """Returns why a graph cannot hold this operation, or None if it can."""
+    name = func.overloadpacket.__name__
+    tensors = [each for each in (*inputs, *outputs) if isinstance(each, Tensor)]
+    if name.startswith("index"):  # Only a mask makes its shape depend on the data.
+        is_shaped_by_data = any(getattr(x, "dtype", None) == torch.bool for x in _leaves(args[1]))
+    else:
+        is_shaped_by_data = torch.Tag.dynamic_output_shape in func.tags or name in SHAPED_BY_DATA
+    if is_shaped_by_data or any(tensor.is_sparse for tensor in tensors):
+        return f"calls {name}, whose shapes depend on the data"
+    if torch.Tag.data_dependent_output in func.tags or name == "is_nonzero":
+        return "reads a number from the GPU"
+    if "linalg" in name and any(word.startswith(SOLVERS) for word in name.split("_")):
+        return f"calls {name.strip('_')}, which waits for the GPU"
+    if name == "lift_fresh" or len({tensor.device for tensor in tensors}) > 1:
+        return "copies between the host and the GPU"
+    if any(isinstance(each, torch.Generator) for each in inputs):
+        return "draws from a generator of its own"
+    return None
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
+def _addresses(values: list[Any]) -> set[int]:
+    dense = (each for each in values if isinstance(each, Tensor) and not each.is_sparse)
+    return {tensor.untyped_storage().data_ptr() for tensor in dense}
+
+
+def _own_copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _copy_tensors(sources: tuple[Any, ...], targets: tuple[Any, ...]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        if isinstance(target, Tensor):
+            target.copy_(source)
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """Pauses the garbage collector. Freeing an earlier run's graph would spoil a capture."""
     was_on = gc.isenabled()
     gc.disable()

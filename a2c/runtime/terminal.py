@@ -36,3 +36,8 @@ def progress_bar(total: int, unit: str, initial: int = 0, *, wanted: bool = True
         leave=False,
         disable=not wanted or sys.stderr is None or not sys.stderr.isatty(),
     )
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns such words as "1 rank" or "2 ranks"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

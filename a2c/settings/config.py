@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
+from a2c.settings.algorithms import ALGORITHMS
 from a2c.settings.presets import PRESETS, names_with_other_defaults
 from a2c.settings.unknown import unknown_settings
 from a2c.settings.values import Setting
@@ -104,7 +105,7 @@ class Config:
 
     algo: str = _setting(
         "a2c", LEARN, "the algorithm; acktr stands for --preset acktr",
-        choices=("a2c", "ppo", "acktr"), fixed=True)
+        choices=(*ALGORITHMS, "acktr"), fixed=True)
     preset: str | None = _setting(
         None, LEARN, "a named group of settings", choices=tuple(PRESETS), fixed=True)
     num_frames: int = _setting(

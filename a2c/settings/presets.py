@@ -1,8 +1,6 @@
 """The settings that an environment family, an algorithm or a preset changes."""
 
-from typing import Any
-
-Overrides = dict[str, Any]
+from a2c.settings.algorithms import Overrides, algorithm_defaults
 
 # Keyed by the traits of an environment. Of two traits that both apply, the later one wins.
 FAMILY_DEFAULTS: dict[str, Overrides] = {
@@ -21,37 +19,6 @@ COMPANION_DEFAULTS: dict[tuple[str, str], Overrides] = {
     # A ratio of singular values is far steeper than their difference.
     ("rank_reg_type", "maxdividemin"): {"rank_reg_coef": 1e-6},
     ("network", "impala"): {"hidden_size": 256},
-}
-
-# PPO's are those of Schulman et al. (2017), for Atari and for control from vectors.
-ALGORITHM_DEFAULTS: dict[str, dict[str, Overrides]] = {
-    "ppo": {
-        "any": {
-            "num_processes": 8,
-            "num_steps": 128,
-            "optimizer": "adam",
-            "lr": 2.5e-4,
-            "lr_schedule": "linear",
-            "gae_lambda": 0.95,
-            "normalize_advantages": True,
-            "log_interval": 1,
-            "save_interval": 100,
-        },
-        "vector": {
-            "num_processes": 1,
-            "num_steps": 2048,
-            "ppo_epoch": 10,
-            "num_mini_batch": 32,
-            "clip_param": 0.2,
-            "lr": 3e-4,
-            "lr_schedule": "constant",
-            "entropy_coef": 0.0,
-            "normalize_obs": True,
-            "normalize_rewards": True,
-        },
-        # An LSTM's minibatches are whole environments, so it needs several.
-        "recurrent": {"num_processes": 8, "num_steps": 128, "num_mini_batch": 4},
-    },
 }
 
 FAST: dict[str, Overrides] = {
@@ -193,7 +160,7 @@ def names_with_other_defaults(settings: Overrides) -> set[str]:
     layers = [
         *FAMILY_DEFAULTS.values(),
         *companion_defaults(settings),
-        *ALGORITHM_DEFAULTS.get(settings["algo"], {}).values(),
+        *algorithm_defaults(settings["algo"]).values(),
         *PRESETS.get(preset, {}).values(),
     ]
     # Giving a timeout chooses the back end, and giving a game overrules --world and a preset.

@@ -5,21 +5,18 @@ from functools import partial
 from typing import Any
 
 from a2c.errors import UsageError
+from a2c.settings.algorithms import ALGORITHMS, Overrides, algorithm_defaults, rules_of
 from a2c.settings.combinations import (
-    PPO_SETTINGS,
     SMALLEST_SIDE_FOR_NATURE,
     check_combination,
     check_family_settings,
     check_nothing_is_ignored,
-    most_minibatches,
 )
 from a2c.settings.config import SETTINGS, Config, is_own_class
 from a2c.settings.presets import (
-    ALGORITHM_DEFAULTS,
     FAMILY_DEFAULTS,
     PRESET_GAMES,
     PRESETS,
-    Overrides,
     companion_defaults,
     overrides_for,
 )
@@ -82,8 +79,10 @@ def resolve(
     traits = {family or "", *_traits(spaces)}
     config = _with_defaults(traits, chosen)
     check_combination(config, spaces)
-    if "algo" not in chosen and (for_ppo := [name for name in PPO_SETTINGS if name in chosen]):
-        raise UsageError(f"{SETTINGS[for_ppo[0]].flag} does nothing without --algo ppo.")
+    rules_of(config).check(config, ranks)
+    for algo, rules in ALGORITHMS.items():
+        if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
+            raise UsageError(f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}.")
     unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
     check_nothing_is_ignored(config, _with_defaults(traits, unasked))
     return config, spec, spaces
@@ -192,12 +191,10 @@ def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
     defaults = overrides_for(traits, FAMILY_DEFAULTS)
     for companions in companion_defaults(asked):
         defaults |= companions
-    defaults |= overrides_for(traits, ALGORITHM_DEFAULTS.get(chosen.get("algo", ""), {}))
+    defaults |= overrides_for(traits, algorithm_defaults(chosen.get("algo", "")))
     config = Config(**defaults | asked)
-    if config.algo == "ppo" and "num_mini_batch" not in asked:
-        most, _ = most_minibatches(config)
-        return replace(config, num_mini_batch=min(config.num_mini_batch, most))
-    return config
+    fitted = ALGORITHMS[config.algo].fitted(config)
+    return replace(config, **{name: value for name, value in fitted.items() if name not in asked})
 
 
 def _check_can_change(chosen: Overrides, resumed: Overrides) -> None:

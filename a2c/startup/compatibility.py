@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from a2c.errors import UsageError
 from a2c.runtime.terminal import shell_words
+from a2c.settings.algorithms import Overrides
 from a2c.settings.config import SETTINGS, Config, is_own_class
-from a2c.settings.presets import Overrides
 from envs.class_names import ClassName
 from envs.env_spaces import EnvSpaces
 from envs.registry import WrapperSpec
@@ -31,7 +31,8 @@ def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     """Returns the network and the preprocessing that a run takes from --init-from."""
     names = [*NETWORK_SETTINGS, *IMAGE_SETTINGS, "obs_type"]
     names += () if chosen.get("init_encoder_only") else ACTION_SETTINGS
-    names += ["network_kwargs"] * is_own_class(chosen.get("network", source.setting("network")))
+    if is_own_class(chosen.get("network", source.setting("network"))):
+        names.append("network_kwargs")
     inherited = {name: source.setting(name) for name in names}
     # Without one, the source was of another family, and this run's own default applies.
     return {k: v for k, v in inherited.items() if k != "action_type" or v is not None}

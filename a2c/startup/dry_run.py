@@ -16,16 +16,16 @@ from a2c.objectives.custom import CustomObjective
 from a2c.rollouts.buffer import Rollout
 from a2c.runs.torch_file import to_cpu
 from a2c.runtime.seeding import RandomStreams
+from a2c.settings.algorithms import rules_of
 from a2c.settings.config import Config, is_own_class
-from a2c.startup.build_learner import build_algorithm, build_policy
+from a2c.startup.build import build_algorithm, build_policy
 from a2c.startup.sources import Sources
 from envs.vector.protocol import VecEnvSpec
 
-# The keys of a log row that neither the episode tracker nor an objective gives.
+# The keys of a log row that the episode tracker, the algorithm's loss and objectives do not give.
 OUR_KEYS = {
-    *("update", "frames", "seconds", "fps", "action_shares", "mean_value", "explained_variance"),
-    *("entropy", "value_loss", "policy_loss", "grad_norm", "lr", "approx_kl", "clip_fraction"),
-    *("replay_value_loss", "replay_weight", "replay_kl"),
+    *("update", "frames", "seconds", "fps", "action_shares"),
+    *("mean_value", "explained_variance", "grad_norm", "lr"),
 }
 
 
@@ -34,31 +34,24 @@ def try_user_parts(
 ) -> None:
     """Raises a `UsageError` that names the part at fault. All that it builds is thrown away."""
     spaces, size = vec_spec.spaces, vec_spec.size
-    config = replace(config, ppo_epoch=1, cuda_graphs=False)
-    # The trial draws nothing from this small buffer, but its rollout still has replay's fields.
-    config = replace(config, replay_size=size * config.num_steps)
-    if config.recurrent_policy:  # This rank alone may have fewer environments than minibatches.
-        config = replace(config, num_mini_batch=min(config.num_mini_batch, size))
-    elif not config.objective:
-        config = replace(
-            config, num_mini_batch=max(1, config.num_mini_batch * size // config.num_processes)
-        )
+    # This rank alone makes the trial, with a replay buffer that holds only the rollout.
+    config = replace(config, **rules_of(config).fitted(config, comm.rank_info.size))
+    config = replace(config, ppo_epoch=1, replay_size=size * config.num_steps)
     shard = Shard(Communicator(), size)
     with ExitStack() as exit_stack:
         model = build_policy(config, vec_spec, sources, comm, exit_stack).model
         streams = RandomStreams(config.seed)
-        algorithm, rollout = build_algorithm(config, spaces, model, shard, streams, Timer())
+        algorithm = build_algorithm(config, spaces, model, shard, streams, Timer())
         if resumed := sources.resumed:
             with blaming(f"the objectives' state in {resumed.path} does not fit their classes"):
                 algorithm.objectives.load_state_dict((resumed.training or {})["objectives"])
-        rollout = _with_random_observations(rollout)
+        rollout = _with_random_observations(algorithm.rollout)
 
         if config.objective:
             ours = OUR_KEYS | EpisodeTracker(spaces, size, 1).metrics().keys()
-            if config.self_imitation_coef:  # It logs nothing until there is a success.
-                ours.add("imitation_loss")
+            ours.update(algorithm.log_keys, *(x.log_keys for x in algorithm.objectives.add_ons()))
             _try_objectives(algorithm, rollout, ours)
-        names = [config.network] * is_own_class(config.network) + list(config.objective)
+        names = [name for name in (config.network, *config.objective) if is_own_class(name)]
         with blaming(f"an update with {' and '.join(names)} fails"):
             algorithm.update(rollout, lr=0.0)
         to_cpu({"model": model.state_dict(), **algorithm.state_dict()})

@@ -11,7 +11,7 @@ from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
 from a2c.runtime.signals import StopRequest
-from a2c.runtime.terminal import shell_words
+from a2c.runtime.terminal import counted, shell_words
 from a2c.settings.config import Config, is_own_class
 from a2c.startup.callbacks import CallbackList
 from a2c.startup.plan import Plan, make_plan
@@ -50,8 +50,7 @@ def launch(
         # A new run imports torch only now, while the workers are loading their games.
         from a2c.agent import Agent
         from a2c.runs.checkpoint import reading
-        from a2c.startup.build import build_trainer
-        from a2c.startup.build_learner import build_policy
+        from a2c.startup.build import build_policy, build_trainer
 
         with _emptying_a_new_folder_if_refused(plan, folder):
             policy = build_policy(plan.config, plan.vec_spec, plan.sources, comm, exit_stack)
@@ -135,14 +134,14 @@ def _start(trainer: "Trainer", plan: Plan, folder: RunFolder, stop: StopRequest)
     comm, device, timeout = plan.comm, trainer.algorithm.model.device, plan.config.env_timeout
     patience = 2 * timeout + SECONDS_OF_GRACE if timeout else None
     comm.connect(device, patience)
-    announce_start(plan, str(device), folder)
+    _announce_start(plan, str(device), folder)
     if plan.sources.resumed:
         resume(plan.sources.resumed, trainer, stop.requested)
         if comm.is_main:
             folder.write_config(plan.config)
     else:
         trainer.start()
-    comm.barrier()  # A replay can take any time, so the timeout applies only from here on.
+    comm.barrier()  # Rebuilding games takes any time, so the timeout applies only from here on.
     comm.set_timeout(patience)
 
 
@@ -176,11 +175,11 @@ def _train(
     except (EnvFailure, RunError) as error:
         # The trainer has saved the last whole update. The signal may have ended a simulator too.
         if not (isinstance(error, EnvFailure) and comm.any(stop.requested())):
-            raise RunError(f"{error}\n{resume_hint(plan, folder, program)}") from error
+            raise RunError(f"{error}\n{_resume_hint(plan, folder, program)}") from error
         log_info(str(error).partition("\n")[0])
 
     stop.signal = next(filter(None, comm.all_gather_object(stop.signal)), None)
-    reader_left, hint = comm.any(console.reader_left), resume_hint(plan, folder, program)
+    reader_left, hint = comm.any(console.reader_left), _resume_hint(plan, folder, program)
     if table := trainer.timer.table(progress.launch_updates):
         log_info(table)
     summary = f"{progress.steps:,} steps and {progress.seconds:,.0f} s. Saved {folder.latest}"
@@ -194,15 +193,14 @@ def _train(
         log_info(hint)
 
 
-def announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
+def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
     """Says what is being trained and where, and warns of anything that looks unintended."""
     config, ranks, log_info = plan.config, plan.comm.rank_info.size, plan.comm.log_info
-    count, workers = plan.num_workers, ""
+    workers = ""
     if config.vec_env == "subproc":
-        workers = f" with {count} worker{'s' * (count > 1)}{' a rank' * (ranks > 1)}"
+        workers = f" with {counted(plan.num_workers, 'worker')}{' a rank' if ranks > 1 else ''}"
     log_info(
-        f"Training {config.env_name} on {device}: {config.num_processes} "
-        f"environment{'s' * (config.num_processes > 1)}, "
+        f"Training {config.env_name} on {device}: {counted(config.num_processes, 'environment')}, "
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
     )
     if ranks > 1:
@@ -222,10 +220,10 @@ def announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
         log_info(f"Warning: {warning}")
 
 
-def resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
+def _resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
     """Returns the command, or the line of Python, that continues the run."""
     config, where = plan.config, str(folder.path)
-    arguments = ["env"] * (plan.vec_spec.spec.given is not None)
+    arguments = [] if plan.vec_spec.spec.given is None else ["env"]
     if isinstance(config.network, ClassName):
         arguments.append(f"network={config.network.cls.__name__}")
     if any(isinstance(each, ClassName) for each in config.objective):

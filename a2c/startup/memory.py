@@ -1,12 +1,12 @@
 """Refuses a run that cannot fit in memory, before it starts."""
 
-from math import ceil, prod
+from math import prod
 
 import numpy as np
 
 from a2c.errors import UsageError
 from a2c.runtime.machine import usable_memory
-from a2c.settings.combinations import has_objectives
+from a2c.settings.algorithms import rules_of
 from a2c.settings.config import Config
 from envs.families import emulator_family
 from envs.successes import LONGEST_SUCCESS
@@ -18,15 +18,10 @@ TRAINER_BYTES = 300 * MB
 WORKER_BYTES = {"serial": 0, "subproc": 35 * MB, "sb3": 170 * MB}
 EMULATOR_BYTES = 1 * MB
 BYTES_PER_SHARED_NUMBER = 8  # The back end holds each observation, and a final one.
-# Floats that an update holds for each pixel of the input, each hidden unit and each logit.
-FLOATS_PER_INPUT, FLOATS_PER_IMPALA_INPUT = 3, 25
-FLOATS_PER_HIDDEN_UNIT = 8
-FLOATS_PER_OUTPUT = 8
-# Of the whole replay buffer, on each rank: a plain copy, its bytes, a reading, and the resumed one.
-COPIES_WHILE_SAVING = 4
+# Bytes for each number that passes through the network, with its copies and its gradient.
+BYTES_PER_ACTIVATION = 16
+BYTES_PER_WEIGHT = 20  # With two copies of its gradient, and the optimizer's state.
 MANY_ACTIONS = 100_000
-# A weight, two copies of its gradient, and the optimiser's state.
-FLOATS_PER_WEIGHT = 5
 
 
 def check_run_fits(config: Config, vec_spec: VecEnvSpec, workers: int, local_ranks: int) -> None:
@@ -36,7 +31,7 @@ def check_run_fits(config: Config, vec_spec: VecEnvSpec, workers: int, local_ran
     on_device = local_ranks * learner_bytes(config, vec_spec)
     if needed + on_device > usable_memory() and not _learns_on_cuda(config):
         needed += on_device
-    replay = "--replay-size, " * (config.replay_ratio > 0)
+    replay = "--replay-size, " if config.replay_ratio else ""
     fix = f"Lower {replay}--num-processes, --num-steps, --num-workers or --hidden-size."
     if (values := sum(vec_spec.spaces.actions.nvec)) > MANY_ACTIONS:
         fix = f"Much of it is for the {values:,} actions of {config.env_name}. {fix}"
@@ -46,51 +41,43 @@ def check_run_fits(config: Config, vec_spec: VecEnvSpec, workers: int, local_ran
 def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
     """Returns a rough figure for the memory of one rank's processes, environments and saves."""
     per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
-    per_env += EMULATOR_BYTES * (emulator_family(vec_spec.spec) is not None)
+    if emulator_family(vec_spec.spec):
+        per_env += EMULATOR_BYTES
     if config.self_imitation_coef:
-        obs_format = vec_spec.spaces.observations
-        per_env += LONGEST_SUCCESS * prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
+        per_env += LONGEST_SUCCESS * _observation_bytes(vec_spec)
     per_worker = WORKER_BYTES[config.vec_env or "serial"]
-    saving = COPIES_WHILE_SAVING * _replay_bytes(config, vec_spec)
+    saving = _replay_bytes(config, vec_spec)
     return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving
 
 
 def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
-    """Returns a rough figure for one rank's rollout, network and optimizer, on its device."""
+    """Returns a rough figure for one rank's rollout, replay buffer and network, on its device."""
     obs_format, actions = vec_spec.spaces.observations, vec_spec.spaces.actions
     inputs = prod(obs_format.stacked_shape(config.num_stack))
     hidden, outputs = config.hidden_size, sum(actions.nvec) or actions.width
-    is_mlp = config.network == "mlp"
-    stored_bytes = 1 if obs_format.dtype == "uint8" and not config.normalize_obs else 4
-    stored = (config.num_steps + 1) * vec_spec.size
-    is_split = config.algo == "ppo" and not has_objectives(config)
-    in_one_pass = stored // config.num_mini_batch if is_split else stored
-    floats = inputs * (FLOATS_PER_IMPALA_INPUT if config.network == "impala" else FLOATS_PER_INPUT)
-    floats += hidden * FLOATS_PER_HIDDEN_UNIT * (config.hidden_layers if is_mlp else 2) // 2
-    floats += outputs * FLOATS_PER_OUTPUT
-    rollout = stored * (inputs * stored_bytes + outputs * 4) + in_one_pass * floats * 4
-    replay = _replay_bytes(config, vec_spec) * vec_spec.size // config.num_processes
-    replay += 2 * ceil(config.replay_ratio) * rollout
-
-    features = inputs if is_mlp else prod(obs_format.shape) // 2
-    square_layers = 8 * config.recurrent_policy + 2 * (config.hidden_layers - 1) * is_mlp
-    weights = hidden * (features + square_layers * hidden + outputs)
-    # K-FAC holds the widest layer's factor, its eigenvectors and the solver's workspace.
-    factor_floats = 5 * max(features, 4 * hidden, outputs) ** 2 * (config.optimizer == "kfac")
-    return (
-        replay
-        + rollout * (1 + config.curiosity)
-        + (weights * FLOATS_PER_WEIGHT + factor_floats) * 4
+    stack_bytes = (
+        4 * inputs if config.normalize_obs else config.num_stack * _observation_bytes(vec_spec)
     )
+    rollout = (config.num_steps + 1) * config.num_processes * (stack_bytes + 4 * outputs)
+    batch = rules_of(config).steps_in_memory(config)[0] * (inputs + hidden + outputs)
+    steps = rollout + batch * BYTES_PER_ACTIVATION + _replay_bytes(config, vec_spec)
+    features = inputs + hidden * config.hidden_layers if config.network == "mlp" else inputs // 8
+    weights = hidden * (features + outputs)
+    return int(steps * vec_spec.size / config.num_processes) + weights * BYTES_PER_WEIGHT
+
+
+def _observation_bytes(vec_spec: VecEnvSpec) -> int:
+    obs_format = vec_spec.spaces.observations
+    return prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
 
 
 def _replay_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
     """Returns the size of all ranks' replay buffers together."""
-    obs_format, actions = vec_spec.spaces.observations, vec_spec.spaces.actions
-    step_bytes = prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
-    step_bytes += 8 * actions.width + 16  # The action and four numbers.
-    step_bytes += sum(actions.nvec) * vec_spec.spaces.has_action_masks
-    return config.replay_size * step_bytes if config.replay_ratio else 0
+    actions = vec_spec.spaces.actions
+    step_bytes = _observation_bytes(vec_spec) + 8 * actions.width + 16  # And four numbers.
+    if vec_spec.spaces.has_action_masks:
+        step_bytes += sum(actions.nvec)
+    return rules_of(config).steps_in_memory(config)[1] * step_bytes
 
 
 def _learns_on_cuda(config: Config) -> bool:

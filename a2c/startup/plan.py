@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from a2c.distributed.communicator import Communicator
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
+from a2c.settings.algorithms import Overrides
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import HARDWARE, SETTINGS, Config, chosen_settings, saved_settings
-from a2c.settings.presets import Overrides
 from a2c.settings.resolve import resolve
 from a2c.startup.compatibility import (
     check_encoder,
@@ -124,11 +124,6 @@ def _check_can_be_shared(config: Config, comm: Communicator) -> None:
                     f"rank 0 has {SETTINGS[name].flag} {value} and rank {rank} has {theirs[name]}. "
                     "Give all ranks the same, or set WORLD_SIZE=1 to make each a run of its own."
                 )
-    if others and config.algo == "ppo" and config.recurrent_policy and config.rank_reg_type:
-        raise UsageError(
-            "--rank-reg-type cannot go with PPO's LSTM on several ranks, because its penalty needs "
-            "every environment, and a minibatch has only some. Drop one of them."
-        )
     if config.num_processes < (ranks := comm.rank_info.size):
         raise UsageError(
             f"--num-processes {config.num_processes} is the total over {ranks} ranks, "
@@ -143,7 +138,7 @@ def _with_device_present(config: Config, comm: Communicator, *, is_inherited: bo
     from a2c.runtime.devices import choose_device, is_present  # Imports torch.
 
     if is_inherited and not is_present(config.device):
-        hint = " On a CPU, --no-amp may be faster." * config.amp
+        hint = " On a CPU, --no-amp may be faster." if config.amp else ""
         comm.log_info(
             f"This machine has no {config.device}, so --device auto takes its place.{hint}"
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from a2c.metrics.episodes import saved_mean_score
 from a2c.runs import checkpoint
-from a2c.runs.atomic import write_atomically, writing
+from a2c.runs.atomic import writing
 from a2c.runs.checkpoint import Checkpoint, reading
 from a2c.runs.folder import RunFolder, copy_log
 from a2c.runs.torch_file import to_cpu
@@ -28,8 +28,7 @@ def adopt_checkpoint(source: Checkpoint, folder: RunFolder, config: Config) -> N
     settings = config if is_branch else Config(**source.settings)
     with writing(folder.latest):
         folder.latest.parent.mkdir(exist_ok=True)
-    content = checkpoint.encode(settings, source.spaces, source.model, source.training)
-    write_atomically(folder.latest, content)
+    checkpoint.write(folder.latest, settings, source.spaces, source.model, source.training)
     if is_branch:
         for old, new in zip(origin.logs if origin else (), folder.logs, strict=False):
             if old.exists():

@@ -48,9 +48,9 @@ class Score:
 
     def __str__(self) -> str:
         config = self.config
-        kwargs = f" {json.dumps(config.env_kwargs)}" * bool(config.env_kwargs)
+        kwargs = f" {json.dumps(config.env_kwargs)}" if config.env_kwargs else ""
         wrappers = "".join(f" in {wrapper}" for wrapper in config.env_wrapper)
-        stages = f" on {','.join(config.stages)}" * bool(config.stages)
+        stages = f" on {','.join(config.stages)}" if config.stages else ""
         return f"{config.env_name}{stages}{kwargs}{wrappers}: {self.evaluation}"
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from a2c.errors import UsageError
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path
+from a2c.settings.algorithms import Overrides
 from a2c.settings.config import Config, chosen_settings
 from a2c.settings.files import read_settings_file
-from a2c.settings.presets import Overrides
 from a2c.settings.resolve import with_game_named
 from envs.mario.ids import MarioId
 

@@ -18,7 +18,7 @@ def test_sampled_frequencies_match_the_probabilities_in_the_loss(epsilon):
     torch.testing.assert_close(frequencies, mixture, atol=0.02, rtol=0)
     log_probs = mixture.log()[rollout.actions[..., 0]]
     expected = -(log_probs * (metrics.returns - metrics.values)).mean()
-    torch.testing.assert_close(metrics.scalars["policy_loss"], expected, atol=1e-4, rtol=1e-4)
+    assert metrics.means()["policy_loss"] == pytest.approx(expected.item(), abs=1e-4, rel=1e-4)
 
 
 def test_the_uniform_part_leaves_out_forbidden_actions():

@@ -9,9 +9,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import a2c
+from a2c.algorithms import ppo
 from a2c.algorithms.ppo import ppo_loss
 from a2c.algorithms.returns import standardize
-from a2c.rollouts.minibatches import Minibatches
 from tests.own_parts import OWN
 from tests.parts import parts
 from tests.policies import IMAGES, POLICIES, REALS, VECTORS
@@ -71,13 +71,13 @@ def test_an_update_equals_sb3s(env_name, normalize, monkeypatch):
     settings = {"algo": "ppo", "env_name": env_name, "num_processes": 4, "num_steps": 32}
     settings |= {"ppo_epoch": 3, "num_mini_batch": 4, "lr": 3e-3, "clip_param": 0.02}
     settings |= {"entropy_coef": 0.01, "normalize_obs": False, "max_episode_length": 20}
-    permutations, draw = [], Minibatches._permutation
+    permutations, draw = [], ppo.PPO._permutation
 
     def noted(self, size):
         permutations.append(draw(self, size))
         return permutations[-1]
 
-    monkeypatch.setattr(Minibatches, "_permutation", noted)
+    monkeypatch.setattr(ppo.PPO, "_permutation", noted)
     with parts(**settings, normalize_advantages=normalize) as run:
         rollout, _ = run.collector.collect(0)
         before = named_as_in_sb3(run.model.state_dict())
@@ -142,20 +142,23 @@ def test_standardizing_counts_only_real_steps():
     "extra", [{}, {"curiosity": True}, {"recurrent_policy": True}], ids=lambda extra: str(extra)
 )
 def test_minibatches_hold_each_step_once_with_its_own_data(extra):
-    settings = REALS | {"algo": "ppo", "num_steps": 7, "num_mini_batch": 3}
+    settings = REALS | {"algo": "ppo", "num_steps": 7, "num_mini_batch": 3, "ppo_epoch": 1}
     with parts(**settings, **extra) as run:
         run.collector.collect(0)
         rollout, _ = run.collector.collect(1)
-        labels = torch.arange(35.0).view(7, 5)
-        batches = list(run.algorithm.minibatches.split(rollout, labels, -labels))
-        assert sorted(torch.cat([b.advantages.flatten() for b in batches])) == list(range(35))
-        for batch in batches:
-            output, log_probs, _ = run.algorithm.evaluate_actions(batch.rollout)
-            torch.testing.assert_close(log_probs, rollout.log_probs.take(batch.advantages.long()))
-            torch.testing.assert_close(output.values, batch.rollout.values)
-            assert batch.returns.equal(-batch.advantages)
+        algorithm, labels = run.algorithm, torch.arange(35.0).view(7, 5)
+        algorithm._advantages, algorithm._returns = labels, -labels
+        batches = [algorithm.minibatch(rollout, index) for index, _ in algorithm.batches(rollout)]
+        assert sorted(torch.cat([batch[1].flatten() for batch in batches])) == list(range(35))
+        for part, advantages, returns in batches:
+            output, log_probs, _ = algorithm.evaluate_actions(part)
+            torch.testing.assert_close(log_probs, rollout.log_probs.take(advantages.long()))
+            torch.testing.assert_close(output.values, part.values)
+            assert returns.equal(-advantages)
             if extra:  # Objectives may look one step ahead.
-                assert len(batch.rollout.observations) == len(batch.advantages) + 1
+                assert len(part.observations) == len(advantages) + 1
+                values = torch.cat([rollout.values, rollout.last_value[None]])
+                assert part.last_value.equal(values.take(advantages[-1].long() + 5))
 
 
 @pytest.mark.parametrize(

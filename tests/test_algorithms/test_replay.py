@@ -1,5 +1,9 @@
 """Replay with V-trace."""
 
+import re
+import sys
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,11 +14,24 @@ from hypothesis import given, strategies
 import a2c
 from a2c.algorithms.replay import kl_estimate
 from a2c.algorithms.returns import generalized_advantages, vtrace_advantages
+from a2c.runs.checkpointer import Checkpointer
+from a2c.runs.folder import RunFolder
 from tests.own_parts import OWN
-from tests.parts import parts
+from tests.parts import parts, step_at
 from tests.policies import IMAGES, VECTORS
 from tests.running import TOY, rows, same_weights, saved, train
 from tests.toy_envs import Toy
+
+
+def play(run, update):
+    """Stores a rollout, and learns nothing."""
+    rollout, _ = run.collector.collect(update)
+    run.algorithm.buffer.add(rollout)
+    return rollout
+
+
+def sample(run, per_env):
+    return run.algorithm.buffer.sequences(run.algorithm.buffer.draw(per_env))
 
 
 def random_steps(seed, length):
@@ -70,9 +87,9 @@ def test_each_sequence_is_a_stretch_of_recent_play(settings):
     with parts(**task, **settings) as run:
         played = []
         for update in range(9):
-            rollout, _ = run.collector.collect(update)
+            rollout = play(run, update)
             played.append({name: x.clone() for name, x in rollout.arrays().items()})
-        sequences, _ = run.algorithm.buffer.sample(100)
+        sequences, _ = sample(run, 100)
         played.append(run.collector.collect(9)[0].arrays())  # For the last observation.
     names = {"observations", "starts", "actions", "rewards", "log_probs", "action_masks"}
     names.add("truncation_values")
@@ -98,8 +115,8 @@ def test_pixels_are_stored_once_as_bytes_and_normalized_when_drawn(tmp_path):
     assert sum(part.nbytes for part in stored["arrays"]["observations"]) == 100 * 36 * 36
     with parts(**task) as run:
         for update in range(3):
-            run.collector.collect(update)
-        sequences, _ = run.algorithm.buffer.sample(1)
+            play(run, update)
+        sequences, _ = sample(run, 1)
     assert sequences.observations.min() < 0 and sequences.observations.max() <= 10
 
 
@@ -130,12 +147,12 @@ def test_the_critic_learns_the_known_value_from_another_policys_steps(limit):
         run.model.critic.weight.data.zero_()
         run.model.critic.bias.data.fill_(2)
         for update in range(60):
-            run.collector.collect(update)
+            play(run, update)
         head.bias.data.copy_(torch.tensor([0.2, 0.8]).log())
         head.requires_grad_(False)
         for step in range(300):
-            run.parameters.backward(algorithm.replay_loss(*algorithm.buffer.sample(8))[0])
-            algorithm.optimizer.step(3e-3 * (1 - step / 300))
+            run.parameters.backward(algorithm.replay_loss(*sample(run, 8))[0])
+            step_at(algorithm.optimizer, 3e-3 * (1 - step / 300))
         values = run.model(torch.eye(4)).values.detach()
     expected = [(2 if limit else 5 / 7) * (0.9 * 5 / 7) ** (3 - cell) for cell in range(limit or 4)]
     assert values[:limit].tolist() == pytest.approx(expected, abs=0.03)
@@ -144,8 +161,8 @@ def test_the_critic_learns_the_known_value_from_another_policys_steps(limit):
 @pytest.mark.parametrize(("ratio", "expected"), [(2, [2] * 4), (0.5, [0, 1, 0, 1])])
 def test_the_ratio_is_of_replayed_steps_to_new_ones(ratio, expected):
     with parts(**VECTORS, replay_ratio=ratio) as run:
-        sample, counts = run.algorithm.buffer.sample, []
-        run.algorithm.buffer.sample = lambda count: counts.append(count) or sample(count)
+        draw, counts = run.algorithm.buffer.draw, []
+        run.algorithm.buffer.draw = lambda count: counts.append(count) or draw(count)
         for update in range(4):
             run.update(update)
     assert counts == expected
@@ -157,9 +174,9 @@ def test_the_ratio_is_of_replayed_steps_to_new_ones(ratio, expected):
 def test_gradient_steps_share_out_the_same_number_of_sequences(ratio, steps, expected):
     with parts(**VECTORS, replay_ratio=ratio, gradient_steps=steps) as run:
         run.update(0)
-        optimizer, sample, counts = run.algorithm.optimizer, run.algorithm.buffer.sample, []
+        optimizer, draw, counts = run.algorithm.optimizer, run.algorithm.buffer.draw, []
         before = optimizer.state_dict()["steps"]
-        run.algorithm.buffer.sample = lambda count: counts.append(count) or sample(count)
+        run.algorithm.buffer.draw = lambda count: counts.append(count) or draw(count)
         run.update(1)
         assert optimizer.state_dict()["steps"] - before == min(steps, 1 + ratio)
     assert counts == expected
@@ -187,9 +204,9 @@ def test_dropout_and_batch_norm_do_not_pass_for_a_change_of_policy():
     with parts(**task) as run:
         run.model.actor.linear.weight.data.normal_()
         for update in range(3):
-            run.collector.collect(update)
-        with run.algorithm.user_modules.training():
-            _, scalars = run.algorithm.replay_loss(*run.algorithm.buffer.sample(1))
+            play(run, update)
+        with run.algorithm.train_mode():
+            _, scalars = run.algorithm.replay_loss(*sample(run, 1))
             assert run.model.encoder.training
     assert scalars["replay_weight"].item() == pytest.approx(1, abs=1e-5)
     assert scalars["replay_kl"].item() == pytest.approx(0, abs=1e-5)
@@ -224,7 +241,7 @@ def test_a_bonus_is_replayed_with_its_step():
     with parts(**VECTORS, replay_ratio=1, objective=Echo) as run:
         for update in range(4):
             run.update(update)
-        sequences, bonuses = run.algorithm.buffer.sample(5)
+        sequences, bonuses = sample(run, 5)
     assert bonuses.equal(sequences.log_probs)
 
 
@@ -248,18 +265,54 @@ def test_only_masks_that_exist_are_in_the_memory_estimate(monkeypatch):
         a2c.resolve(config, ManyWithMasks)
 
 
-def test_a_ratio_of_0_is_plain_a2c_and_another_is_not(tmp_path):
-    plain, off, on = (
-        train(
-            tmp_path / str(len(extra) + extra.get("replay_ratio", 0)),
-            **VECTORS,
-            **extra,
-            num_frames=200,
-        )
-        for extra in ({}, {"replay_ratio": 0}, {"replay_ratio": 1})
-    )
-    assert same_weights(plain, off) and not same_weights(plain, on)
-    assert 0.5 < rows(on)[-1]["replay_weight"] < 1
+def test_it_is_plain_a2c_until_a_step_is_replayed(tmp_path):
+    """At a ratio of 0.1, the first old sequence is due in the tenth update."""
+    for updates, is_same in [(9, True), (10, False)]:
+        task = VECTORS | {"num_frames": 20 * updates}
+        plain = train(tmp_path / f"plain {updates}", **task)
+        replaying = train(tmp_path / f"replaying {updates}", **task, replay_ratio=0.1)
+        assert same_weights(plain, replaying) == is_same
+    assert 0.5 < rows(replaying)[-1]["replay_weight"] < 1
+
+
+def test_best_pt_holds_no_buffer_and_resumes_with_an_empty_one(tmp_path, capsys):
+    run = train(tmp_path / "run", **VECTORS, replay_ratio=1, num_frames=200)
+    assert "replay" in saved(run)["training"]["collector"]
+    best = saved(run, "best")["training"]
+    assert "replay" not in best["collector"]
+    steps, branch = best["progress"]["frames"] + 60, tmp_path / "branch"
+    a2c.train(a2c.Config(resume=run / "checkpoints/best.pt", log_dir=branch, num_frames=steps))
+    assert "no replay buffer, so that starts empty" in capsys.readouterr().err
+    assert saved(branch)["training"]["collector"]["replay"]["steps_added"] == 12
+
+
+def test_a_buffer_that_was_saved_in_many_pieces_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("a2c.algorithms.replay.PIECE_BYTES", 250)
+    task = VECTORS | {"replay_ratio": 2, "replay_size": 85}
+    stopped = train(tmp_path / "stopped", **task, num_frames=100)
+    pieces = saved(stopped)["training"]["collector"]["replay"]["arrays"]["observations"]
+    assert list(map(len, pieces)) == [3, 3, 3, 3, 2, 3]  # The seam follows the fifth.
+    a2c.train(a2c.Config(resume=stopped, num_frames=200))
+    assert same_weights(stopped, train(tmp_path / "whole", **task, num_frames=200))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak memory")
+def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
+    def kilobytes(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    with parts(**IMAGES, replay_ratio=1, replay_size=100_000) as run:
+        rollout = play(run, 0)
+        for _ in range(5000):
+            run.algorithm.buffer.add(rollout)
+        (folder := RunFolder(tmp_path)).latest.parent.mkdir()
+        checkpointer = Checkpointer(folder, run.config, run.spaces, run.model)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = kilobytes("VmHWM")
+        checkpointer.save({"collector": {"replay": run.algorithm.replay_state()}}, score=0)
+        extra = 1024 * (kilobytes("VmHWM") - before)
+    assert folder.best.stat().st_size < 10**6 < 100_000 * 36 * 36 < folder.latest.stat().st_size
+    assert extra < folder.latest.stat().st_size / 4
 
 
 @pytest.mark.parametrize(

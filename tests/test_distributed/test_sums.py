@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from a2c.algorithms.ranks import sync_with_main_rank
 from a2c.distributed.shard import Shard
 from a2c.optim.flat import FlatParameters
 from a2c.optim.optimizers import Adam
-from tests.parts import parts
+from tests.parts import parts, step_at
 from tests.policies import IMAGES, POLICIES
 from tests.test_distributed.jobs import in_process_group, rank
 
@@ -47,7 +46,7 @@ def test_two_ranks_update_as_one_process_does_on_the_joined_batch(name, on_ranks
     np.testing.assert_equal(first, second)
     alone = after_updates(settings, count)
     assert is_near(first["gradient"], alone["gradient"], 2e-3)
-    assert name == "soap" or is_near(first["step"], alone["step"], 2e-3)
+    assert is_near(first["step"], alone["step"], 2e-3)
     assert all(map(is_near, first["buffers"], alone["buffers"], [1e-4] * len(alone["buffers"])))
     for found, expected in zip(first["metrics"], alone["metrics"], strict=True):
         assert found.pop("sigmas", []) == pytest.approx(expected.pop("sigmas", []), abs=1e-3)
@@ -79,7 +78,7 @@ def test_ranks_that_have_drifted_take_the_main_ranks_state(on_ranks):
         with in_process_group() as comm, parts(comm=comm, **IMAGES) as run:
             run.parameters.values += 1e-3 * rank()
             run.algorithm.optimizer._mean_square += rank()
-            sync_with_main_rank(run.algorithm, comm)
+            run.algorithm.sync_with_main_rank()
             run.update(0)
             return run.parameters.values.numpy()
 
@@ -95,7 +94,7 @@ def test_ranks_skip_only_the_parameters_that_none_has_used(on_ranks):
             for used in (weights, ["all", "one"] if rank() else ["all"]):
                 flat.backward(sum(weights[name] for name in used))
                 flat.average_over_ranks(Shard(comm, 2))
-                optimizer.step(1)
+                step_at(optimizer, 1)
         return flat.values.tolist()
 
     first, second = (each.value for each in on_ranks(two_steps))

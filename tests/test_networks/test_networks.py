@@ -8,7 +8,7 @@ from a2c.networks import layers
 from a2c.networks.cores import Lstm
 from a2c.networks.encoders import ConvEncoder
 from a2c.networks.factory import build_model
-from a2c.runtime.matmul import HAS_ONEDNN_AVX512
+from a2c.runtime.cpu import HAS_ONEDNN_AVX512
 from envs.env_spaces import EnvSpaces
 
 ATARI = EnvSpaces(Box(0, 255, (84, 84, 1), "uint8"), Discrete(6))
@@ -37,10 +37,14 @@ def test_the_onednn_product_equals_the_plain_one():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_a_huge_layer_on_a_few_rows_equals_the_plain_product():
+def test_a_huge_layer_on_a_few_rows_equals_the_plain_product(monkeypatch):
     dense, x = layers.Dense(2000, 500), torch.randn(7, 2000)
     nn.init.normal_(dense.bias)
-    torch.testing.assert_close(dense(x), x @ dense.weight.T + dense.bias, atol=1e-4, rtol=1e-4)
+    expected = nn.functional.linear(x, dense.weight, dense.bias)
+    # With the other two products out of reach, only the swapped one can give the result.
+    monkeypatch.setattr("a2c.runtime.cpu.HAS_ONEDNN_AVX512", False)
+    monkeypatch.delattr(nn.functional, "linear")
+    torch.testing.assert_close(dense(x), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 7), (10, 10), (2, 30), (21, 33), (42, 42), (42, 40)])

@@ -1,6 +1,7 @@
 """Imitating the shortest success, and recording the way to it."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,11 +80,15 @@ def test_the_last_part_of_a_game_is_no_success(reset_info):
         assert len(recorder.take()) == count
 
 
+def hand_over(imitation, new):
+    imitation.after_rollout(SimpleNamespace(successes=new))
+
+
 def test_only_the_first_levels_are_kept():
     with parts(**ROPE) as run:
         imitation = run.algorithm.objectives["self_imitation"]
-        imitation.add_successes([success([0, 0], str(n)) for n in range(100)])
-        imitation.add_successes([success([1], "3")])
+        hand_over(imitation, [success([0, 0], str(n)) for n in range(100)])
+        hand_over(imitation, [success([1], "3")])
         kept = imitation.get_extra_state()
     assert list(kept) == [str(n) for n in range(64)] and len(kept["3"][1]) == 1
 
@@ -107,8 +112,8 @@ def test_the_shortest_success_of_each_level_is_kept_whatever_the_order():
     for order in (new, new[::-1]):
         with parts(**ROPE) as run:
             imitation = run.algorithm.objectives["self_imitation"]
-            imitation.add_successes(order)
-            imitation.add_successes([success([1, 1])])
+            hand_over(imitation, order)
+            hand_over(imitation, [success([1, 1])])
             kept = {k: v[1].flatten().tolist() for k, v in imitation.get_extra_state().items()}
         assert kept == {"": [1, 0], "b": [1] * 4}
 
@@ -118,7 +123,7 @@ def test_a_new_success_gives_way_only_to_a_much_shorter_one_even_across_a_resume
         imitation, later = (each.algorithm.objectives["self_imitation"] for each in (run, resumed))
 
         def kept_after(imitation, length):
-            imitation.add_successes([success([0] * length)])
+            hand_over(imitation, [success([0] * length)])
             return len(imitation.get_extra_state()[""][1])
 
         assert [kept_after(imitation, n) for n in (100, 90, 89)] == [100, 100, 89]
@@ -135,8 +140,9 @@ def test_the_loss_is_the_cross_entropy_on_the_stacks_that_acting_makes(monkeypat
         model, imitation = run.model, run.algorithm.objectives["self_imitation"]
         with torch.no_grad():
             run.parameters.values.normal_(generator=torch.Generator().manual_seed(0)).mul_(0.3)
-        imitation.add_successes([way])
+        hand_over(imitation, [way])
         monkeypatch.setattr(torch, "randint", lambda n, size, **_: torch.arange(*size) % n)
+        imitation.before_step()
         part = imitation(run.collector.collect(1)[0], None)
         stack, losses = [torch.zeros(1, 2)] * 3, []
         for observation, action in zip(way.observations, way.actions, strict=True):
@@ -153,8 +159,8 @@ def test_a_success_is_learnt_even_against_the_rewards():
     for coef in (1e-6, 10.0):
         settings = ROPE | {"self_imitation_coef": coef, "env_kwargs": {"length": 10**6}}
         with parts(**settings, optimizer="adam", lr=3e-3) as run:
-            run.algorithm.objectives["self_imitation"].add_successes([success([1, 1, 1, 1])])
-            losses[coef] = [run.update(n) for n in range(60)][-1].scalars["imitation_loss"]
+            hand_over(run.algorithm.objectives["self_imitation"], [success([1, 1, 1, 1])])
+            losses[coef] = [run.update(n) for n in range(60)][-1].means()["imitation_loss"]
     assert losses[10.0] < 0.1 and losses[1e-6] > 1
 
 

@@ -11,6 +11,7 @@ from a2c import UsageError
 from a2c.optim.flat import FlatParameters
 from a2c.optim.optimizers import Adam, RmsProp
 from a2c.optim.soap import Soap
+from tests.parts import step_at
 
 OURS = {
     "rmsprop": lambda flat: RmsProp(flat, 0.99, 1e-5, like_tf=False),
@@ -57,15 +58,15 @@ def take_steps(model, optimizer, steps):
     for step in steps:
         optimizer.parameters.backward(model(step))
         optimizer.parameters.clip_grad_norm(0.5)
-        optimizer.step(0.01)
+        step_at(optimizer, 0.01)
 
 
 @pytest.mark.parametrize("with_private_ops", [True, False])
 @pytest.mark.parametrize("name", THEIRS)
 def test_steps_equal_those_of_torch(name, with_private_ops, monkeypatch):
     if not with_private_ops:
-        monkeypatch.setattr("a2c.runtime.private_ops.fused_adam", None)
-        monkeypatch.setattr("a2c.runtime.private_ops.foreach_copy", None)
+        monkeypatch.setattr("a2c.runtime.cpu.fused_adam", None)
+        monkeypatch.setattr("a2c.runtime.cpu.foreach_copy", None)
     (model, ours), expected = start(name), Awkward()
     theirs = THEIRS[name](expected.parameters(), lr=0.01, eps=1e-5)
     for step in range(12):
@@ -91,7 +92,7 @@ def test_soap_moves_each_parameter_as_if_it_were_alone_and_a_matrix():
         take_steps(model, soap, [step])
         for name in alone.keys() - flat.unused:
             alone[name].parameters.grads.copy_(grads[name].flatten())
-            alone[name].step(0.01)
+            step_at(alone[name], 0.01)
     for name, matrix in weights.items():
         torch.testing.assert_close(matrix.flatten(), alone[name].parameters.values)
     first, last = Awkward().state_dict(), model.state_dict()
@@ -147,7 +148,7 @@ def test_sparse_gradients_and_replaced_data_still_train():
     optimizer = OURS["adam"](FlatParameters(table.named_parameters()))
     table.weight.data = torch.ones(3, 2)
     optimizer.parameters.backward(table(torch.tensor([1])).sum())
-    optimizer.step(0.25)
+    step_at(optimizer, 0.25)
     assert table.weight[:, 0].tolist() == pytest.approx([1, 0.75, 1], abs=1e-4)
 
 

@@ -6,7 +6,7 @@ from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kfac import Kfac
 from a2c.runtime.seeding import Stream, seed_of
-from tests.parts import alone
+from tests.parts import alone, step_at
 from tests.running import TOY, rows, saved, train
 
 BATCH, SCALE, DAMPING = 12, 0.5, 0.01
@@ -56,7 +56,7 @@ def test_a_step_equals_the_explicit_damped_kronecker_inverse(lr, is_clipped):
     assert (trust < 1) == is_clipped
 
     before = [as_matrix(layer.weight, layer.bias).detach() for layer in model.values()]
-    kfac.step(lr)
+    step_at(kfac, lr)
     for layer, start, natural in zip(model.values(), before, naturals, strict=True):
         moved = start - as_matrix(layer.weight, layer.bias)
         torch.testing.assert_close(moved, lr * (1 - 0.9) * trust * natural, atol=1e-7, rtol=2e-3)

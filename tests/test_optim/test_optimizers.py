@@ -11,6 +11,7 @@ from torch import nn
 from a2c.optim.flat import FlatParameters
 from a2c.optim.optimizers import Adam, RmsProp
 from a2c.optim.soap import Soap
+from tests.parts import step_at
 
 
 @pytest.mark.parametrize("like_tf", [False, True])
@@ -25,7 +26,7 @@ def test_rmsprop_equals_its_definition(like_tf, gradients, alpha):
         v = alpha * v + (1 - alpha) * g * g
         w -= lr * g / (math.sqrt(v + eps) if like_tf else math.sqrt(v) + eps)
         flat.backward((weight * g).sum())
-        optimizer.step(lr)
+        step_at(optimizer, lr)
         assert weight.item() == pytest.approx(w, abs=1e-12)
 
 
@@ -50,7 +51,7 @@ def test_clipping_and_stepping_equal_the_libraries(ours, theirs, max_norm):
     for x in torch.randn(10, 4, 2, 3, 3, dtype=torch.float64):
         flat.backward(first(x).square().mean())
         norm = flat.clip_grad_norm(max_norm)
-        optimizer.step(0.01)
+        step_at(optimizer, 0.01)
         reference.zero_grad()
         second(x).square().mean().backward()
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(second.parameters(), max_norm))
@@ -61,20 +62,21 @@ def test_clipping_and_stepping_equal_the_libraries(ours, theirs, max_norm):
 def slow_soap(gradients, lr, eps):
     """The paper's algorithm, with eigenvectors in columns and the momentum kept unrotated."""
     w = m = v = np.zeros_like(gradients[0])
-    covariances, q = [0, 0], [None, None]
+    covariances, q = [0, 0], [np.eye(size) for size in w.shape]
     for t, g in enumerate(gradients):
-        if t % 2 == 0:
-            covariances = [0.98 * covariances[0] + g @ g.T, 0.98 * covariances[1] + g.T @ g]
-        for side, covariance in enumerate(covariances):
-            if t == 0:
-                q[side] = np.linalg.eigh(covariance).eigenvectors[:, ::-1]
-            elif t % 20 == 0:
-                order = np.argsort(-np.diag(q[side].T @ covariance @ q[side]))
-                q[side], v = np.linalg.qr(covariance @ q[side][:, order]).Q, v.take(order, side)
         m = 0.9 * m + 0.1 * g
         v = 0.99 * v + 0.01 * (q[0].T @ g @ q[1]) ** 2
         m_hat, v_hat = q[0].T @ m @ q[1] / (1 - 0.9 ** (t + 1)), v / (1 - 0.99 ** (t + 1))
         w = w - lr * min(1, (t + 1) / 50) * q[0] @ (m_hat / (np.sqrt(v_hat) + eps)) @ q[1].T
+        if t % 2 == 0:
+            covariances = [0.98 * covariances[0] + g @ g.T, 0.98 * covariances[1] + g.T @ g]
+        if t == 0:
+            q = [np.linalg.eigh(covariance).eigenvectors[:, ::-1] for covariance in covariances]
+            v = 0.01 * (q[0].T @ g @ q[1]) ** 2
+        elif t % 20 == 0:
+            for side, covariance in enumerate(covariances):
+                order = np.argsort(-np.diag(q[side].T @ covariance @ q[side]))
+                q[side], v = np.linalg.qr(covariance @ q[side][:, order]).Q, v.take(order, side)
     return w
 
 
@@ -85,7 +87,7 @@ def test_soap_equals_its_definition():
     optimizer = Soap(flat, eps=1e-6)
     for gradient in gradients:
         flat.backward((weight * torch.tensor(gradient)).sum())
-        optimizer.step(0.1)
+        step_at(optimizer, 0.1)
     np.testing.assert_allclose(weight.detach(), slow_soap(gradients, 0.1, 1e-6), atol=1e-8)
 
 
@@ -97,6 +99,6 @@ def test_a_dead_weight_leaves_no_denormal_in_the_state(make):
     optimizer = make(flat)
     for step in range(1000):
         flat.grads.fill_(step == 0)
-        optimizer.step(1e-3)
+        step_at(optimizer, 1e-3)
         state = [part["weight"] for key, part in optimizer.state_dict().items() if "mean" in key]
         assert not any(((part > 0) & (part < torch.finfo().tiny)).any() for part in state)

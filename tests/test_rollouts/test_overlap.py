@@ -62,12 +62,12 @@ def test_the_first_half_steps_while_the_policy_acts_for_the_second(tmp_path, mon
 
     sample, waited = Actor.sample_actions, []
 
-    def sample_once_the_first_half_has_stepped(self, t):
+    def sample_once_the_first_half_has_stepped(self, part, t):
         deadline = time.monotonic() + 60
-        while self.rows.start and not (tmp_path / f"step {t + 1}").exists():
+        while part.rows.start and not (tmp_path / f"step {t + 1}").exists():
             assert time.monotonic() < deadline
-        waited.extend([t] * self.rows.start)
-        return sample(self, t)
+        waited.extend([t] * part.rows.start)
+        return sample(self, part, t)
 
     monkeypatch.setattr(Actor, "sample_actions", sample_once_the_first_half_has_stepped)
     settings = {"num_processes": 2, "num_workers": 1, "num_frames": 10, "overlap": True}

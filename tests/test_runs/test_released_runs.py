@@ -1,26 +1,33 @@
-"""Run folders that commit b67b843 wrote in mid-game, beside what that commit made of them next."""
+"""Run folders that released commits wrote in mid-game, beside what they made of them next."""
 
 import json
 import shutil
 
+import numpy as np
+import onnxruntime
 import pytest
+import torch
 
-from tests.running import ROOT, call, rows
+import a2c
+from tests.running import ROOT, call, rows, saved
 
-FOLDERS = sorted((ROOT / "tests" / "fixtures" / "b67b843").iterdir())
-pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+FIXTURES = ROOT / "tests" / "fixtures"
+FOLDERS = [*sorted(FIXTURES.glob("b67b843/*")), *sorted(FIXTURES.glob("0572a1d/*"))]
+each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parent.name}/{f.name}")
 
 
 def expected(folder, key):
     return json.loads((folder / "expected.json").read_text())[key]
 
 
+@each_folder
 def test_it_scores_as_it_did(folder, capsys):
     assert call("eval", folder, json=True, episodes=2, max_episode_length=200) == 0
     scores = json.loads(capsys.readouterr().out)["scores"]
     assert scores == pytest.approx(expected(folder, "scores"), rel=1e-2)
 
 
+@each_folder
 def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
     run, before = shutil.copytree(folder, tmp_path / "run"), rows(folder)
     assert call(resume=run, num_frames=before[-1]["frames"] + 40) == 0
@@ -30,7 +37,25 @@ def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
     assert {name: rows(run)[-1][name] for name in row} == pytest.approx(row, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["agent.pt", "agent.onnx"])
-def test_it_exports(folder, name, tmp_path):
-    assert call("export", folder, out=tmp_path / name) == 0
-    assert (tmp_path / name).stat().st_size
+@each_folder
+def test_its_exported_agents_act_as_it_does(folder, tmp_path):
+    for name in ("agent.pt", "agent.onnx"):
+        assert call("export", folder, out=tmp_path / name) == 0
+    weights = torch.load(tmp_path / "agent.pt", weights_only=True)["model"]
+    torch.testing.assert_close(weights, saved(folder)["model"], rtol=0, atol=0)
+    session = onnxruntime.InferenceSession(tmp_path / "agent.onnx")
+    stacks, *state = session.get_inputs()
+    noise = np.random.default_rng(0).random((3, *stacks.shape[1:]), np.float32)
+    observations = (noise * 255).astype(np.uint8) if "uint8" in stacks.type else noise
+    inputs = {each.name: np.zeros((3, *each.shape[1:]), np.float32) for each in state}
+    (values,) = session.run(["value"], inputs | {stacks.name: observations})
+    np.testing.assert_allclose(values, a2c.load(folder).value(observations), atol=1e-4)
+
+
+def test_a_best_pt_that_holds_a_replay_buffer_resumes_with_it(tmp_path, capsys):
+    best = saved(folder := FIXTURES / "0572a1d" / "turbo", "best")["training"]
+    file, steps = folder / "checkpoints" / "best.pt", best["progress"]["frames"] + 10
+    assert call(resume=shutil.copy(file, tmp_path), log_dir=tmp_path / "run", num_frames=steps) == 0
+    assert "starts empty" not in capsys.readouterr().err
+    kept = saved(tmp_path / "run")["training"]["collector"]["replay"]
+    assert kept["steps_added"] == best["collector"]["replay"]["steps_added"] + 5

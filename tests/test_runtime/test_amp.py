@@ -20,7 +20,7 @@ def test_the_gradient_is_near_float32s(name):
         metrics = mixed.learn(rollout)
     expected, found = exact.parameters.grads, mixed.parameters.grads
     assert 0 < (found - expected).norm() < 0.2 * expected.norm()
-    assert {tensor.dtype for tensor in metrics.tensors()} == {torch.float32}
+    assert {metrics.values.dtype, metrics.returns.dtype} == {torch.float32}
 
 
 def test_a_short_run_saves_float32(tmp_path):

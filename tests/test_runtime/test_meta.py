@@ -1,21 +1,68 @@
 """Acting and the update on a device that is not the CPU, where a stray tensor or a wait shows."""
 
+from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from a2c.runtime import devices
 from tests.parts import parts
-from tests.policies import POLICIES
-from tests.test_runtime.fake_gpu import SOLVERS, StrictDevice, pin
+from tests.policies import POLICIES, VECTORS
+
+# On a GPU, each of these makes the host wait. The meta device refuses the other such operations.
+READS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"}
+SOLVERS = {"_linalg_svd", "linalg_svdvals", "_linalg_eigh", "linalg_eigh", "linalg_qr"}
+
+
+class StrictDevice(TorchDispatchMode):
+    """Holds the meta device to CUDA's rules, and counts what crosses between it and the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits, self.uploads = Counter(), []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        if name in ("copy_", "to", "_to_copy"):
+            return self._copy(func, args, kwargs)
+        if any(tensor.is_meta for tensor in tensors):
+            assert not name.startswith(("_fused", "_foreach")), f"{name} is private"
+            assert all(x.is_meta or not x.ndim for x in tensors), f"{name} was given a CPU tensor"
+            if name in READS | SOLVERS:
+                self.waits[name] += 1
+                if name in READS:
+                    return False
+        return func(*args, **kwargs)
+
+    def _copy(self, func, args, kwargs):
+        in_place = func.overloadpacket.__name__ == "copy_"
+        source = args[1] if in_place else args[0]
+        targets = [args[0].device] if in_place else tree_leaves((args[1:], kwargs))
+        target = next((each for each in targets if isinstance(each, torch.device)), source.device)
+        if source.is_meta and target.type == "cpu":
+            self.waits["download"] += 1
+            return args[0] if in_place else torch.zeros(source.shape, dtype=source.dtype)
+        if not source.is_meta and target.type == "meta":
+            self.uploads.append((source.dtype, tuple(source.shape)))
+            if not (in_place and args[2:] == (True,)):
+                self.waits["blocking upload"] += 1
+        return func(*args, **kwargs)
 
 
 @pytest.fixture
 def on_meta(monkeypatch):
     generator = torch.Generator
     monkeypatch.setattr(torch, "Generator", lambda device: generator())
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.delattr("a2c.rollouts.collector.rest_threads")  # OpenMP is paused only on a CPU.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", None)  # No step may pin a new block.
 
     @contextmanager
     def started(**settings):
@@ -35,12 +82,13 @@ def test_a_step_waits_once_and_an_update_only_for_a_solver(name, on_meta):
             rollout, stats = run.collector.collect(update)
             assert device.waits == {"download": run.config.num_steps * (1 + run.config.overlap)}
             device.waits.clear()
+            run.algorithm.objectives.after_rollout(stats)
             metrics = run.learn(rollout)
             has_solver = run.config.rank_reg_type or (
                 run.config.optimizer in ("kfac", "soap") and update == 0
             )
             assert device.waits.keys() <= SOLVERS and bool(device.waits) == bool(has_solver)
-            assert all(tensor.is_meta for tensor in metrics.tensors())
+            assert metrics.values.is_meta
             device.waits.clear()
             endings += stats.ended.sum()
     assert endings
@@ -53,7 +101,29 @@ def test_autoreset_steps_add_no_wait(on_meta):
 
 
 def test_only_the_newest_image_is_uploaded_and_as_bytes(on_meta):
-    with on_meta(env_name="PongNoFrameskip-v4", num_processes=2) as (run, device):
+    with on_meta(env_name="PongNoFrameskip-v4", num_processes=2, vec_env="subproc") as (
+        run,
+        device,
+    ):
         run.update(0)
     each_step = [(torch.uint8, (2, 84, 84, 1)), (torch.bool, (2,))]
     assert device.uploads == [*each_step * 5, (torch.float32, (5, 2))]
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_the_block_of_all_steps_is_pinned_once_where_cuda_allows_it(error, monkeypatch):
+    cuda = SimpleNamespace(cudaHostRegister=Mock(return_value=error), cudaHostUnregister=Mock())
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: cuda)
+    monkeypatch.setattr(devices, "wait_for", Mock())
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("invalid argument")))
+    monkeypatch.setattr(
+        "a2c.rollouts.collector.pinned", lambda x, _: devices.pinned(x, torch.device("cuda"))
+    )
+    with parts(**VECTORS) as run:
+        run.update(0)
+        step = run.envs.step(np.zeros((5, 1), int))
+    ((address, size, _),) = [call.args for call in cuda.cudaHostRegister.call_args_list]
+    assert address <= step.observations.ctypes.data < step.calls.ctypes.data < address + size
+    assert [call.args for call in cuda.cudaHostUnregister.call_args_list] == [(address,)] * (
+        not error
+    )

@@ -1,20 +1,51 @@
-"""Matrix products that are faster than torch's own on a CPU, and the input of matrix solvers.
+"""The CPU's fast paths, with every private function of torch that the trainer calls for them.
 
-torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, and is slow for the few
-rows of an acting step on Intel's. oneDNN, which torch also ships, has neither fault.
+Each such name here is None if the installed torch lacks the function, or if the environment
+variable A2C_PUBLIC_OPS_ONLY is 1. Callers then use public operations, as they always do on other
+devices. Those give the same results up to rounding.
 """
+
+import ctypes
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from a2c.runtime import private_ops
-
+ARE_ALLOWED = os.environ.get("A2C_PUBLIC_OPS_ONLY", "") in ("", "0")
+# torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, and is slow for the
+# few rows of an acting step on Intel's. oneDNN, which torch also ships, has neither fault.
 HAS_ONEDNN_AVX512 = (
     torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 )
 # For smaller matrices, oneDNN's set-up costs more than it saves.
 FEWEST_ELEMENTS = 50_000
 FEW_ROWS, HUGE_MATRIX = 32, 1_000_000
+OMP_PAUSE_SOFT = 1
+
+
+def _find(owner: object, name: str) -> Callable[..., Any] | None:
+    return getattr(owner, name, None) if ARE_ALLOWED else None
+
+
+fused_adam = _find(torch, "_fused_adam_")
+foreach_copy = _find(torch, "_foreach_copy_")
+onednn_linear = _find(torch.ops.mkldnn, "_linear_pointwise")
+_is_inside_torch_func = _find(torch._C, "_are_functorch_transforms_active")
+
+
+def may_be_transformed() -> bool:
+    """Returns whether a `torch.func` transform or forward-mode differentiation may be under way.
+
+    oneDNN's kernel supports neither. If torch does not say, the answer is yes.
+    """
+    return (
+        _is_inside_torch_func is None
+        or _is_inside_torch_func()
+        or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+    )
 
 
 def suits_onednn(matrix: Tensor) -> bool:
@@ -25,8 +56,8 @@ def suits_onednn(matrix: Tensor) -> bool:
         and matrix.is_cpu
         and matrix.dtype == torch.float32
         and _is_eager_without_autocast()
-        and private_ops.onednn_linear is not None
-        and not private_ops.may_be_transformed()
+        and onednn_linear is not None
+        and not may_be_transformed()
     )
 
 
@@ -53,7 +84,6 @@ def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) ->
 
     oneDNN's kernel has no derivative, so a product that autograd must record never uses it.
     """
-    onednn_linear = private_ops.onednn_linear
     if onednn_linear and (suits_onednn(left) or suits_onednn(right)):
         is_recorded = torch.is_grad_enabled() and any(
             factor is not None and factor.requires_grad for factor in (left, right, bias)
@@ -72,3 +102,24 @@ def for_solver(matrix: Tensor) -> Tensor:
     """
     finite = matrix.nan_to_num(0, 0, 0)
     return finite.cpu() if finite.is_mps else finite
+
+
+def _find_pause() -> Callable[[int], object] | None:
+    """Returns OpenMP 5's own call for this, if the runtime that torch has loaded offers it."""
+    if ARE_ALLOWED:
+        with suppress(OSError, AttributeError):
+            return ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
+    return None
+
+
+_pause = _find_pause()
+
+
+def rest_threads() -> None:
+    """Takes torch's idle threads off the cores until its next operation. It changes no result.
+
+    After each operation, OpenMP's threads spin in wait for the next. That is right within an
+    update, but during a step of the environments it costs each worker a part of its core.
+    """
+    if _pause is not None:
+        _pause(OMP_PAUSE_SOFT)
