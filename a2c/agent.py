@@ -1,22 +1,25 @@
 """A trained policy, with everything that it needs to act."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from a2c.errors import UsageError
-from a2c.evaluation.policy import InferencePolicy
+from a2c.errors import UsageError, as_our_errors
+from a2c.evaluation.policy import InferencePolicy, StackNormalizer
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.networks.distributions import Gaussian
+from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config, PathLike
 from envs.actions import ActionMapper
 from envs.atari import CROPPED_PART
 from envs.observations import ObsPreprocessor, resize
 from envs.screens import part_of
+from envs.wrapper_state.callers import ObservationIntake, restore_callers
 
 State = tuple[np.ndarray, ...]
+Env = TypeVar("Env")
 
 
 class _Inputs(NamedTuple):
@@ -37,6 +40,9 @@ class Agent:
         self._policy, spaces = policy, policy.spaces
         self._observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
         self._actions = ActionMapper(spaces.action_space)
+        self._intake = ObservationIntake(
+            policy.wrapper_state, lambda warning: log_info(f"Warning: {warning}")
+        )
 
     @property
     def config(self) -> Config:
@@ -63,7 +69,11 @@ class Agent:
         is ready, with its channels first or last. `episode_start` says whose episode has just
         begun, and `action_masks` which actions are allowed. Actions are sampled, unless
         `deterministic` asks for the likeliest.
+
+        An agent that was trained under `NormalizeObservation` or `VecNormalize` applies the saved
+        statistics itself, so it takes raw observations. See `restore_wrappers` for other wrappers.
         """
+        self._require_masks(action_masks)
         stacks, core_state, starts, is_batch, has_state = self._inputs(obs, state, episode_start)
         rows, core_state = self._policy.act(
             stacks, core_state, starts, action_masks, deterministic=deterministic
@@ -97,6 +107,7 @@ class Agent:
         The arguments are those of `predict`. If an action is several choices, their probabilities
         lie end to end, as in `action_masks`.
         """
+        self._require_masks(action_masks)
         inputs, nvec = self._inputs(obs, state, episode_start), self._actions.format.nvec
         distribution: Any = self._output(inputs, action_masks).distribution
         if isinstance(distribution, Gaussian):
@@ -116,6 +127,26 @@ class Agent:
         Images are [B, H, W, C], with pixels from 0 to 255 unless they are normalized.
         """
         return self._inputs(obs, state, episode_start).stacks.float()
+
+    def restore_wrappers(self, env: Env) -> Env:
+        """Loads the saved state into the wrappers of `env`, freezes them, and returns `env`.
+
+        `env` is one environment or a vector of them, wrapped as in training. Its observations
+        then suit `predict`, which does not normalize them a second time.
+        """
+        with as_our_errors():
+            restore_callers(env, self._policy.wrapper_state)
+        return env
+
+    def _require_masks(self, action_masks: np.ndarray | None) -> None:
+        if self._policy.spaces.has_action_masks and (
+            action_masks is None or not np.size(action_masks)
+        ):
+            raise UsageError(
+                "this agent was trained with action masks, and would choose forbidden actions "
+                "without them. Pass action_masks=info['action_mask'], or the result of the "
+                "environment's action_masks()."
+            )
 
     @torch.no_grad()
     def _output(self, inputs: _Inputs, action_masks: np.ndarray | None) -> PolicyOutput:
@@ -145,8 +176,16 @@ class Agent:
 
     def _read(self, obs: Any) -> tuple[np.ndarray, bool]:
         """Returns a batch of single observations or of stacks, and whether `obs` was a batch."""
-        if own_kind := self._observations.preprocess_batch(obs):
-            return own_kind
+        state, preprocess = self._policy.wrapper_state, self._observations.preprocess_batch
+        if own_kind := preprocess(obs):
+            return (preprocess(self._intake(obs)) or own_kind) if state.layers else own_kind
+        batch, is_batch = self._read_other_kind(obs)
+        if layer := state.normalizer:
+            normalizer = StackNormalizer(self._policy, layer)
+            batch = normalizer(self._policy.tensor(batch)).numpy(force=True)
+        return batch, is_batch
+
+    def _read_other_kind(self, obs: Any) -> tuple[np.ndarray, bool]:
         spaces = self._policy.spaces
         single = spaces.observations
         stacked = single.stacked_shape(self.config.num_stack)

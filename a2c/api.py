@@ -93,8 +93,7 @@ def evaluate(
 
     episodes = Setting("episodes", int, 10, "", "", least=1, most=1_000_000).read(episodes)
     if isinstance(agent_or_run, Agent):
-        own = agent_or_run._policy  # A copy has its own generator, so `predict` is undisturbed.
-        policy = InferencePolicy(own.config, own.spaces, own.model, own.env)
+        policy = agent_or_run._policy.twin()
     elif isinstance(agent_or_run, str | os.PathLike):
         policy = InferencePolicy.load(agent_or_run, network)
     else:

@@ -23,6 +23,7 @@ from envs.registry import WrapperSpec, locate
 from envs.runner import action_mask, game_stat_names
 from envs.spec import EnvSpec
 from envs.vector.watchdog import Alarm, Watchdog
+from envs.wrapper_state.wrappers import StatefulWrappers
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class EnvSpaces:
     # What looked wrong when the environment was tried, for the trainer to print once.
     warnings: tuple[str, ...] = field(default=(), compare=False)
     description: str | None = field(default=None, compare=False)  # Of one that came from Python.
+    # The `Layer.role` of each wrapper that has state.
+    wrapper_roles: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions
@@ -115,6 +118,7 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
             game_stats=game_stat_names(spec, env),
             warnings=tuple({headline(warning): warning for warning in warnings}.values()),
             description=description,
+            wrapper_roles=tuple(layer.role for layer in StatefulWrappers(env).read()),
         )
 
 

@@ -1,13 +1,15 @@
 """Recognises and makes the emulated games: Atari, Super Mario Bros. and stable-retro's."""
 
+import inspect
 import re
 from dataclasses import replace
 from importlib import import_module
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from envs.errors import EnvSetupError
+from envs.errors import EnvSetupError, suggestion
 from envs.mario.ids import MarioId
 from envs.retro.catalogue import RetroGame, is_retro_id
 from envs.spec import EnvSpec
@@ -19,6 +21,13 @@ CLASSES = {
 }
 # ale-py registers its own class, and we put ours in its place.
 FAMILY_OF_ENTRY_POINT = {"ale_py.env:AtariEnv": "atari"} | {v: k for k, v in CLASSES.items()}
+# Arguments of the emulators' own packages: the values that change nothing here, and advice.
+NOT_TAKEN: dict[str, tuple[tuple[Any, ...], str]] = {
+    "render_mode": ((None, "rgb_array"), "To watch an agent, use the play command."),
+    "continuous": ((False,), "Its actions are discrete."),
+    "sound_obs": ((False,), "It gives no sound."),
+    "frame_size": ((), "Use --frame-size."),
+}
 
 
 def own_registration(env_id: str) -> Registration | None:
@@ -70,5 +79,20 @@ def make_emulated(spec: EnvSpec, family: str) -> gym.Env:
     kwargs |= spec.kwargs
     kwargs.pop("frameskip", None)  # The id's own skip would come on top of ours.
     module, name = CLASSES[family].split(":")
-    env: gym.Env = getattr(import_module(module), name)(frame_size=spec.frame_size or 84, **kwargs)
+    make = getattr(import_module(module), name)
+    # Mario's factory passes its other arguments on to the game.
+    takers = [make, import_module(module).MarioEnv] if family == "mario" else [make]
+    env: gym.Env = make(frame_size=spec.frame_size or 84, **_understood(kwargs, takers))
     return env
+
+
+def _understood(kwargs: dict[str, Any], takers: list[Any]) -> dict[str, Any]:
+    """Drops the arguments that ask for what an emulator does anyway, and refuses unknown ones."""
+    parameters = [each for taker in takers for each in inspect.signature(taker).parameters.values()]
+    known = {each.name for each in parameters if each.kind != each.VAR_KEYWORD} - {"frame_size"}
+    for name in sorted(kwargs.keys() - known):
+        harmless, advice = NOT_TAKEN.get(name, ((), ""))
+        if kwargs[name] not in harmless:
+            advice = advice or f"It takes {', '.join(sorted(known))}.{suggestion(name, known)}"
+            raise EnvSetupError(f"remove {name} from --env-kwargs for this emulator. {advice}")
+    return {name: value for name, value in kwargs.items() if name in known}

@@ -38,6 +38,8 @@ def make_env(spec: EnvSpec) -> gym.Env:
             env = wrapper.wrap(env)
         if frontier:
             frontier.allow_held_actions(env)
+        if spec.restore:
+            env = spec.restore(env)
     except EnvSetupError:
         with suppress(Exception):
             env.close()

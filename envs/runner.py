@@ -17,6 +17,8 @@ from envs.resets import Resetter
 from envs.spec import EnvSpec
 from envs.successes import SuccessRecorder
 from envs.vector.step import VecStep
+from envs.wrapper_state.saved import Layers, Snapshot
+from envs.wrapper_state.wrappers import StatefulWrappers
 
 # Training numbers its games from 0, so evaluation's get other seeds even from the run's own.
 FIRST_EVALUATION_GAME = 2**40
@@ -27,11 +29,15 @@ class ResumePoint:
     """Where an environment stands: its game's number, and the actions [n, width] played in it.
 
     The number fixes the game's seed, so playing the actions again rebuilds any deterministic
-    environment, with its wrappers and random generators, and needs no help from it.
+    environment, with its wrappers and random generators, and needs no help from it. Only what
+    wrappers carry from game to game must be given: `wrappers` is their state before the game's
+    reset. With `frozen`, they learn no more.
     """
 
     game: int = 0
     actions: np.ndarray | None = None
+    wrappers: Layers = ()
+    frozen: bool = False
 
 
 def game_seed(run_seed: int, env_index: int, game: int) -> int:
@@ -86,6 +92,8 @@ class EnvRunner:
     ) -> None:
         self.env = make_env(spec)
         self._resetter = Resetter(self.env)
+        self._wrappers = StatefulWrappers(self.env)
+        self._wrappers_at_start: Layers = ()
         self._set_turn = getattr(getattr(self.env, "unwrapped", None), "set_game_turn", None)
         self._preprocessor = ObsPreprocessor(self.env.observation_space, spec.frame_size)
         self._to_env = ActionMapper(self.env.action_space).to_env
@@ -101,10 +109,15 @@ class EnvRunner:
         self._scored_info: dict[str, Any] = {}
         self.recorder = SuccessRecorder(number) if spec.records_successes else None
 
-    def start(self, game: int) -> None:
-        """Starts the game with this number."""
-        self._new_game(game)
+    def start(self, point: ResumePoint) -> None:
+        """Starts the game of this resume point, without playing its actions."""
+        self._wrappers.load(point.wrappers, freeze=point.frozen)
+        self._new_game(point.game)
         self._out.scores[self._row] = self._out.lengths[self._row] = 0
+
+    def snapshot(self) -> Snapshot:
+        """Returns the state of the wrappers."""
+        return Snapshot(self._wrappers_at_start, self._wrappers.read())
 
     def step(self, action: list[Any], *, rebuilding: bool = False) -> None:
         """Plays one row of the policy's output, and writes the outcome into `out`."""
@@ -149,6 +162,7 @@ class EnvRunner:
 
     def _new_game(self, game: int) -> None:
         self._game, self._length, self._score = game, 0, 0.0
+        self._wrappers_at_start = self._wrappers.read()
         seed = game_seed(self._seed, self._number, game)
         if self._generators:
             self._generators.seed(seed)

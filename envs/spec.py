@@ -1,6 +1,6 @@
 """A picklable description of one environment."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ class EnvSpec:
     info_keys: tuple[str, ...] = ()  # Numbers to log from the `info` of each game's last step.
     frontier_steps: int = 0  # For `FrontierStarts`, which is only for training.
     records_successes: bool = False  # For self-imitation, which is also only for training.
+    # Is applied last to each environment, to give it a trained agent's wrapper state.
+    restore: Callable[[Any], Any] | None = None
 
     @property
     def is_vector(self) -> bool:

@@ -11,6 +11,7 @@ from a2c.settings.resolve import resolve
 from a2c.startup.build import build_collector_and_algorithm
 from envs.vector.choose import open_back_end
 from envs.vector.protocol import VecEnvSpec
+from envs.wrapper_state.saved import WrapperState
 
 
 def alone(num_envs):
@@ -32,7 +33,7 @@ def parts(on="cpu", comm=None, env=None, **settings):
     precision = model.mixed_precision() if config.amp else nullcontext()
     with closing(open_back_end(config.vec_env or "serial", vec_spec, 1)) as envs, precision:
         collector, algorithm = build_collector_and_algorithm(
-            config, vec_spec, envs, model, shard, Timer()
+            config, vec_spec, envs, model, shard, Timer(), WrapperState()
         )
         collector.start()
 

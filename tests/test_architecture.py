@@ -66,6 +66,7 @@ def test_the_public_api_is_the_released_one():
     assert all(hasattr(a2c, name) for name in a2c.__all__)
     assert {name for name in vars(a2c.Agent) if not name.startswith("_")} == {
         *("config", "predict", "policy", "value", "action_probabilities", "obs_to_tensor"),
+        "restore_wrappers",
     }
     own_parts = "network=None, objectives=()"
     assert parameters_of(a2c.train) == f"(config, env=None, *, callback=None, {own_parts})"

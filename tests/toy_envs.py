@@ -219,6 +219,47 @@ class Fading(gym.RewardWrapper):
         return reward + self.bonus
 
 
+class Thermostat(Toy):
+    """Pays for telling whether a room is over 293 kelvin, for 8 steps."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def observe(self):
+        self.is_hot = bool(self.np_random.integers(2))
+        kelvin = 293 + (2 * self.is_hot - 1) * self.np_random.uniform(10, 20)
+        return np.array([kelvin, self.np_random.normal(-50, 3)], np.float32)
+
+    def play(self, action):
+        return float(action == self.is_hot), self.t == 8
+
+    def render(self):
+        return np.full((8, 8, 3), 255 * self.is_hot, np.uint8)
+
+
+class Drifting(gym.Wrapper):
+    """Adds a share of all rewards so far to the observation, and offers that as its state."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.training, self.steps, self.total = True, 0, np.zeros(1, np.float32)
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        if self.training:
+            self.steps += 1
+            self.total += reward
+        return observation + self.total / 100, reward, *rest
+
+    def state_dict(self):
+        return {"steps": self.steps, "total": self.total}
+
+    def load_state_dict(self, state):
+        self.steps, self.total = state["steps"], state["total"]
+
+
 class Inspector(Toy):
     """Shows its process's id, and whether that has imported torch."""
 
@@ -332,6 +373,7 @@ for toy in (
     UnseededMasked,
     GloballyRandom,
     Gambler,
+    Thermostat,
     Inspector,
     Faulty,
     Simulated,

@@ -92,7 +92,10 @@ def export_command(stop: StopRequest, run: str, *, out: str, network: str | None
 
         content = to_checked_onnx(policy)
     else:
-        content = checkpoint.encode(policy.config, policy.spaces, policy.model.state_dict(), None)
+        weights = policy.model.state_dict()
+        content = checkpoint.encode(
+            policy.config, policy.spaces, weights, policy.wrapper_state, None
+        )
     write_atomically(path, content)
     log_info(f"Wrote {path}")
 
@@ -164,7 +167,7 @@ def _show(
     deterministic: bool,
 ) -> bool:
     """Shows one agent's games, and returns False if the user has had enough."""
-    spec = replace(capped(vec_spec.spec), kwargs={}, wrappers=(), given=lambda: env)
+    spec = replace(capped(vec_spec.spec), kwargs={}, wrappers=(), restore=None, given=lambda: env)
     vec_spec, labels = replace(vec_spec, spec=spec), stat_labels(vec_spec.spaces.game_stats)
     with closing(SerialVecEnv(vec_spec)) as envs, using_threads(1):
         for _, games in play_games(policy, envs, vec_spec, episodes, deterministic=deterministic):

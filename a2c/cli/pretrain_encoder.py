@@ -38,6 +38,7 @@ from envs.observations import resize
 from envs.screens import part_of
 from envs.vector.choose import open_for_games
 from envs.vector.protocol import VecEnvSpec
+from envs.wrapper_state.saved import WrapperState
 
 BATCH_SIZE = 64
 LEARNING_RATE = 1e-3
@@ -98,7 +99,7 @@ def pretrain_command(
     weights = model.encoder.state_dict(prefix=checkpoint.FROZEN_ENCODER)
     if any(non_finite_tensors(dict(weights))):
         raise RunError("the encoder's weights are not finite, so nothing was written.")
-    write_atomically(path, checkpoint.encode(config, spaces, weights, None))
+    write_atomically(path, checkpoint.encode(config, spaces, weights, WrapperState(), None))
     log_info(f"Wrote {path}")
 
 
@@ -106,7 +107,7 @@ def _random_policy(config: Config, vec_spec: VecEnvSpec) -> InferencePolicy:
     config = replace(config, network="mlp", hidden_size=1, num_stack=1, encoder_from=None)
     model = build_model(config, vec_spec.spaces)
     model.actor.linear.weight.data.zero_()
-    return InferencePolicy(config, vec_spec.spaces, model)
+    return InferencePolicy(config, vec_spec.spaces, model, WrapperState())
 
 
 def _fit(model: Autoencoder, images: Tensor, epochs: int, stop: StopRequest) -> None:

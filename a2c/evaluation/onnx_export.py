@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from a2c.errors import RunError, UsageError
-from a2c.evaluation.policy import InferencePolicy
+from a2c.evaluation.policy import InferencePolicy, StackNormalizer
 from a2c.networks.distributions import Gaussian
 from a2c.settings.config import saved_settings
 from envs.actions import ActionMapper
@@ -34,6 +34,8 @@ class _OneStep(nn.Module):
         self._space = policy.spaces.action_space
         self._actions = ActionMapper(self._space)
         self._rescale = ObsPreprocessor(policy.spaces.observation_space).rescale
+        layer = policy.wrapper_state.normalizer
+        self.normalizer = StackNormalizer(policy, layer) if layer else nn.Identity()
         parameters = ["logits"] if self._actions.format.nvec else ["mean", "log_std"]
         memory = ["next_state"] if policy.config.recurrent_policy else []
         self.output_names = ["actions", "value", *parameters, *memory]
@@ -43,7 +45,7 @@ class _OneStep(nn.Module):
     ) -> tuple[Tensor, ...]:
         if self._rescale != 1:
             observations = observations * self._rescale
-        stacks = self.model.prepare_stacks(observations)
+        stacks = self.model.prepare_stacks(self.normalizer(observations))
         starts = torch.zeros(1, stacks.shape[0], dtype=torch.bool)
         masks = None if action_masks is None else action_masks[None]
         output = self.model(stacks[None], state, starts, masks)
@@ -110,6 +112,17 @@ def _strict_json(value: Any) -> str:
     return json.dumps(json.loads(json.dumps(value), parse_constant=str), allow_nan=False)
 
 
+def _as_json(state: Any) -> Any:
+    """Turns a wrapper's arrays into lists, and the keys of its dicts into text."""
+    if isinstance(state, dict):
+        return {str(key): _as_json(value) for key, value in state.items()}
+    if isinstance(state, list | tuple | set | bytes):
+        return list(map(_as_json, state))
+    if hasattr(state, "tolist"):
+        return _as_json(state.tolist())
+    return str(state) if isinstance(state, complex) else state
+
+
 def _without_folders(value: Any) -> Any:
     """Cuts each absolute path in a setting down to its last name."""
     if isinstance(value, dict):
@@ -136,6 +149,10 @@ def _preprocessing(policy: InferencePolicy) -> dict[str, Any]:
         "observation_dtype": obs_format.dtype,
         "observation_space": plain["observation_space"],
         "action_space": plain["action_space"],
+        "wrapper_state": [
+            {"name": layer.name, "state": _without_folders(_as_json(layer.state))}
+            for layer in policy.wrapper_state.needed_in_env()
+        ],
         "config": settings,
     }
 

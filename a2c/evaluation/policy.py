@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
@@ -17,19 +17,60 @@ from a2c.runs.saved_model import announce_imports, rebuild_model
 from a2c.runtime.devices import choose_threads
 from a2c.settings.config import Config, PathLike, is_own_class
 from envs.env_spaces import EnvSpaces
+from envs.observations import ObsPreprocessor
+from envs.wrapper_state.saved import Layer, WrapperState, after_preprocessing
+
+
+class StackNormalizer(nn.Module):
+    """Applies the normalizer that a policy was trained under to stacks of raw observations."""
+
+    mean: Tensor
+    deviation: Tensor
+    clip: Tensor
+
+    def __init__(self, policy: "InferencePolicy", layer: Layer) -> None:
+        super().__init__()
+        spaces = policy.spaces
+        preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
+        if (arrays := after_preprocessing(layer.state, preprocessor)) is None:
+            raise UsageError(
+                f"the agent's {layer.name} comes before its images are resized, so it cannot take "
+                "stacks that are ready, as ONNX needs. Use predict with the environment's own "
+                "observations, or train with --normalize-obs in place of that wrapper."
+            )
+        for name, array in zip(("mean", "deviation", "clip"), arrays, strict=True):
+            self.register_buffer(name, policy.tensor(array))
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        *older, newest = stacks.split(self.mean.shape[-1], dim=-1)
+        normalized = []
+        for observations in older:
+            # The zeros before an episode's start are padding, and stay zero as in training.
+            is_real = (observations.flatten(1) != 0).any(1).view(-1, *[1] * self.mean.ndim)
+            normalized.append(self._normalize(observations) * is_real)
+        return torch.cat([*normalized, self._normalize(newest)], -1)
+
+    def _normalize(self, observations: Tensor) -> Tensor:
+        return ((observations - self.mean) / self.deviation).minimum(self.clip).maximum(-self.clip)
 
 
 class InferencePolicy:
-    """A model, with the settings and the spaces that it was trained under.
+    """A model, with the settings, the spaces and the wrappers' state that it was trained under.
 
     It has a random generator of its own and updates no statistic, so using it in the middle of
     training changes nothing.
     """
 
     def __init__(
-        self, config: Config, spaces: EnvSpaces, model: ActorCritic, env: Any = None
+        self,
+        config: Config,
+        spaces: EnvSpaces,
+        model: ActorCritic,
+        wrapper_state: WrapperState,
+        env: Any = None,
     ) -> None:
         self.config, self.spaces, self.model = config, spaces, model
+        self.wrapper_state = wrapper_state  # Like the model, it changes while training goes on.
         self.env = env  # The function from Python that made its environments, if one did.
         self.device = model.device
         self.generator = torch.Generator(self.device).manual_seed(config.seed)
@@ -52,7 +93,12 @@ class InferencePolicy:
                     f"{config.network}. Leave that out."
                 )
         announce_imports([config.network], saved.path)
-        return cls(config, saved.spaces, rebuild_model(config, saved.spaces, saved))
+        model = rebuild_model(config, saved.spaces, saved)
+        return cls(config, saved.spaces, model, saved.wrapper_state)
+
+    def twin(self) -> Self:
+        """Returns the same policy with a generator of its own, so that this one is undisturbed."""
+        return type(self)(self.config, self.spaces, self.model, self.wrapper_state, self.env)
 
     def threads(self, cores: int | None = None) -> int:
         """Returns the number of torch threads to use: --num-threads, or what suits the model."""

@@ -125,7 +125,8 @@ def play_games(
     """
     policy.generator.manual_seed(seed_of(vec_spec.seed, Stream.EVALUATION))
     for played in range(0, episodes, vec_spec.size):
-        step = envs.start([ResumePoint(FIRST_EVALUATION_GAME + played)] * vec_spec.size)
+        game, wrappers = FIRST_EVALUATION_GAME + played, policy.wrapper_state.layers
+        step = envs.start([ResumePoint(game, wrappers=wrappers, frozen=True)] * vec_spec.size)
         step.idle[:] = np.arange(vec_spec.size) >= episodes - played
         stacks, core_state = None, policy.model.initial_state(vec_spec.size)
         starts = policy.tensor(np.ones(vec_spec.size, bool))

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from a2c.rollouts.action_log import ActionLog
 from a2c.rollouts.actor import Actor, Part
 from a2c.rollouts.buffer import Rollout
 from a2c.rollouts.stats import RolloutStats, finished_game
+from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
 from a2c.runtime.cpu import rest_threads
 from a2c.runtime.devices import pinned, using_threads
 from envs.errors import EnvFailure, EnvInterrupted
@@ -21,13 +23,15 @@ from envs.runner import ResumePoint
 from envs.vector.protocol import VecEnvSpec, VectorEnv, as_async, rows_of
 from envs.vector.step import VecStep
 from envs.vector.watchdog import GRACE_SECONDS, stop_requested
+from envs.wrapper_state.saved import Layers, Snapshot, WrapperState, merged
 
 
 class Collector:
     """Collects rollouts from this rank's environments.
 
     Its state changes only once every rank's rollout is whole, so a run can be saved after a fault.
-    Set `shares_cores` if workers need the cores that torch's threads compute on.
+    Set `shares_cores` if workers need the cores that torch's threads compute on. New games'
+    wrappers start from the agent's `wrapper_state`, which is then kept up to date.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class Collector:
         actor: Actor,
         shard: Shard,
         timer: Timer,
+        wrapper_state: WrapperState,
         *,
         clip_rewards: bool,
         shares_cores: bool,
@@ -47,13 +52,17 @@ class Collector:
         self._num_steps = len(actor.rollout.actions)
         self._action_log = ActionLog(shard, vec_spec.spaces.actions)
         self._pinning = ExitStack()
+        self._wrapper_state = wrapper_state
+        self._snapshots: list[Snapshot] = []  # Of all ranks, as the last whole rollout left them.
 
     @torch.inference_mode()
     def start(self, first_game: int = 0) -> None:
         """Starts a new game in every environment. A game's number goes into its seed."""
-        step = self._start_envs(self._action_log.start_afresh(first_game))
+        resume_points = self._action_log.start_afresh(first_game)
+        step = self._start_envs(resume_points, [each.now for each in self._snapshots])
         self._check_finite(step.observations, "observation")
         self._comm.barrier()
+        self._keep(self._shard.all_gather(self._read_snapshots()))
         self._actor.reset(step)
         self._action_log.note_latest(step)
 
@@ -81,15 +90,21 @@ class Collector:
         self._actor.end_rollout(stats.rewards)
         self._action_log.add(stats)
         self._action_log.note_latest(last_step)
+        self._keep((whole := RolloutStats.concatenate(rank_stats)).snapshots)
         self._timer.lap("act")
-        return self._actor.rollout, RolloutStats.concatenate(rank_stats)
+        return self._actor.rollout, whole
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state of all ranks' environments, so that any number of ranks can resume."""
-        return self._actor.state_dict() | {"journal": self._action_log.state_dict()}
+        state = self._actor.state_dict() | {"journal": self._action_log.state_dict()}
+        if self._snapshots:
+            state["wrappers"] = [list(map(layers_to_entry, each)) for each in self._snapshots]
+        return state
 
     def resume(self, state: dict[str, Any]) -> str | None:
         """Continues the saved games. If it has to start fresh ones instead, it returns why."""
+        saved = [Snapshot(*map(layers_from_entry, each)) for each in state.get("wrappers", ())]
+        self._snapshots = saved if len(saved) == self._shard.total else []
         if obstacle := self._rebuild_games(state["journal"]):
             self.start(first_game=max(state["journal"]["games"]) + 1)
         self._actor.load_state_dict(state, same_games=obstacle is None)
@@ -99,11 +114,25 @@ class Collector:
         """Lets go of the environments' memory. Call it before they are closed."""
         self._pinning.close()
 
-    def _start_envs(self, resume_points: list[ResumePoint]) -> VecStep:
+    def _read_snapshots(self) -> list[Snapshot]:
+        return self._envs.snapshots() if self._vec_spec.spaces.wrapper_roles else []
+
+    def _keep(self, snapshots: list[Snapshot]) -> None:
+        """A save takes these, so it need not ask environments that may have died since."""
+        self._snapshots = snapshots
+        self._wrapper_state.layers = merged([each.now for each in snapshots]) if snapshots else ()
+
+    def _start_envs(self, resume_points: list[ResumePoint], wrappers: list[Layers]) -> VecStep:
         """All arrays of all steps lie in one block, which a GPU then reads in place.
 
         That is safe, since no environment writes to it until the GPU has given the next actions.
+        `wrappers` has the state of all ranks' environments. One without any takes the agent's.
         """
+        ours = wrappers[self._shard.rows] or [()] * len(resume_points)
+        resume_points = [
+            replace(point, wrappers=layers or self._wrapper_state.layers)
+            for point, layers in zip(resume_points, ours, strict=True)
+        ]
         self._pinning.close()
         step = self._envs.start(resume_points)
         self._pinning.enter_context(pinned(step.actions.base, self._actor.model.device))
@@ -124,6 +153,7 @@ class Collector:
                     if t + 1 < self._num_steps:
                         self._start_step(t + 1, part, stats)
         stats.successes.extend(self._envs.take_successes())
+        stats.snapshots.extend(self._read_snapshots())
         return stats, step
 
     def _start_step(self, t: int, part: Part, stats: RolloutStats) -> None:
@@ -167,11 +197,13 @@ class Collector:
         resume_points = self._action_log.resume_points()
         if self._comm.any(resume_points is None) or resume_points is None:
             return f"a game is over {self._action_log.most_steps:,} steps long, too long to rebuild"
-        self._action_log.note_latest(self._start_envs(resume_points))
+        at_start = [each.at_start for each in self._snapshots]
+        self._action_log.note_latest(self._start_envs(resume_points, at_start))
         if self._action_log.fingerprint() != saved["fingerprint"]:
             spec = self._vec_spec.spec
             name = f"{spec.name}, with its wrappers," if spec.wrappers else spec.name
             return f"{name} does not repeat itself from the same seed and actions"
+        self._keep(self._shard.all_gather(self._read_snapshots()))
         return None
 
     def _check_finite(

@@ -7,6 +7,7 @@ import numpy as np
 from envs.actions import ActionFormat
 from envs.successes import Success
 from envs.vector.step import VecStep
+from envs.wrapper_state.saved import Snapshot
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class RolloutStats:
     game_over: np.ndarray  # [T, N] A whole game ended.
     games: list[GameResult]  # One for each true `game_over`, in its order.
     successes: list[Success] = field(default_factory=list)  # Recorded only for self-imitation.
+    # Each environment's, after the last step, if its wrappers have state.
+    snapshots: list[Snapshot] = field(default_factory=list)
 
     @classmethod
     def allocate(cls, steps: int, num_envs: int, actions: ActionFormat) -> "RolloutStats":
@@ -56,4 +59,5 @@ class RolloutStats:
         owners = np.repeat(range(len(rank_stats)), [stats.ended.shape[1] for stats in rank_stats])
         in_order = [next(queues[owners[env]]) for env in game_over.nonzero()[1]]
         successes = [success for stats in rank_stats for success in stats.successes]
-        return cls(actions, rewards, ended, game_over, in_order, successes)
+        snapshots = [snapshot for stats in rank_stats for snapshot in stats.snapshots]
+        return cls(actions, rewards, ended, game_over, in_order, successes, snapshots)

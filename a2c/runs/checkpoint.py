@@ -13,11 +13,13 @@ from a2c.runs import torch_file
 from a2c.runs.atomic import open_atomically
 from a2c.runs.folder import RunFolder
 from a2c.runs.torch_file import DamagedFile
+from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import SETTINGS, Config, saved_settings
 from a2c.settings.files import read_settings
 from envs.env_spaces import EnvSpaces
 from envs.errors import EnvFailure, EnvSetupError, one_line
+from envs.wrapper_state.saved import WrapperState
 
 FORMAT_VERSION = 1
 FROZEN_ENCODER = "coder."
@@ -32,6 +34,7 @@ class Checkpoint:
     settings: dict[str, Any]  # A setting that is newer than the file is missing.
     spaces: EnvSpaces
     model: dict[str, Tensor]
+    wrapper_state: WrapperState  # What its environments' wrappers had learnt by then.
     training: dict[str, Any] | None  # An exported agent has none.
 
     def weights_of(self, prefix: str) -> dict[str, Tensor]:
@@ -55,10 +58,14 @@ class Checkpoint:
 
 
 def encode(
-    config: Config, spaces: EnvSpaces, model: dict[str, Tensor], training: dict[str, Any] | None
+    config: Config,
+    spaces: EnvSpaces,
+    model: dict[str, Tensor],
+    wrapper_state: WrapperState,
+    training: dict[str, Any] | None,
 ) -> memoryview:
     """Returns the bytes of a checkpoint file."""
-    return torch_file.to_bytes(_contents(config, spaces, model, training))
+    return torch_file.to_bytes(_contents(config, spaces, model, wrapper_state, training))
 
 
 def write(
@@ -66,11 +73,12 @@ def write(
     config: Config,
     spaces: EnvSpaces,
     model: dict[str, Tensor],
+    wrapper_state: WrapperState,
     training: dict[str, Any] | None,
 ) -> None:
     """Writes a checkpoint file, whole or not at all, without holding its bytes in memory."""
     with open_atomically(path) as file:
-        torch_file.save(_contents(config, spaces, model, training), file)
+        torch_file.save(_contents(config, spaces, model, wrapper_state, training), file)
 
 
 def without_replay(training: dict[str, Any]) -> dict[str, Any]:
@@ -80,13 +88,18 @@ def without_replay(training: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contents(
-    config: Config, spaces: EnvSpaces, model: dict[str, Tensor], training: dict[str, Any] | None
+    config: Config,
+    spaces: EnvSpaces,
+    model: dict[str, Tensor],
+    wrapper_state: WrapperState,
+    training: dict[str, Any] | None,
 ) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "config": saved_settings(config),
         "interface": spaces.to_plain(),
         "model": model,
+        "wrappers": layers_to_entry(wrapper_state.layers),
         "training": training,
     }
 
@@ -178,4 +191,5 @@ def _decode(content: Any, path: Path, size: int) -> Checkpoint:
                 raise UsageError(f"a checkpoint may not set {name}.")
         spaces = EnvSpaces.from_plain(content["interface"])
         weights = {str(name): tensor for name, tensor in content["model"].items()}
-        return Checkpoint(path, size, settings, spaces, weights, content.get("training"))
+        wrappers = WrapperState(layers_from_entry(content.get("wrappers", [])))
+        return Checkpoint(path, size, settings, spaces, weights, wrappers, content.get("training"))

@@ -15,6 +15,7 @@ from a2c.runs.torch_file import non_finite_tensors
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config
 from envs.env_spaces import EnvSpaces
+from envs.wrapper_state.saved import WrapperState
 
 LARGEST_WEIGHT = 1e9
 
@@ -29,10 +30,15 @@ class Checkpointer:
     """Saves `model` into `folder`, with the settings and the spaces that rebuild it."""
 
     def __init__(
-        self, folder: RunFolder, config: Config, spaces: EnvSpaces, model: nn.Module
+        self,
+        folder: RunFolder,
+        config: Config,
+        spaces: EnvSpaces,
+        model: nn.Module,
+        wrapper_state: WrapperState,
     ) -> None:
         self._folder, self._config, self._spaces, self._model = folder, config, spaces, model
-        self._measure = measure_of(config)
+        self._wrapper_state, self._measure = wrapper_state, measure_of(config)
         self._best_score: float | None = None
         # The tensors that were non-finite by design, such as an attention mask, at the first save.
         self._non_finite: set[str] | None = None
@@ -61,7 +67,9 @@ class Checkpointer:
         self._best_score = score
         training = without_replay(best.training or {}) | self._best_entries()
         settings = Config(**best.settings)
-        checkpoint.write(self._folder.best, settings, best.spaces, best.model, training)
+        checkpoint.write(
+            self._folder.best, settings, best.spaces, best.model, best.wrapper_state, training
+        )
 
     def save(self, training: dict[str, Any], score: float | None) -> None:
         """Writes a checkpoint with the trainer's state `training`. `score` may make it the best."""
@@ -74,7 +82,8 @@ class Checkpointer:
         is_best = self._best_score is None or (score is not None and score > self._best_score)
         if is_best:
             self._best_score = score
-        training, agent = training | self._best_entries(), (self._config, self._spaces, weights)
+        training = training | self._best_entries()
+        agent = self._config, self._spaces, weights, self._wrapper_state
         try:
             if is_first:
                 content = checkpoint.encode(*agent, without_replay(training))

@@ -49,24 +49,25 @@ from envs.vector.choose import open_for_games
 from envs.vector.protocol import VecEnvSpec, VectorEnv
 from envs.vector.serial import SerialVecEnv
 from envs.vector.subproc import SubprocVecEnv
+from envs.wrapper_state.saved import WrapperState
 
 
 def build_trainer(
-    plan: Plan, model: ActorCritic, envs: VectorEnv, folder: RunFolder, exit_stack: ExitStack
+    plan: Plan, policy: InferencePolicy, envs: VectorEnv, folder: RunFolder, exit_stack: ExitStack
 ) -> Trainer:
     """Returns a trainer that has not yet started a game or touched a file."""
-    config, spaces = plan.config, plan.vec_spec.spaces
+    config, spaces, model = plan.config, plan.vec_spec.spaces, policy.model
     shard, timer = Shard(plan.comm, config.num_processes), Timer()
     if config.profile:
         timer = Profiler(partial(wait_for, model.device), has_ranks=not shard.is_whole)
     collector, algorithm = build_collector_and_algorithm(
-        config, plan.vec_spec, envs, model, shard, timer
+        config, plan.vec_spec, envs, model, shard, timer, policy.wrapper_state
     )
     exit_stack.callback(collector.close)
     logger, checkpointer = Logger(), None
     if plan.comm.is_main:
         logger = FolderLogger(folder, saved_settings(config), spaces.game_stats)
-        checkpointer = Checkpointer(folder, config, spaces, model)
+        checkpointer = Checkpointer(folder, config, spaces, model, policy.wrapper_state)
     exit_stack.callback(logger.close)
     goals = Goals(**{field.name: getattr(config, field.name) for field in fields(Goals)})
     schedule = SCHEDULES[config.lr_schedule]
@@ -76,7 +77,7 @@ def build_trainer(
         learning_rate=lambda steps: config.lr * schedule(steps, config.num_frames),
         progress=Progress(goals, config.num_steps * config.num_processes),
         episode_tracker=EpisodeTracker(spaces, config.num_processes, config.score_window),
-        evaluator=_build_evaluator(plan, model, exit_stack),
+        evaluator=_build_evaluator(plan, policy, exit_stack),
         logger=logger,
         log_interval=config.log_interval,
         checkpointer=checkpointer,
@@ -93,6 +94,7 @@ def build_collector_and_algorithm(
     model: ActorCritic,
     shard: Shard,
     timer: Timer,
+    wrapper_state: WrapperState,
 ) -> tuple[Collector, Algorithm]:
     """Returns the two halves of the loop: what collects rollouts, and what learns from them."""
     spaces, global_device = vec_spec.spaces, model.device if has_user_parts(config) else None
@@ -118,6 +120,7 @@ def build_collector_and_algorithm(
         actor,
         shard,
         timer,
+        wrapper_state,
         clip_rewards=config.clip_rewards,
         shares_cores=shares_cores,
     )
@@ -145,7 +148,9 @@ def _wrap_in_graphs(actor: Actor, algorithm: Algorithm, recorder: Recorder) -> N
         algorithm.timer = Timer()  # Measuring its parts would wait for the GPU.
 
 
-def _build_evaluator(plan: Plan, model: ActorCritic, exit_stack: ExitStack) -> Evaluator | None:
+def _build_evaluator(
+    plan: Plan, policy: InferencePolicy, exit_stack: ExitStack
+) -> Evaluator | None:
     config, envs = plan.config, None
     if config.eval_interval is None:
         return None
@@ -154,8 +159,7 @@ def _build_evaluator(plan: Plan, model: ActorCritic, exit_stack: ExitStack) -> E
     if plan.comm.is_main:
         envs = open_for_games(vec_spec, config.vec_env, plan.num_workers)
         exit_stack.callback(envs.close)
-    policy = InferencePolicy(config, vec_spec.spaces, model)
-    return Evaluator(policy, envs, vec_spec, plan.comm, config.eval_interval, episodes)
+    return Evaluator(policy.twin(), envs, vec_spec, plan.comm, config.eval_interval, episodes)
 
 
 def build_policy(
@@ -181,7 +185,9 @@ def build_policy(
     with using_threads(config.num_threads or threads):
         model = _first_model(config, vec_spec.spaces, sources).to(device)
     factory = None if vec_spec.spec.is_vector else vec_spec.spec.given
-    policy = InferencePolicy(config, vec_spec.spaces, model, factory)
+    source = sources.resumed or (None if config.init_encoder_only else sources.init_checkpoint)
+    wrapper_state = WrapperState(source.wrapper_state.layers if source else ())
+    policy = InferencePolicy(config, vec_spec.spaces, model, wrapper_state, factory)
     exit_stack.enter_context(using_threads(policy.threads(cores)))
     if config.amp:
         exit_stack.enter_context(model.mixed_precision())

@@ -9,6 +9,7 @@ from a2c.settings.config import SETTINGS, Config, is_own_class
 from envs.class_names import ClassName
 from envs.env_spaces import EnvSpaces
 from envs.registry import WrapperSpec
+from envs.wrapper_state.wrappers import check_has_wrappers
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
@@ -70,6 +71,8 @@ def check_init_checkpoint(
             elif wrappers and wrappers != config.env_wrapper:
                 hint = f" It had --env-wrapper {', '.join(wrappers)}."
             raise UsageError(f"{error}{hint}") from None
+    if not config.init_encoder_only:
+        check_has_wrappers(source.wrapper_state.layers, spaces.wrapper_roles, is_changed=True)
     names = list(NETWORK_SETTINGS)
     if is_own_class(source.setting("network")) and is_own_class(config.network):
         names = ["num_stack", "normalize_obs"]  # Loading the weights shows whether the rest fits.

@@ -54,7 +54,7 @@ def launch(
 
         with _emptying_a_new_folder_if_refused(plan, folder):
             policy = build_policy(plan.config, plan.vec_spec, plan.sources, comm, exit_stack)
-            trainer = build_trainer(plan, policy.model, envs, folder, exit_stack)
+            trainer = build_trainer(plan, policy, envs, folder, exit_stack)
             if resumed:
                 with reading(resumed.path):
                     trainer.load_state_dict(resumed.training or {})

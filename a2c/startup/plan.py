@@ -27,6 +27,7 @@ from envs.families import why_own_process
 from envs.spec import EnvSpec
 from envs.vector.choose import best_back_end
 from envs.vector.protocol import VecEnvSpec
+from envs.wrapper_state.wrappers import check_has_wrappers
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
@@ -69,6 +70,9 @@ def make_plan(
 
     if sources.resumed:
         check_same_spaces(sources.resumed.path, sources.resumed.spaces, spaces, config.env_name)
+        is_changed = config.env_wrapper != sources.resumed.setting("env_wrapper")
+        layers = sources.resumed.wrapper_state.layers
+        check_has_wrappers(layers, spaces.wrapper_roles, is_changed=is_changed)
     if sources.init_checkpoint:
         check_init_checkpoint(sources.init_checkpoint, config, spaces, sources.encoder)
     if sources.encoder:

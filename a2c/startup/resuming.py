@@ -28,7 +28,9 @@ def adopt_checkpoint(source: Checkpoint, folder: RunFolder, config: Config) -> N
     settings = config if is_branch else Config(**source.settings)
     with writing(folder.latest):
         folder.latest.parent.mkdir(exist_ok=True)
-    checkpoint.write(folder.latest, settings, source.spaces, source.model, source.training)
+    checkpoint.write(
+        folder.latest, settings, source.spaces, source.model, source.wrapper_state, source.training
+    )
     if is_branch:
         for old, new in zip(origin.logs if origin else (), folder.logs, strict=False):
             if old.exists():
@@ -52,13 +54,15 @@ def _rescore(best: Checkpoint | None, trainer: Trainer, should_stop: Callable[[]
     if trainer.evaluator is None:
         score = saved_mean_score((best.training or {})["scoreboard"]) if best else None
     else:
-        model = trainer.algorithm.model
-        latest_weights = to_cpu(model.state_dict())
+        model, wrapper_state = trainer.algorithm.model, trainer.evaluator.policy.wrapper_state
+        latest_weights, latest_layers = to_cpu(model.state_dict()), wrapper_state.layers
         if best:
+            wrapper_state.layers = best.wrapper_state.layers
             with reading(best.path):
                 model.load_state_dict(best.model)
         result = trainer.evaluator.play(should_stop)
         model.load_state_dict(latest_weights)
+        wrapper_state.layers = latest_layers
         score = result.mean if result else None
         if result is None:
             return

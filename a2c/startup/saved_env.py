@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from a2c.errors import UsageError
@@ -22,6 +23,8 @@ from envs.mario.ids import read_stages
 from envs.spec import FROM_PYTHON, is_vector_env
 from envs.vector.choose import open_for_games
 from envs.vector.protocol import VecEnvSpec
+from envs.wrapper_state.saved import OBSERVATIONS
+from envs.wrapper_state.wrappers import restored
 
 # The settings that say where an agent plays. It depends on all the others.
 CHANGEABLE = (
@@ -90,11 +93,19 @@ def vec_spec_for(policy: InferencePolicy, seed: int, changes: dict[str, Any]) ->
     if "env_wrapper" not in changes:
         check_wrappers_write_nothing(config.env_wrapper)
     given = policy.env if config.env_name == FROM_PYTHON else None
-    spec = env_spec(config, given)
+    spec, state = env_spec(config, given), policy.wrapper_state
+    if state.layers:
+        trained_on = policy.spaces.observation_space
+        restore = partial(restored, state=state, trained_on=trained_on, is_changed=bool(dropped))
+        spec = replace(spec, restore=restore)
     check_family_settings(config, emulator_family(spec))
     spaces = probe(spec, config.env_timeout)
     for warning in spaces.warnings:
         log_info(f"Warning: {warning}")
+    if OBSERVATIONS in spaces.wrapper_roles and all(
+        each.kind != OBSERVATIONS for each in state.layers
+    ):
+        log_info("Warning: the agent has no saved statistics, so the normalizer starts afresh.")
     source = f"the agent ({policy.config.env_name})"
     check_same_spaces(source, policy.spaces, spaces, config.env_name)
     return VecEnvSpec(spec, spaces, 1, seed, config.env_timeout)
@@ -117,8 +128,9 @@ def _changed(policy: InferencePolicy, changes: dict[str, Any]) -> Config:
         raise UsageError("env must be a function that makes one environment.")
     if changes.get("env_kwargs") and changes.get("env_name", config.env_name) == config.env_name:
         changes["env_kwargs"] = {**config.env_kwargs, **changes["env_kwargs"]}
+    names_game = "env_name" in changes  # An agent of --stages has the whole game's name too.
     changes = with_game_named(changes, {"env_name": config.env_name})
-    if changes["env_name"] != config.env_name:
+    if names_game or changes["env_name"] != config.env_name:
         changes.setdefault("stages", ())
     # Every game is from its true start, and nothing is learnt from it.
     return replace(config, frontier_steps=0, self_imitation_coef=0.0, **changes)

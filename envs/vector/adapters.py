@@ -8,8 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.wrappers.vector import DictInfoToList
 
+from envs.errors import EnvSetupError
 from envs.runner import flat_mask
+from envs.wrapper_state.wrappers import layers_of
 
 
 class StepResult(NamedTuple):
@@ -28,6 +31,10 @@ class GymnasiumAdapter:
     """Steps a Gymnasium `VectorEnv`, in any of its three autoreset modes."""
 
     def __init__(self, env: VectorEnv) -> None:
+        while isinstance(env, DictInfoToList):  # It changes only the form of `info`.
+            env = env.env
+        if any(isinstance(wrapper, DictInfoToList) for wrapper, _ in layers_of(env)):
+            raise EnvSetupError("DictInfoToList must be the outermost wrapper, or be left out.")
         self._env = env
         self._info: dict[str, Any] = {}
         self._mode = _autoreset_mode(env)

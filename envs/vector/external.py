@@ -20,18 +20,23 @@ from envs.runner import ResumePoint, game_seed
 from envs.spec import EnvSpec
 from envs.successes import Success
 from envs.vector.adapters import Adapter, adapter_for
+from envs.vector.ale_scores import check_shows_scores
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
 from envs.vector.watchdog import Alarm, Watchdog
+from envs.wrapper_state.callers import CallersWrappers, unscaled_rewards
+from envs.wrapper_state.saved import Snapshot
 
 
 def probe_external(spec: EnvSpec) -> EnvSpaces:
     """Resets the caller's vector environment, checks it, and returns its spaces."""
+    check_shows_scores(spec.given)
     adapter = adapter_for(spec.given)
     preprocessor = ObsPreprocessor(adapter.observation_space, spec.frame_size)
     actions = ActionMapper(adapter.action_space).format
     with CallersGenerators(), GlobalGenerators(seed=0):
         observations, masks = adapter.reset(0), adapter.action_masks()
+    layers = CallersWrappers(spec.given).read(1)[0]
     return EnvSpaces(
         adapter.observation_space,
         adapter.action_space,
@@ -41,6 +46,7 @@ def probe_external(spec: EnvSpec) -> EnvSpaces:
         has_autoreset_steps=adapter.resets_a_step_late,
         warnings=tuple(check_observation(preprocessor, observations[0])),
         description=describe(spec.given),
+        wrapper_roles=tuple(layer.role for layer in layers),
     )
 
 
@@ -53,6 +59,7 @@ class ExternalVecEnv:
     def __init__(self, vec_spec: VecEnvSpec) -> None:
         self._vec_spec, self._step = vec_spec, VecStep.over(vec_spec.layout())
         self._adapter: Adapter = adapter_for(vec_spec.spec.given)
+        self._wrappers = CallersWrappers(vec_spec.spec.given)
         spaces = vec_spec.spaces
         self._preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
         self._checker = ObservationChecker(self._preprocessor, vec_spec.warn)
@@ -67,6 +74,7 @@ class ExternalVecEnv:
         seed = game_seed(vec_spec.seed, vec_spec.first, resume_points[0].game)
         self._generators = GlobalGenerators(seed)
         with self._guarded():
+            self._wrappers.load([point.wrappers for point in resume_points])
             self._write_observations(self._adapter.reset(seed))
         for array in (out.scores, out.lengths, out.terminated, out.truncated, out.game_over):
             array[:] = 0
@@ -83,7 +91,12 @@ class ExternalVecEnv:
                 out.final_observations[row] = self._preprocessor.preprocess(observation)
         out.rewards[:] = np.where(out.autoreset, 0, np.ravel(result.rewards))
         out.terminated[:], out.truncated[:] = result.terminated, result.truncated
-        out.scores[:] += out.rewards
+        rewards = out.rewards
+        if self._wrappers.roles:
+            rewards = np.where(
+                out.autoreset, 0, unscaled_rewards(self._vec_spec.spec.given, rewards)
+            )
+        out.scores[:] += rewards
         out.lengths[:] += ~out.autoreset
         out.game_over[:] = result.game_over
         for row, info in result.final_infos.items():
@@ -96,6 +109,10 @@ class ExternalVecEnv:
 
     def take_successes(self) -> list[Success]:
         return []  # Self-imitation is refused for these environments.
+
+    def snapshots(self) -> list[Snapshot]:
+        with self._guarded():
+            return [Snapshot(now, now) for now in self._wrappers.read(self._vec_spec.size)]
 
     def close(self) -> None:
         """Leaves the environment open, since it is the caller's."""

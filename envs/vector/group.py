@@ -15,6 +15,7 @@ from envs.runner import EnvRunner, ResumePoint, game_seed
 from envs.successes import Success
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
+from envs.wrapper_state.saved import Snapshot
 
 # An environment's constructor is seeded as if it were a game that no run reaches.
 CONSTRUCTOR_GAME = 2**63
@@ -70,6 +71,14 @@ class EnvGroup:
         recorders = [runner.recorder for runner in self._runners.values() if runner.recorder]
         return [success for recorder in recorders for success in recorder.take()]
 
+    def snapshots(self) -> dict[int, Snapshot]:
+        """Returns the state of the wrappers, by row."""
+        found: dict[int, Snapshot] = {}
+        self._for_each_row(
+            lambda row: found.update({row: self._runners[row].snapshot()}), self._rows
+        )
+        return found
+
     def close(self) -> None:
         """Closes every environment."""
         with self._callers_generators:
@@ -96,7 +105,7 @@ class EnvGroup:
         )
 
     def _rebuild(self, row: int, resume_point: ResumePoint) -> None:
-        self._runners[row].start(resume_point.game)
+        self._runners[row].start(resume_point)
         for action in () if resume_point.actions is None else resume_point.actions.tolist():
             self._calls[row] += 2  # Still busy, but not hung.
             try:

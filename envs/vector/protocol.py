@@ -14,6 +14,7 @@ from envs.spec import EnvSpec
 from envs.successes import Success
 from envs.vector.step import Layout, VecStep
 from envs.vector.watchdog import Watchdog
+from envs.wrapper_state.saved import Snapshot
 
 
 class VectorEnv(Protocol):
@@ -30,6 +31,9 @@ class VectorEnv(Protocol):
 
     def take_successes(self) -> list[Success]:
         """Returns the successes since the last call, if the spec asks to record them."""
+
+    def snapshots(self) -> list[Snapshot]:
+        """Returns the state of each environment's wrappers. No step may be under way."""
 
     def close(self) -> None:
         """Closes the environments, and ends any workers."""

@@ -16,8 +16,10 @@ from envs.vector.group import EnvGroup
 from envs.vector.processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
+from envs.wrapper_state.saved import Snapshot
 
 STEP_ARRAYS = {field.name for field in fields(VecStep)} - {"actions", "idle", "calls"}
+SNAPSHOT = "snapshot"
 
 
 class Sb3VecEnv:
@@ -27,6 +29,7 @@ class Sb3VecEnv:
         self._warn = vec_spec.warn
         self._step = VecStep.over(vec_spec.layout())
         self._successes: list[Success] = []
+        self._snapshots: dict[int, Snapshot] = {}
         makers: list[Any] = [partial(_OneRow, vec_spec, row) for row in range(vec_spec.size)]
         with starting_workers():
             self._sb3 = SubprocVecEnv(makers, start_method=SPAWN.get_start_method())
@@ -50,6 +53,10 @@ class Sb3VecEnv:
         new, self._successes = self._successes, []
         return new
 
+    def snapshots(self) -> list[Snapshot]:
+        self._ask([SNAPSHOT] * len(self._step.calls))
+        return list(self._snapshots.values())
+
     def close(self) -> None:
         self._pool.close(("close", None))  # SB3's own close waits for ever on a hung worker.
 
@@ -63,6 +70,9 @@ class Sb3VecEnv:
         for row, info in enumerate(infos):
             if "failure" in info:
                 raise info["failure"]
+            if SNAPSHOT in info:
+                self._snapshots |= info[SNAPSHOT]
+                continue
             if info["warnings"]:
                 self._warn(*info["warnings"])
             self._successes += info["successes"]
@@ -87,6 +97,8 @@ class _OneRow(gym.Env):
 
     def step(self, command: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
         try:
+            if isinstance(command, str):
+                return 0, 0.0, False, False, {SNAPSHOT: self._group.snapshots()}
             if isinstance(command, ResumePoint):
                 self._group.start({self._row: command})
             elif command is not None:

@@ -12,6 +12,7 @@ from envs.vector.group import EnvGroup
 from envs.vector.protocol import VecEnvSpec
 from envs.vector.step import VecStep
 from envs.vector.watchdog import Alarm
+from envs.wrapper_state.saved import Snapshot
 
 
 class SerialVecEnv:
@@ -38,6 +39,10 @@ class SerialVecEnv:
 
     def take_successes(self) -> list[Success]:
         return self._group.take_successes()
+
+    def snapshots(self) -> list[Snapshot]:
+        with self._alarm.watching():
+            return list(self._group.snapshots().values())
 
     def close(self) -> None:
         # An environment that hung in a step may hang here too.

@@ -18,8 +18,9 @@ from envs.vector.processes import SPAWN, Worker, WorkerPool, become_worker, star
 from envs.vector.protocol import VecEnvSpec, halves
 from envs.vector.spinning import CAN_SPIN, SHORT_MESSAGES, Spinner, SpinningPipe, board_size
 from envs.vector.step import VecStep, size_in_bytes
+from envs.wrapper_state.saved import Snapshot
 
-CLOSE, SPIN = "close", "spin"
+CLOSE, SPIN, SNAPSHOT = "close", "spin", "snapshot"
 # A step and its reply are sent as no bytes at all, or one for a half. All else is pickled.
 STEP = DONE = SHORT_MESSAGES[0]
 STEP_HALF = SHORT_MESSAGES[1:]
@@ -41,6 +42,7 @@ class SubprocVecEnv:
         pickled_spec, self._warn = _pickled(vec_spec), vec_spec.warn
         self._workers: list[Worker] = []
         self._successes: list[Success] = []
+        self._snapshots: dict[int, Snapshot] = {}
         try:
             with starting_workers():
                 for first in range(count):  # Dealt in turn, so each worker has some of each half.
@@ -94,6 +96,10 @@ class SubprocVecEnv:
         new, self._successes = self._successes, []
         return new
 
+    def snapshots(self) -> list[Snapshot]:
+        self._ask_all(SNAPSHOT)
+        return [self._snapshots[row] for row in range(len(self._snapshots))]
+
     def close(self) -> None:
         self._pool.close(CLOSE)
 
@@ -112,9 +118,10 @@ class SubprocVecEnv:
                 if (reply := worker.pipe.recv_bytes()) != DONE:
                     if isinstance(news := pickle.loads(reply), EnvFailure):
                         raise news
-                    warnings, successes = news
+                    warnings, successes, snapshots = news
                     self._warn(*warnings)
                     self._successes += successes
+                    self._snapshots |= snapshots
 
 
 def _within(rows: range, part: slice) -> range:
@@ -157,9 +164,10 @@ def _serve(plain: Connection, pickled_spec: bytes, rows: range, memory: Any, boa
                 elif command == SPIN:
                     pipe = Spinner(board).workers_end(plain, rows.start)
                     continue
-                elif command is not None:
+                elif command not in (None, SNAPSHOT):
                     group.start(command)
-                news = group.take_warnings(), group.take_successes()
+                snapshots = group.snapshots() if command == SNAPSHOT else {}
+                news = group.take_warnings(), group.take_successes(), snapshots
                 pipe.send_bytes(pickle.dumps(news) if any(news) else DONE)
         except EnvFailure as failure:
             pipe.send(failure)

@@ -16,6 +16,7 @@ from a2c.algorithms.replay import kl_estimate
 from a2c.algorithms.returns import generalized_advantages, vtrace_advantages
 from a2c.runs.checkpointer import Checkpointer
 from a2c.runs.folder import RunFolder
+from envs.wrapper_state.saved import WrapperState
 from tests.own_parts import OWN
 from tests.parts import parts, step_at
 from tests.policies import IMAGES, VECTORS
@@ -306,7 +307,7 @@ def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
         for _ in range(5000):
             run.algorithm.buffer.add(rollout)
         (folder := RunFolder(tmp_path)).latest.parent.mkdir()
-        checkpointer = Checkpointer(folder, run.config, run.spaces, run.model)
+        checkpointer = Checkpointer(folder, run.config, run.spaces, run.model, WrapperState())
         Path("/proc/self/clear_refs").write_text("5")
         before = kilobytes("VmHWM")
         checkpointer.save({"collector": {"replay": run.algorithm.replay_state()}}, score=0)

@@ -1,6 +1,10 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 from stable_baselines3.common import atari_wrappers as sb3
 from stable_baselines3.common.monitor import Monitor
 
@@ -10,7 +14,7 @@ from envs.errors import EnvSetupError
 from envs.make import make_env
 from envs.registry import locate
 from envs.runner import ResumePoint
-from envs.spec import EnvSpec
+from envs.spec import FROM_PYTHON, EnvSpec
 from tests.vec_envs import opened
 
 NOOPS = 7
@@ -181,3 +185,37 @@ def test_noop_max_bounds_the_random_start():
 def test_a_bad_switch_is_named(kwargs):
     with pytest.raises(EnvSetupError, match=f"{next(iter(kwargs))} must be"):
         AtariEnv("pong", **kwargs)
+
+
+@pytest.mark.parametrize("kwargs", [{"continuous": True}, {"render_mode": "human"}, {"mod": 1}])
+def test_an_argument_that_the_emulator_lacks_is_refused_by_name(kwargs):
+    with pytest.raises(EnvSetupError, match=f"remove {next(iter(kwargs))} from --env-kwargs"):
+        make_env(EnvSpec("ALE/Pong-v5", kwargs))
+
+
+def test_arguments_that_ask_for_what_it_does_anyway_are_accepted():
+    env = make_env(EnvSpec("ALE/Pong-v5", {"render_mode": "rgb_array", "continuous": False}))
+    assert env.render().shape == (210, 160, 3) and env.action_space.n == 6
+
+
+ALE_VECTORS = {
+    "make_vec": partial(gym.make_vec, "ALE/SpaceInvaders-v5", 1),
+    "constructor": partial(AtariVectorEnv, "space_invaders", 1),
+}
+
+
+@pytest.mark.parametrize("how", ALE_VECTORS)
+@pytest.mark.parametrize("argument", ["reward_clipping", "episodic_life"])
+def test_ale_pys_vector_environment_is_refused_if_it_hides_the_score(how, argument):
+    given = ALE_VECTORS[how](**{"reward_clipping": False, argument: True})
+    with pytest.raises(EnvSetupError, match=f"(has|have|with) {argument}"):
+        opened(FROM_PYTHON, given=DictInfoToList(given))
+
+
+@pytest.mark.parametrize("how", ALE_VECTORS)
+def test_ale_pys_vector_environment_otherwise_gives_the_games_score(how):
+    with opened(FROM_PYTHON, given=ALE_VECTORS[how](reward_clipping=False)) as envs:
+        step = envs.start([ResumePoint()])
+        while not step.game_over[0]:
+            envs.step(np.ones((1, 1), int))
+    assert step.scores[0] > 100 and step.scores[0] % 5 == 0

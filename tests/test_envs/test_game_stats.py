@@ -98,3 +98,10 @@ def test_vector_environments_that_share_their_metadata_keep_their_own_modes():
     same_step.metadata = SyncVectorEnv([Counter]).metadata  # As in Gymnasium 1.1.
     with opened(FROM_PYTHON, given=same_step) as envs:
         assert finished_games(envs, 1, 2) == [[12, 4]] * 2
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_infos_as_a_list_are_read_too(mode):
+    given = vector.DictInfoToList(SyncVectorEnv([Reporter] * 2, autoreset_mode=mode))
+    with opened(FROM_PYTHON, size=2, given=given, info_keys=("coins",)) as envs:
+        assert finished_games(envs, 2, 2) == [[6, 2, 20]] * 2

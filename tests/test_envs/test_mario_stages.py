@@ -103,6 +103,8 @@ def test_eval_plays_other_stages_and_each_at_least_once(run, capsys):
     assert result["mean_distance/5-1"] > 0 and result["mean_distance/6-1"] > 0
     result = evaluated(world=4)
     assert result["env_name"] == "SuperMarioBros-4-1-v0" and len(result["scores"]) == 1
+    result = evaluated(env_name="SuperMarioBros-v0")
+    assert "stages" not in result and len(result["scores"]) == 1
 
 
 @NEEDS_RETRO

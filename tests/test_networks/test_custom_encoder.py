@@ -13,6 +13,7 @@ from torch import nn
 
 import a2c
 from a2c.evaluation.policy import InferencePolicy
+from envs.wrapper_state.saved import WrapperState
 from tests.own_parts import OWN, Noisy, Plain, Spy
 from tests.parts import parts
 from tests.policies import IMAGES, VECTORS
@@ -27,7 +28,7 @@ def spy_on(space, num_stack):
     space.seed(0)
     observations, state = [space.sample() for _ in range(num_stack)], None
     with parts(env=lambda: Strict(space, Discrete(2)), network=Spy, num_stack=num_stack) as run:
-        policy = InferencePolicy(run.config, run.spaces, run.model)
+        policy = InferencePolicy(run.config, run.spaces, run.model, WrapperState())
     for observation in observations:
         _, state = a2c.Agent(policy).predict(observation, state)
     return run.model.encoder.module.space, run.model.encoder.module.seen, observations
