@@ -24,8 +24,10 @@ from benchmarks.measure import ROOT, checked_out
 COMMON = "--no-cuda --num-threads 1 --log-interval 2 --max-episode-length 23"
 ATARI = "--env-name BreakoutNoFrameskip-v4 --num-processes 3 --num-frames 360"
 MARIO = "--world 1 --stage 1 --num-processes 2 --num-frames 80"
-CARTPOLE = "--env-name CartPole-v1 --num-frames 2400"
-PENDULUM = "--env-name Pendulum-v1 --num-frames 2400"
+# Commits differ in how they scale these by default. The presets above cover the normalisers.
+UNSCALED = "--no-normalize-obs --no-normalize-rewards --num-frames 2400"
+CARTPOLE = f"--env-name CartPole-v1 {UNSCALED}"
+PENDULUM = f"--env-name Pendulum-v1 {UNSCALED}"
 ENCODER = "pretrain-encoder --env-name BreakoutNoFrameskip-v4 --preset fast --num-frames 100"
 RUNS = {
     "headline": "--env-name PongNoFrameskip-v4 --num-processes 16 --num-frames 800 --num-threads 2",
@@ -42,13 +44,13 @@ RUNS = {
     "retro": "--env-name Airstriker-Genesis --preset fast --num-processes 2 --num-frames 80",
     "rmsprop-tf": f"{CARTPOLE} --optimizer rmsprop-tf --lr-schedule linear --num-stack 2",
     "adam-lstm": f"{CARTPOLE} --optimizer adam --recurrent-policy --gae-lambda 0.9",
-    "soap": f"{PENDULUM} --optimizer soap --normalize-obs --normalize-rewards",
+    "soap": f"{PENDULUM} --optimizer soap",
     "kfac-lstm": f"{PENDULUM} --preset acktr --recurrent-policy",
     "curiosity-continuous": f"{PENDULUM} --curiosity --extrinsic-coef 0.5",
     "maxminusmin": f"{CARTPOLE} --rank-reg-type maxminusmin --save-sigmas",
     "maxdividemin": f"{CARTPOLE} --rank-reg-type maxdividemin",
-    "masks-epsilon": "--env-name Taxi-v4 --num-frames 2400 --epsilon 0.2",
-    "nested": "--env-name Blackjack-v1 --num-frames 2400 --vec-env serial",
+    "masks-epsilon": f"--env-name Taxi-v4 {UNSCALED} --epsilon 0.2",
+    "nested": f"--env-name Blackjack-v1 {UNSCALED} --vec-env serial",
     "evaluation": f"{CARTPOLE} --eval-interval 10 --eval-episodes 3 --save-interval 7",
 }
 # All commands share one process, so that torch is imported once.

@@ -1,5 +1,6 @@
 """Maps a policy's output, one row of integers or of real numbers, into any action space."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,10 @@ MOST_ACTIONS = 2**20
 
 # Environments write "no limit" as the largest number about as often as they write infinity.
 UNBOUNDED = 1e18
+# Bounds look loose if they are further than the first from 0 on both sides alike, or if they are
+# the second apart and begin near 0.
+LOOSE_BOUND, LOOSE_RANGE = 10, 99_999
+LARGEST_EXPONENT = 30
 _SUPPORTED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
@@ -50,9 +55,14 @@ class ActionFormat:
 
 
 class ActionMapper:
-    """Turns the policy's rows, which `format` describes, into members of one action space."""
+    """Turns the policy's rows, which `format` describes, into members of one action space.
 
-    def __init__(self, space: spaces.Space) -> None:
+    A real number u goes from [-1, 1] onto its bounds, whatever their units. If they look loose,
+    and `allows_loose_bounds`, it becomes sinh(u) instead. That explores by about 1, and since it
+    grows exponentially, the policy can still reach bounds that turn out to be real.
+    """
+
+    def __init__(self, space: spaces.Space, allows_loose_bounds: bool = False) -> None:
         check_is_gymnasiums(space)
         if not isinstance(space, _SUPPORTED):
             raise EnvSetupError(
@@ -65,8 +75,9 @@ class ActionMapper:
         if isinstance(space, spaces.Box):
             low, high = space.low.astype(np.float64), space.high.astype(np.float64)
             bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-            # The policy works in [-1, 1] wherever there are bounds, whatever their units.
-            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            loose = (~bounded | _look_loose(low, high)) & allows_loose_bounds
+            self._loose = loose.astype(np.float64) if loose.any() else None
+            low, high = np.where(bounded & ~loose, low, -1), np.where(bounded & ~loose, high, 1)
             self._half_range = (high - low) / 2
             self._center = np.clip((high + low) / 2, space.low, space.high)
             self.format = ActionFormat(low.size)
@@ -94,10 +105,22 @@ class ActionMapper:
         actions = rows.reshape((*rows.shape[:-1], *(space.shape or ())))
         if not isinstance(space, spaces.Box):
             return actions + as_array(getattr(space, "start", 0))
+        if self._loose is not None:
+            grown = math.e ** actions.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT)
+            actions = actions + as_array(self._loose) * ((grown - 1 / grown) / 2 - actions)
         actions = as_array(self._center) + as_array(self._half_range) * actions
         if space.dtype.kind != "f":
             actions = actions.round()
         return actions.clip(as_array(space.low), as_array(space.high))
+
+
+def _look_loose(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Returns which bounds seem to say only "any size", as ±100 and 0 to 1e6 do."""
+    low, high = low.clip(-UNBOUNDED, UNBOUNDED), high.clip(-UNBOUNDED, UNBOUNDED)
+    is_symmetric = np.abs(low + high) <= 1  # An integer type's range is off by one.
+    begins_near_zero = np.abs(np.clip(0, low, high)) <= (high - low) / 1000
+    is_wide = (high - low >= LOOSE_RANGE) & begins_near_zero
+    return np.asarray((is_symmetric & (high > LOOSE_BOUND)) | is_wide)
 
 
 def _check_num_actions(count: int) -> None:

@@ -103,7 +103,7 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
     with closing(make_env(spec)) as env:
         description = None if spec.given is None else describe(env)
         preprocessor = ObsPreprocessor(env.observation_space, spec.frame_size)
-        mapper = ActionMapper(env.action_space)
+        mapper = ActionMapper(env.action_space, spec.allows_loose_bounds)
         contract.check_reset(spec.name, first := env.reset(seed=0))
         warnings = _wrapper_warnings(spec) + contract.check_observation(preprocessor, first[0])
         mask = action_mask(env, first[1]) if mapper.format.nvec else None

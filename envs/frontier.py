@@ -66,21 +66,22 @@ class FrontierStarts(gym.Wrapper):
     after `steps` steps that find no new cell, unless a dead end has shown the game to be a maze.
 
     Rewards are paid on arrival in a cell or at the goal, so a failure forfeits those since the
-    last cell. Otherwise a leap into a pit would pay for its distance. Penalties are only set
-    against later rewards, so that the agent is not taught never to turn back.
+    last cell. Otherwise a leap into a pit would pay for its distance. Unless `pays_penalties`,
+    penalties are only set against later rewards, so that the agent still tries turning back. That
+    suits only a game that rewards progress.
 
     Steps that are not from the true start have `info["from_frontier"]`, and count in no score.
     `archived_as`, `restored_from` and `held_action` let a `SuccessRecorder` follow the search.
     """
 
-    def __init__(self, env: gym.Env, steps: int) -> None:
+    def __init__(self, env: gym.Env, steps: int, pays_penalties: bool) -> None:
         super().__init__(env)
         if not isinstance(env.unwrapped, Restorable):
             raise EnvSetupError(
                 "--frontier-steps needs an environment with the methods cell, clone_state and "
                 "restore_state, such as Super Mario Bros. See docs/add-ons.md."
             )
-        self._game, self._steps = env.unwrapped, steps
+        self._game, self._steps, self._pays_penalties = env.unwrapped, steps, pays_penalties
         self._generator = np.random.default_rng()
         self._has_failed = False  # So the next episode is to start from the archive.
         self._may_hold = False
@@ -115,7 +116,8 @@ class FrontierStarts(gym.Wrapper):
             action = ours["held_action"] = self._held_actions.pop()
         observation, earned, terminated, truncated, info = self.env.step(action)
         self._score += (reward := reward_as_float(earned))
-        self._unpaid += reward
+        penalty = min(0.0, reward) if self._pays_penalties else 0.0
+        self._unpaid += reward - penalty
         self._stalled_steps += 1
         self._search_steps += self._from_frontier
         self._fruitless_steps += self._from_frontier
@@ -130,7 +132,7 @@ class FrontierStarts(gym.Wrapper):
         if is_over and not (terminated and info.get("game_continues")):
             self._has_failed = bool(self._archive) and not info.get("is_success")
             info["game_continues"] = self._has_failed
-        return observation, paid, is_over, truncated or self._gives_up(), info
+        return observation, paid + penalty, is_over, truncated or self._gives_up(), info
 
     def _begin_game(self, seed: int | None) -> None:
         if seed is not None:

@@ -32,8 +32,9 @@ def make_env(spec: EnvSpec) -> gym.Env:
     else:
         env = _make_registered(spec)
     try:
-        frontier = FrontierStarts(env, spec.frontier_steps) if spec.frontier_steps else None
-        env = frontier or env
+        frontier = None
+        if spec.frontier_steps:
+            env = frontier = FrontierStarts(env, spec.frontier_steps, spec.frontier_penalties)
         for wrapper in wrappers:
             env = wrapper.wrap(env)
         if frontier:

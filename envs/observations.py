@@ -1,6 +1,7 @@
 """Turns an observation of any supported space into one array, which is an image or a vector."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -109,12 +110,36 @@ class ObsPreprocessor:
             return np.stack([self._join(member) for member in zip(*values, strict=True)]), True
         return None
 
+    def examples(self, count: int) -> np.ndarray:
+        """Returns [count, ...] for members of the space that are small, varied and repeatable."""
+        random = np.random.default_rng(0)
+        members = ([_example(part.space, random) for part in self.parts] for _ in range(count))
+        return np.stack([self._join(member) for member in members])
+
+    def integers_and_images(self) -> np.ndarray:
+        """Returns which elements of a vector [D] come from an image or from a space of integers."""
+        formats = [(part.convert.format, np.dtype(part.space.dtype)) for part in self.parts]
+        chosen = [each.is_image or dtype.kind != "f" for each, dtype in formats]
+        return np.repeat(chosen, [prod(each.shape) for each, _ in formats])
+
     def _join(self, values: Sequence[Any]) -> np.ndarray:
         arrays = [part.convert(value) for part, value in zip(self.parts, values, strict=True)]
         if len(arrays) == 1:
             return arrays[0]
         scaled = [array / 255 if array.dtype == np.uint8 else array for array in arrays]
         return np.concatenate(scaled, axis=None, dtype=np.float32)
+
+
+def _example(space: spaces.Space, random: np.random.Generator) -> Any:
+    if not isinstance(space, spaces.Box):
+        space = deepcopy(space)  # Its generator is the environment's.
+        space.seed(int(random.integers(2**31)))
+        return space.sample()
+    # A sample would be enormous where the bounds are.
+    step = random.random(space.shape) * (256 if _holds_bytes(space) else 2)
+    return np.clip(np.clip(0, space.low, space.high) + step, space.low, space.high).astype(
+        space.dtype
+    )
 
 
 def flat_size(space: spaces.Space) -> int:

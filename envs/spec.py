@@ -34,6 +34,8 @@ class EnvSpec:
     records_successes: bool = False  # For self-imitation, which is also only for training.
     # Is applied last to each environment, to give it a trained agent's wrapper state.
     restore: Callable[[Any], Any] | None = None
+    frontier_penalties: bool = False  # For `FrontierStarts`.
+    allows_loose_bounds: bool = False  # For `ActionMapper`.
 
     @property
     def is_vector(self) -> bool:

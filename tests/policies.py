@@ -5,6 +5,9 @@ from tests.running import TOY
 
 # The limit is no multiple of the steps, so episodes are cut off all over the rollout.
 SMALL = {"num_processes": 5, "num_steps": 4, "max_episode_length": 7, "hidden_size": 16}
+# Most entries have no normalisers, as on an emulator. Those with `SCALED` have the defaults' own.
+SMALL |= {"normalize_obs": False, "normalize_rewards": False}
+SCALED = {"normalize_obs": True, "normalize_rewards": True}
 VECTORS = SMALL | {"env_name": "CartPole-v1"}
 IMAGES = SMALL | {"env_name": TOY + "BrightSide-v0"}
 REALS = SMALL | {"env_name": "Pendulum-v1"}
@@ -20,9 +23,10 @@ POLICIES = {
     | {"optimizer": "rmsprop-tf", "lr_schedule": "linear", "num_frames": 200},
     "lstm, adam, gae": IMAGES
     | {"network": "a3c-elu", "recurrent_policy": True, "optimizer": "adam", "gae_lambda": 0.9},
-    "normalisers, continuous": REALS | {"normalize_obs": True, "normalize_rewards": True},
+    "normalisers, continuous": REALS | SCALED,
+    "classic normalisers": IMAGES | SCALED | {"network": "small", "normalizer": "classic"},
     "masks, epsilon": SMALL | {"env_name": "Taxi-v4", "epsilon": 0.2},
-    "nested, ragged choices": SMALL | {"env_name": TOY + "Nested-v0", "num_stack": 2},
+    "nested, ragged choices": SMALL | SCALED | {"env_name": TOY + "Nested-v0", "num_stack": 2},
     "soap": IMAGES | {"network": "small", "optimizer": "soap", "normalize_obs": True},
     "kfac": IMAGES | {"preset": "acktr", "network": "a3c-relu", "num_steps": 8},
     "kfac, lstm, continuous": REALS | {"preset": "acktr", "recurrent_policy": True},
@@ -36,7 +40,7 @@ POLICIES = {
     "impala": IMAGES | {"network": "impala", "num_stack": 1},
     "deep mlp, normalised advantages": VECTORS | {"hidden_layers": 3, "normalize_advantages": True},
     "ppo": IMAGES | PPO | {"network": "small"},
-    "ppo, lstm, continuous": REALS | PPO | {"recurrent_policy": True},
+    "ppo, lstm, continuous": REALS | SCALED | PPO | {"recurrent_policy": True},
     "ppo, masks, curiosity": SMALL | PPO | {"env_name": "Taxi-v4", "curiosity": True},
     "replay": IMAGES
     | {"replay_ratio": 2, "network": "small", "num_stack": 2, "normalize_obs": True},
@@ -44,11 +48,14 @@ POLICIES = {
     | {"replay_ratio": 1, "curiosity": True, "replay_size": 35},
     "replay, curiosity, two steps": VECTORS
     | {"replay_ratio": 3, "gradient_steps": 2, "curiosity": True, "optimizer": "adam"},
-    "replay, turbo": IMAGES | TURBO | {"replay_size": 60, "num_stack": 2},
-    "replay, turbo, continuous": REALS | TURBO | {"replay_ratio": 4.5},
-    "replay, soap, imitation": TIGHTROPE | {"preset": "turbo", "replay_ratio": 3, "eps": 1e-3},
+    "replay, turbo": IMAGES | TURBO | {"replay_size": 60, "num_stack": 2, "normalize_obs": True},
+    "replay, turbo, continuous": REALS | SCALED | TURBO | {"replay_ratio": 4.5},
+    "replay, soap, imitation": TIGHTROPE
+    | SCALED
+    | {"preset": "turbo", "replay_ratio": 3, "eps": 1e-3},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},
     "own network and objective": VECTORS
+    | SCALED
     | {"network": OWN + "Plain", "objective": OWN + "Predictor"},
 }

@@ -27,6 +27,9 @@ from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream
 from a2c.settings.algorithms import minibatch_unit
 
+# Thousands of continuous actions can take a ratio past float32's range within one update.
+LARGEST_LOG_RATIO = 20.0
+
 
 def ppo_loss(
     log_probs: Tensor,
@@ -45,8 +48,8 @@ def ppo_loss(
     All tensors have one shape. `old_log_probs` are those that the actions had when they were
     taken. No gradient flows into them, `advantages` or `returns`.
     """
-    log_ratios, advantages = log_probs - old_log_probs.detach(), advantages.detach()
-    ratios = log_ratios.exp()
+    log_ratios = (log_probs - old_log_probs.detach()).clamp(max=LARGEST_LOG_RATIO)
+    ratios, advantages = log_ratios.exp(), advantages.detach()
     clipped = ratios.clamp(1 - clip_param, 1 + clip_param)
     policy_loss = -torch.minimum(ratios * advantages, clipped * advantages).mean()
     value_loss = mse_loss(values, returns.detach())

@@ -14,7 +14,7 @@ from a2c.cli.parser import Parser, opposite_flag
 from a2c.errors import UsageError
 from a2c.runtime.terminal import log_info, shell_words
 from a2c.settings.algorithms import Overrides
-from a2c.settings.config import SETTINGS, Config
+from a2c.settings.config import SETTINGS, Config, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.presets import PRESETS
 from a2c.settings.unknown import explain, nearest_name
@@ -66,9 +66,27 @@ def parse_training_flags(arguments: Sequence[str], program: str) -> Config:
     flags = parser.parse(
         arguments, lambda flag: explain(flag, TRAINING_FLAGS, as_flag=True), _explain_word
     )
-    if flags.get("algo") == "ppo" and "epsilon" in flags:  # The Mario PPO script's clip range.
-        log_info("--epsilon is the share of random actions. PPO's clip range is --clip-param.")
-    return config_from_flags(flags)
+    config = config_from_flags(flags)
+    _name_differences(chosen_settings(config))
+    return config
+
+
+def _name_differences(chosen: Overrides) -> None:
+    """Says where a command of another trainer works here, but means something else."""
+    if chosen.get("algo") == "ppo":
+        coef = chosen.get("value_loss_coef", SETTINGS["value_loss_coef"].default)
+        log_info(
+            "PPO's value loss is the plain mean squared error, as in Stable-Baselines3. CleanRL "
+            f"and pytorch-a2c-ppo-acktr-gail clip and halve it, so their weight of {coef:g} is "
+            f"--value-loss-coef {coef / 2:g} here."
+        )
+        if "epsilon" in chosen:  # The Mario PPO script's clip range.
+            log_info("--epsilon is the share of random actions. PPO's clip range is --clip-param.")
+    if chosen.get("algo") == "acktr" and "lr" in chosen:
+        log_info(
+            f"K-FAC's rate is --lr {chosen['lr']:g}. pytorch-a2c-ppo-acktr-gail ignores that flag "
+            "and uses 0.25, which is the default here."
+        )
 
 
 def config_from_flags(flags: dict[str, Any]) -> Config:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from a2c.errors import UsageError, blaming
 from a2c.networks.encoders import Encoder
@@ -43,7 +44,18 @@ class CustomEncoder(Encoder):
         with blaming(f"the network {spec.name} cannot be built for {space}"):
             self.module: nn.Module = spec.cls(space, **spec.kwargs)
         self.can_be_captured = bool(getattr(self.module, "can_be_captured", False))
-        self.features = self._count_features(spec.name, space, input_format)
+        self._frozen_parts = tuple(_frozen_parts(self.module))
+        examples = torch.from_numpy(ObsPreprocessor(source, frame_size).examples(TRIAL_BATCH))
+        with _LookupWatch() as watch:
+            self.features = self._count_features(spec.name, space, examples)
+        self.looks_up = watch.has_seen_lookup
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode, except of the parts that the module froze and put in eval mode."""
+        super().train(mode)
+        for part in self._frozen_parts:
+            part.eval()
+        return self
 
     def forward(self, observations: Tensor) -> Tensor:
         # The module may keep a tensor that it makes while acting, and later differentiate it.
@@ -69,9 +81,9 @@ class CustomEncoder(Encoder):
         )
 
     @torch.no_grad()
-    def _count_features(self, name: str, space: spaces.Space, input_format: ObsFormat) -> int:
+    def _count_features(self, name: str, space: spaces.Space, examples: Tensor) -> int:
         """This first call also gives lazy layers their shapes."""
-        stacks = torch.zeros(TRIAL_BATCH, *input_format.stacked_shape(self._num_stack))
+        stacks = torch.cat([examples] * self._num_stack, -1)
         with blaming(f"the network {name} fails on a batch of {TRIAL_BATCH} from {space}"):
             output = self.module.eval()(self.module_input(stacks))
         shape = list(output.shape) if isinstance(output, Tensor) else None
@@ -82,6 +94,30 @@ class CustomEncoder(Encoder):
                 f"{TRIAL_BATCH} it returned {shape or f'a {type(output).__name__}'}.{fix}"
             )
         return shape[1]
+
+
+class _LookupWatch(TorchFunctionMode):
+    """Notices floats being cast to integers, which a module must do to look its input up."""
+
+    has_seen_lookup = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (Tensor.long, Tensor.int, Tensor.to, Tensor.type) and torch.is_tensor(result):
+            is_integer = not result.is_floating_point() and result.dtype != torch.bool
+            self.has_seen_lookup |= is_integer and args[0].is_floating_point()
+        return result
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the largest parts that are in eval mode and have nothing to train."""
+    if not module.training and not any(p.requires_grad for p in module.parameters()):
+        yield module
+        return
+    for child in module.children():
+        # A backbone that is to be fine-tuned often arrives in eval mode, with its Dropout.
+        if module.training or list(child.parameters()):
+            yield from _frozen_parts(child)
 
 
 class _Part:

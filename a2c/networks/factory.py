@@ -15,13 +15,13 @@ from a2c.networks.custom_encoder import CustomEncoder
 from a2c.networks.encoders import Encoder, MlpEncoder, NestedEncoder, image_encoder
 from a2c.networks.heads import GaussianHead, categorical_head
 from a2c.networks.layers import Dense
-from a2c.networks.normalizers import ObsNormalizer
+from a2c.networks.normalizers import ObsNormalizer, RobustObsNormalizer
 from a2c.runtime.seeding import seeded_init
 from a2c.settings.config import Config, is_own_class
 from envs.class_spec import ClassSpec
 from envs.env_spaces import EnvSpaces
 from envs.errors import EnvSetupError
-from envs.observations import ObsFormat
+from envs.observations import ObsFormat, ObsPreprocessor
 
 
 def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
@@ -29,13 +29,12 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
     obs_format, actions = spaces.observations, spaces.actions
     own_class = _own_class(config)  # Before the seeding, since importing it may draw numbers.
     with seeded_init(config.seed):
-        frozen_encoder = normalizer = None
+        frozen_encoder = None
         if config.encoder_from:
             frozen_network = config.frozen_network or config.network
             frozen_encoder = FrozenEncoder(frozen_network, obs_format).requires_grad_(False)
             obs_format = ObsFormat((CODE_SIZE,))
         if config.normalize_obs:
-            normalizer = ObsNormalizer(obs_format.shape)
             obs_format = replace(obs_format, dtype="float32")
         encoder: Encoder
         if own_class:
@@ -56,9 +55,21 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
             else GaussianHead(features, actions.width)
         )
         critic = Dense(features, 1, gain=1.0)
+    normalizer = _normalizer(config, spaces, obs_format, encoder) if config.normalize_obs else None
     return ActorCritic(
         encoder, core, actor, critic, frozen_encoder, normalizer, obs_format, config.num_stack
     ).eval()
+
+
+def _normalizer(
+    config: Config, spaces: EnvSpaces, obs_format: ObsFormat, encoder: Encoder
+) -> ObsNormalizer:
+    if config.normalizer == "classic":
+        return ObsNormalizer(obs_format.shape)
+    if not isinstance(encoder, CustomEncoder) or spaces.observations.is_image:
+        return RobustObsNormalizer(obs_format)
+    spared = ObsPreprocessor(spaces.observation_space, spaces.frame_size).integers_and_images()
+    return RobustObsNormalizer(obs_format, spared.tolist(), spares_whole_numbers=encoder.looks_up)
 
 
 def _own_class(config: Config) -> ClassSpec | None:

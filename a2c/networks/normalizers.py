@@ -1,14 +1,21 @@
 """Running statistics of observations and of returns."""
 
+from collections.abc import Sequence
+from math import prod
+
 import torch
 from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
+from envs.observations import ObsFormat
 
 CLIP = 10.0
 TINY_VARIANCE = 1e-8
 # A pixel that hardly ever changes is scaled as if it had this share of the mean variance.
 PIXEL_VARIANCE_FLOOR = 0.1
+# The robust normalizers' floors: a variance that is small in any unit, and the share of a number
+# below which its changes may be only float32's rounding.
+LEAST_VARIANCE, RESOLUTION = 1e-30, 1e-6
 
 
 class RunningMoments(nn.Module):
@@ -44,8 +51,8 @@ class ObsNormalizer(RunningMoments):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
         self.register_buffer("scale", torch.empty(shape), persistent=False)
-        self._refresh_scale()
-        self.register_load_state_dict_post_hook(ObsNormalizer._refresh_scale)  # type: ignore[no-untyped-call]
+        ObsNormalizer._refresh_scale(self)
+        self.register_load_state_dict_post_hook(type(self)._refresh_scale)  # type: ignore[no-untyped-call]
 
     def update(self, rows: Tensor, shard: Shard) -> None:
         super().update(rows, shard)
@@ -61,14 +68,68 @@ class ObsNormalizer(RunningMoments):
         torch.rsqrt(self.variance + floor, out=self.scale)
 
 
+class RobustObsNormalizer(ObsNormalizer):
+    """Standardizes only measurements, and does so in any units.
+
+    An element is a measurement once it has been other than 0 or 1, or with `spares_whole_numbers`
+    other than a whole number. Those that `spared` marks never are.
+    """
+
+    is_measurement: Tensor
+    spared: Tensor
+    shift: Tensor
+    limit: Tensor
+
+    def __init__(
+        self,
+        obs_format: ObsFormat,
+        spared: Sequence[bool] = (False,),
+        *,
+        spares_whole_numbers: bool = False,
+    ) -> None:
+        super().__init__(shape := obs_format.shape)
+        images = [shape] if obs_format.is_image else obs_format.inner_images
+        self._image_sizes = [prod(image) for image in images]
+        self._spares_whole_numbers = spares_whole_numbers
+        self.register_buffer("is_measurement", torch.zeros(shape, dtype=torch.bool))
+        self.register_buffer("spared", torch.tensor(spared), persistent=False)
+        self.register_buffer("shift", torch.empty(shape), persistent=False)
+        self.register_buffer("limit", torch.empty(shape), persistent=False)
+        self._refresh_scale()
+
+    def update(self, rows: Tensor, shard: Shard) -> None:
+        rows = rows.float()
+        off = rows.frac() if self._spares_whole_numbers else rows * (rows - 1)
+        self.is_measurement |= (shard.average(off.abs_().amax(0).sign_()) > 0) & ~self.spared
+        super().update(rows, shard)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return (observations - self.shift).mul_(self.scale).clamp_(-self.limit, self.limit)
+
+    def _refresh_scale(self, *_: object) -> None:
+        variance = self.variance + (RESOLUTION * self.mean).square() + LEAST_VARIANCE
+        start = 0
+        for size in self._image_sizes:
+            pixels = variance.view(-1)[start : (start := start + size)]
+            pixels += PIXEL_VARIANCE_FLOOR * pixels.mean()
+        self.scale.copy_(torch.where(self.is_measurement, variance.rsqrt(), 1.0))
+        torch.mul(self.mean, self.is_measurement, out=self.shift)
+        may_be_id = ~self.is_measurement & (self.spared | self._spares_whole_numbers)
+        self.limit.copy_(torch.where(may_be_id, torch.finfo(torch.float32).max, CLIP))
+
+
 class RewardNormalizer(nn.Module):
-    """Divides rewards [T, N] by the standard deviation of a running discounted sum of them."""
+    """Divides rewards [T, N] by the standard deviation of a running discounted sum of them.
+
+    If it `is_robust`, tiny rewards are scaled too, and so are those that are large and vary little,
+    which would otherwise all be clipped to one value.
+    """
 
     sums: Tensor
 
-    def __init__(self, shard: Shard, gamma: float) -> None:
+    def __init__(self, shard: Shard, gamma: float, *, is_robust: bool = False) -> None:
         super().__init__()
-        self._shard, self._gamma = shard, gamma
+        self._shard, self._gamma, self._is_robust = shard, gamma, is_robust
         self.moments = RunningMoments(())
         self.register_buffer("sums", torch.zeros(shard.size))
 
@@ -78,4 +139,7 @@ class RewardNormalizer(nn.Module):
             torch.add(rewards[t], self.sums, alpha=self._gamma, out=sums[t])
             torch.mul(sums[t], ~ended[t], out=self.sums)
         self.moments.update(sums.flatten(), self._shard)
-        return (rewards * (self.moments.variance + TINY_VARIANCE).rsqrt()).clamp_(-CLIP, CLIP)
+        variance = self.moments.variance + (LEAST_VARIANCE if self._is_robust else TINY_VARIANCE)
+        if self._is_robust:
+            variance = variance.maximum((2 * self.moments.mean / CLIP).square())
+        return (rewards * variance.rsqrt()).clamp_(-CLIP, CLIP)

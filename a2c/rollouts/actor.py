@@ -79,7 +79,8 @@ class Actor:
         self._raw_observations = raw_observations
         self._reward_normalizer = None
         if config.normalize_rewards:
-            self._reward_normalizer = RewardNormalizer(shard, config.gamma).to(model.device)
+            scaler = RewardNormalizer(shard, config.gamma, is_robust=config.normalizer == "robust")
+            self._reward_normalizer = scaler.to(model.device)
         self._generator = streams.generator(Stream.ACTIONS, model.device)
         self._core_state = model.initial_state(shard.size)
         newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)

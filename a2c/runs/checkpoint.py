@@ -15,7 +15,7 @@ from a2c.runs.folder import RunFolder
 from a2c.runs.torch_file import DamagedFile
 from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import SETTINGS, Config, saved_settings
+from a2c.settings.config import SETTINGS, Config, saved_settings, with_newer_settings
 from a2c.settings.files import read_settings
 from envs.env_spaces import EnvSpaces
 from envs.errors import EnvFailure, EnvSetupError, one_line
@@ -31,7 +31,7 @@ class Checkpoint:
 
     path: Path
     size: int  # Of the file, in bytes. Nothing that is built from it needs to be much larger.
-    settings: dict[str, Any]  # A setting that is newer than the file is missing.
+    settings: dict[str, Any]
     spaces: EnvSpaces
     model: dict[str, Tensor]
     wrapper_state: WrapperState  # What its environments' wrappers had learnt by then.
@@ -54,7 +54,7 @@ class Checkpoint:
 
     def setting(self, name: str) -> Any:
         """Returns the value that the run had for a setting, even one that is newer than it."""
-        return self.settings.get(name, SETTINGS[name].default)
+        return self.settings[name]
 
 
 def encode(
@@ -185,7 +185,7 @@ def _decode(content: Any, path: Path, size: int) -> Checkpoint:
             f"{FORMAT_VERSION}. Upgrade the trainer."
         )
     with reading(path):
-        settings = read_settings(content["config"].items())
+        settings = with_newer_settings(read_settings(content["config"].items()))
         for name in settings:
             if not SETTINGS[name].saved:  # Or a stranger's file could choose where we write.
                 raise UsageError(f"a checkpoint may not set {name}.")

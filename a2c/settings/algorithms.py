@@ -107,7 +107,8 @@ class ReplayRules(Rules):
         return rollouts * config.num_steps * config.num_processes, config.replay_size
 
 
-# These are from Schulman et al. (2017), for Atari and for control from vectors.
+# These are from OpenAI Baselines' ppo2, for Atari and for MuJoCo. For vectors the rate stays
+# constant, as in Stable-Baselines3.
 PPO_DEFAULTS: dict[str, Overrides] = {
     "any": {
         "num_processes": 8,

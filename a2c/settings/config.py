@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from itertools import takewhile
 from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
@@ -34,6 +35,10 @@ class Config:
     environment family, in that order, before the default here applies. It reads as that default
     until `a2c.resolve` fills it in. Two configs are equal only if they train alike.
     """
+
+    # The names that the caller chose. It is a field so that `dataclasses.replace` carries it along,
+    # and the first so that `replace` passes it straight after the changes that it was asked for.
+    _chosen: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     env_name: str = _setting(
         "PongNoFrameskip-v4", ENV, "a Gymnasium id, or module:Id", metavar="ID", fixed=True)
@@ -78,9 +83,17 @@ class Config:
     clip_rewards: bool = _setting(
         False, ENV, "learn from the sign of each reward; on for Atari and stable-retro")
     normalize_obs: bool = _setting(
-        False, ENV, "standardise observations by running statistics", fixed=True)
+        False, ENV, "standardise observations by running statistics; on outside the emulators",
+        fixed=True)
     normalize_rewards: bool = _setting(
-        False, ENV, "divide rewards by the running deviation of the return", fixed=True)
+        False, ENV, "divide rewards by the running deviation of the return; on outside the "
+        "emulators", fixed=True)
+    normalizer: str = _setting(
+        "classic", ENV, "robust leaves flags and ids alone, and suits any units; robust outside "
+        "the emulators", choices=("classic", "robust"), fixed=True)
+    action_scale: str = _setting(
+        "bounds", ENV, "what sets the size of continuous actions: their bounds, or only those that "
+        "do not look loose; auto outside the emulators", choices=("bounds", "auto"), fixed=True)
 
     world: int | None = _setting(
         None, MARIO, "play a stage of this world, in place of --env-name", least=1, most=8,
@@ -183,6 +196,9 @@ class Config:
     frontier_steps: int = _setting(
         0, ADD_ONS, "after a failed game, play on from the places that it reached, until this many "
         "steps find no new one", least=0, most=50_000, fixed=True)
+    frontier_penalties: bool = _setting(
+        False, ADD_ONS, "pay penalties at once, and not out of later rewards; on outside the "
+        "emulators", fixed=True)
     self_imitation_coef: float = _setting(
         0.0, ADD_ONS, "weight of the loss for imitating a short success of the run", least=0,
         fixed=True)
@@ -267,9 +283,7 @@ class Config:
         False, HARDWARE, "replay acting and the update as CUDA graphs")
     # fmt: on
 
-    # The names that the caller chose. A field, so that `dataclasses.replace` carries it along.
-    _chosen: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
-    # Those of them whose value is the default, and would be another had they been left out.
+    # The chosen names whose value is the default, and would be another had they been left out.
     _pinned: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __new__(cls, **settings: Any) -> Self:
@@ -277,7 +291,8 @@ class Config:
         if unknown := [name for name in settings if name not in cls.__dataclass_fields__]:
             raise unknown_settings(unknown, SETTINGS)
         # Only here can a value that equals its default be told from one that was left out.
-        vars(config)["_named"] = frozenset(settings.get("_chosen", settings))
+        given = takewhile(lambda name: name != "_chosen", settings)
+        vars(config)["_named"] = frozenset(given).union(settings.get("_chosen", ()))
         return config
 
     def __post_init__(self) -> None:
@@ -313,6 +328,14 @@ def saved_settings(config: Config) -> dict[str, Any]:
         value = saved[name]
         saved[name] = tuple(map(str, value)) if isinstance(value, tuple) else str(value)
     return saved
+
+
+def with_newer_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's saved settings, with the plain default for each that is newer than the run.
+
+    So a new setting's plain default must mean the old behaviour. Families and presets change it.
+    """
+    return {name: each.default for name, each in SETTINGS.items() if each.saved} | saved
 
 
 def is_own_class(network: str) -> bool:

@@ -13,6 +13,10 @@ from a2c.settings.config import SETTINGS
 from a2c.settings.unknown import unknown_settings
 
 LARGEST_FILE_BYTES = 1 << 20
+# A file with this many settings is a run's config.json, which the first release's had.
+SETTINGS_OF_A_RUN = 58
+# A family or a preset changes these, and an older run's config.json lacks them.
+NEWER_DEFAULTS = ("normalizer", "action_scale", "frontier_penalties", "self_imitation_coef")
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
 JSON_START = re.compile(r"(?:\s|(?:#|//).*+|/\*(?s:.*?)\*/)*+\{")
 # After any comments, a document marker or `key:`.
@@ -38,6 +42,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
         if not (settings := read_settings(_parse(text))):
             raise UsageError("this file sets nothing. Save some settings in it, or leave it out.")
+        if len(settings) >= SETTINGS_OF_A_RUN:  # It must repeat its run, however old that is.
+            return {name: SETTINGS[name].default for name in NEWER_DEFAULTS} | settings
         return settings
     except UnicodeDecodeError:
         raise UsageError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

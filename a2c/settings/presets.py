@@ -4,6 +4,14 @@ from a2c.settings.algorithms import Overrides, algorithm_defaults
 
 # Keyed by the traits of an environment. Of two traits that both apply, the later one wins.
 FAMILY_DEFAULTS: dict[str, Overrides] = {
+    "no-emulator": {
+        "normalize_obs": True,
+        "normalize_rewards": True,
+        "normalizer": "robust",
+        "action_scale": "auto",
+        "frontier_penalties": True,
+    },
+    "image-for-own-encoder": {"normalize_obs": False},  # It may be pretrained on plain pixels.
     "vector": {"network": "mlp", "hidden_size": 64, "num_stack": 1},
     "nested-image": {"network": "small", "hidden_size": 256, "num_stack": 1},
     "tiny-image": {"network": "small", "hidden_size": 128},

@@ -12,7 +12,7 @@ from a2c.settings.combinations import (
     check_family_settings,
     check_nothing_is_ignored,
 )
-from a2c.settings.config import SETTINGS, Config, is_own_class
+from a2c.settings.config import SETTINGS, Config, is_own_class, with_newer_settings
 from a2c.settings.presets import (
     FAMILY_DEFAULTS,
     PRESET_GAMES,
@@ -57,8 +57,7 @@ def resolve(
         chosen = _with_given(chosen, given, ranks)
     chosen = with_game_named(_with_acktr_as_preset(chosen), resumed or {})
     if resumed is not None:
-        # A setting that is newer than the checkpoint must not come from its preset.
-        resumed = {"self_imitation_coef": 0.0} | resumed
+        resumed = with_newer_settings(resumed)
         chosen = _with_saved_arguments(chosen, resumed)
         _check_can_change(chosen, resumed)
         chosen = _without_stale_device(resumed, chosen) | chosen
@@ -72,11 +71,11 @@ def resolve(
     check_family_settings(config, family)
     shows_screen = family and draft.kwargs.get("obs_type") != "ram"
     spaces = None if shows_screen else look(draft)
-    traits = {family or "", *(_traits(spaces) if spaces else {"image"})}
+    traits = {family or "no-emulator", *(_traits(spaces) if spaces else {"image"})}
     spec = env_spec(_with_defaults(traits, chosen), given)
     if spaces is None or spec.frame_size != draft.frame_size:
         spaces = look(spec)
-    traits = {family or "", *_traits(spaces)}
+    traits = {family or "no-emulator", *_traits(spaces)}
     config = _with_defaults(traits, chosen)
     check_combination(config, spaces)
     rules_of(config).check(config, ranks)
@@ -105,6 +104,8 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
             given=given,
             info_keys=config.info_keys,
             frontier_steps=config.frontier_steps,
+            frontier_penalties=config.frontier_penalties,
+            allows_loose_bounds=config.action_scale == "auto",
             records_successes=config.self_imitation_coef > 0,
         )
     )
@@ -138,8 +139,9 @@ def _with_acktr_as_preset(chosen: Overrides) -> Overrides:
 
 
 def _for_family(settings: Overrides, spec: EnvSpec) -> Overrides:
-    """Drops the settings that are for other emulators than the one of `spec`."""
-    family = emulator_family(spec)
+    """Drops the settings that are for other families than the one of `spec`."""
+    if family := emulator_family(spec):  # The preset decides how an emulator's rewards are scaled.
+        settings = {name: value for name, value in settings.items() if name != "normalize_rewards"}
     return {
         name: value
         for name, value in settings.items()
@@ -188,6 +190,8 @@ def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
         asked.pop("frontier_steps", None)
     if asked.get("recurrent_policy"):
         traits = traits | {"recurrent"}
+    if "image" in traits and is_own_class(asked.get("network", "")):
+        traits = traits | {"image-for-own-encoder"}
     defaults = overrides_for(traits, FAMILY_DEFAULTS)
     for companions in companion_defaults(asked):
         defaults |= companions

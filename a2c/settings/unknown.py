@@ -25,7 +25,6 @@ SYNONYMS = {
     "gamma": "discount",
     "gae_lambda": "lam",
     "entropy_coef": "ent_coef",
-    "value_loss_coef": "vf_coef",
     "eps": "rms_prop_eps",
     "ppo_epoch": "n_epochs num_epochs update_epochs",
     "num_mini_batch": "num_minibatches",
@@ -46,6 +45,9 @@ _ADVICE = {
     "bonus, or --curiosity-beta for the weight of curiosity's forward model.",
     "lambda lmbda": "It means different things in different scripts. Use --gae-lambda for GAE, or "
     "--curiosity-lambda for the weight of the A2C loss beside curiosity's.",
+    "vf_coef": "Use --value-loss-coef: the same value for Stable-Baselines3's, and half the value "
+    "for CleanRL's, whose value loss is halved.",
+    "clip_vloss clip_range_vf": "Drop it: the value loss is never clipped here.",
     "eta": "Use --curiosity-eta, with --curiosity.",
     "workers": "Use --num-processes for the number of environments.",
     "reward_type": "Use --extrinsic-coef 0 with --curiosity to ignore the game's reward, or "
@@ -88,8 +90,8 @@ _ADVICE = {
     "uuid": "Drop it: without --log-dir, every run gets a new folder.",
     "n_eval_envs": "Drop it: --eval-episodes sets the size of an evaluation.",
     "cuda_deterministic torch_deterministic": "Drop it: on a CPU, a seed always repeats its run.",
-    "gail gail_experts_dir gail_batch_size gail_epoch use_sde sde_sample_freq target_kl clip_vloss "
-    "clip_range_vf upload_model hf_entity save_replay_buffer truncate_last_trajectory "
+    "gail gail_experts_dir gail_batch_size gail_epoch use_sde sde_sample_freq target_kl "
+    "upload_model hf_entity save_replay_buffer truncate_last_trajectory "
     "rollout_buffer_class rollout_buffer_kwargs activation_fn ortho_init log_std_init": "Drop it: "
     "this trainer has no such option.",
 }

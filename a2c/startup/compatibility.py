@@ -22,16 +22,18 @@ NETWORK_SETTINGS = (
     "recurrent_policy",
     "num_stack",
     "normalize_obs",
+    "normalizer",
 )
 IMAGE_SETTINGS = ("frame_size", "colour", "crop")
-ACTION_SETTINGS = ("action_type", "button_combos")
+# These give the outputs of the actor and the critic their meaning.
+HEAD_SETTINGS = ("action_type", "button_combos", "action_scale", "normalize_rewards")
 PATH_WORDS = {"folder", "dir", "path", "file", "filename"}
 
 
 def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     """Returns the network and the preprocessing that a run takes from --init-from."""
     names = [*NETWORK_SETTINGS, *IMAGE_SETTINGS, "obs_type"]
-    names += () if chosen.get("init_encoder_only") else ACTION_SETTINGS
+    names += () if chosen.get("init_encoder_only") else HEAD_SETTINGS
     if is_own_class(chosen.get("network", source.setting("network"))):
         names.append("network_kwargs")
     inherited = {name: source.setting(name) for name in names}
@@ -75,7 +77,8 @@ def check_init_checkpoint(
         check_has_wrappers(source.wrapper_state.layers, spaces.wrapper_roles, is_changed=True)
     names = list(NETWORK_SETTINGS)
     if is_own_class(source.setting("network")) and is_own_class(config.network):
-        names = ["num_stack", "normalize_obs"]  # Loading the weights shows whether the rest fits.
+        # Loading the weights shows whether the rest fits.
+        names = ["num_stack", "normalize_obs", "normalizer"]
     elif config.init_encoder_only and config.network in ("nature", "small", "impala"):
         names.remove("recurrent_policy")  # The other encoders change with it.
     _check_same(source, {name: source.setting(name) for name in names}, config)

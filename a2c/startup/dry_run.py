@@ -20,8 +20,10 @@ from a2c.settings.algorithms import rules_of
 from a2c.settings.config import Config, is_own_class
 from a2c.startup.build import build_algorithm, build_policy
 from a2c.startup.sources import Sources
+from envs.observations import ObsPreprocessor
 from envs.vector.protocol import VecEnvSpec
 
+EXAMPLES = 8
 # The keys of a log row that the episode tracker, the algorithm's loss and objectives do not give.
 OUR_KEYS = {
     *("update", "frames", "seconds", "fps", "action_shares"),
@@ -45,7 +47,7 @@ def try_user_parts(
         if resumed := sources.resumed:
             with blaming(f"the objectives' state in {resumed.path} does not fit their classes"):
                 algorithm.objectives.load_state_dict((resumed.training or {})["objectives"])
-        rollout = _with_random_observations(algorithm.rollout)
+        rollout = _with_observations(algorithm)
 
         if config.objective:
             ours = OUR_KEYS | EpisodeTracker(spaces, size, 1).metrics().keys()
@@ -72,10 +74,20 @@ def _try_objectives(algorithm: Algorithm, rollout: Rollout, taken: set[str]) -> 
             taken.add(name)
 
 
-def _with_random_observations(rollout: Rollout) -> Rollout:
+@torch.no_grad()
+def _with_observations(algorithm: Algorithm) -> Rollout:
+    """Fills the rollout with members of the space, since an encoder may look its input up."""
+    rollout, model, spaces = algorithm.rollout, algorithm.model, algorithm.spaces
+    examples = ObsPreprocessor(spaces.observation_space, spaces.frame_size).examples(EXAMPLES)
+    singles = model.prepare(torch.from_numpy(examples).to(model.device))
     for stacks in (rollout.observations, rollout.final_observations):
         if stacks is not None:
-            stacks.random_(256) if stacks.dtype == torch.uint8 else stacks.uniform_()
+            drawn = torch.randint(EXAMPLES, (model.num_stack, *stacks.shape[:2]))
+            torch.cat([singles[rows] for rows in drawn], -1, out=stacks)
+    if algorithm.raw_observations is not None:  # What replay keeps.
+        algorithm.raw_observations[:] = model.encode_frozen(
+            torch.tensor(examples[:1]).to(model.device)
+        )
     if rollout.action_masks is not None:
         rollout.action_masks.fill_(True)
     return rollout

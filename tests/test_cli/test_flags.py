@@ -28,6 +28,7 @@ def error_of(line):
         ("-n 1000", "--num-frames"),
         ("--num_global_steps 5e6", "--num-frames"),
         ("--num-envs 8", "--num-processes"),
+        ("--vf-coef 0.5", "--value-loss-coef"),
         ("--learning-rate 1e-3", "--lr"),
         ("--num_local_steps 50", "--num-steps"),
         ("--env CartPole-v1", "--env-name"),
@@ -156,3 +157,16 @@ def test_a_file_gets_our_names_for_all_its_unknown_keys(tmp_path):
 def test_what_was_pasted_along_with_the_settings_is_named(tmp_path, text, cause):
     with pytest.raises(UsageError, match=cause):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("--algo ppo", "weight of 0.5 is --value-loss-coef 0.25 here"),
+        ("--algo ppo --value-loss-coef 1", "weight of 1 is --value-loss-coef 0.5 here"),
+        ("--algo acktr --lr 7e-4", "ignores that flag"),
+    ],
+)
+def test_a_command_that_means_something_else_elsewhere_is_told_so(line, note, capsys):
+    parse(line)
+    assert note in capsys.readouterr().err

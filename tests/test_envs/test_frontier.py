@@ -10,6 +10,7 @@ import pytest
 
 import a2c
 from a2c.errors import UsageError
+from a2c.settings.resolve import resolve
 from envs.frontier import (
     LONGEST_HOLD,
     LONGEST_SEARCH,
@@ -279,3 +280,10 @@ def test_mario_resumes_exactly_among_frontier_episodes(tmp_path, capsys):
         a2c.train(a2c.Config(resume=broken, num_frames=steps))
     assert games(unbroken) and "fresh episodes" not in capsys.readouterr().err
     assert_same_run(unbroken, broken)
+
+
+def test_outside_the_emulators_a_penalty_is_paid_at_once():
+    _, spec, _ = resolve({"env_name": ROPE, "frontier_steps": 100})
+    env = make_env(spec)
+    env.reset(seed=0)
+    assert [env.step(action)[1] for action in (BACK, BACK, WALK)] == [-1, -1, 1]

@@ -32,6 +32,8 @@ def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
     run, before = shutil.copytree(folder, tmp_path / "run"), rows(folder)
     assert call(resume=run, num_frames=before[-1]["frames"] + 40) == 0
     assert "fresh episodes" not in capsys.readouterr().err
+    if before[-1]["update"] % saved(folder)["config"]["log_interval"]:
+        before.pop()  # An unbroken run has no such closing row, so a resume may drop it.
     assert rows(run)[: len(before)] == before
     row = expected(folder, "row_after_40_more_steps")
     assert {name: rows(run)[-1][name] for name in row} == pytest.approx(row, rel=1e-3, abs=1e-5)

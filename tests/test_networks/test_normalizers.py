@@ -1,0 +1,117 @@
+"""The robust normalisers scale measurements in any units, and nothing else."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+from torch import nn
+
+import a2c
+from a2c.networks.normalizers import CLIP, RewardNormalizer, RobustObsNormalizer
+from envs.observations import ObsFormat
+from tests.own_parts import Spy
+from tests.parts import alone
+from tests.running import saved, train
+from tests.toy_envs import Strict
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_measurements_are_standardised_in_any_units_and_flags_are_not():
+    z = noise(400)
+    rows = torch.stack([1e-9 * z, 5e6 + 100 * z, 0.5 + 0.01 * z, z > 2, 0 * z, 0 * z + 0.1], 1)
+    normalizer, loaded = (RobustObsNormalizer(ObsFormat((6,))) for _ in range(2))
+    for batch in rows.split(100):
+        normalizer.update(batch, alone(1))
+    loaded.load_state_dict(normalizer.state_dict())
+    for result in (normalizer(rows), loaded(rows)):
+        expected = ((z - z.mean()) / z.std())[:, None].expand(-1, 3)
+        torch.testing.assert_close(result[:, :3], expected, atol=0.02, rtol=0)
+        assert result[:, 3:5].equal(rows[:, 3:5]) and result[:, 5].abs().max() < 0.5
+
+
+def test_what_looked_like_a_flag_is_clipped_until_it_is_known_as_a_measurement():
+    normalizer, later = RobustObsNormalizer(ObsFormat((1,))), torch.full((4, 1), 5000.0)
+    normalizer.update(torch.zeros(4, 1), alone(1))
+    assert normalizer(later)[0] == CLIP
+    normalizer.update(later, alone(1))
+    assert normalizer(later)[0].item() == pytest.approx(1)
+
+
+def test_a_still_pixel_inside_a_dict_is_not_magnified():
+    rows = noise(400, 5) * torch.tensor([1, 1, 1, 1e-3, 1e-3])
+    normalizer = RobustObsNormalizer(ObsFormat((5,), inner_images=((2, 2, 1),)))
+    normalizer.update(rows, alone(1))
+    *_, pixel, other = normalizer(rows).std(0)
+    assert pixel < 0.01 and other > 0.99
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(0, 1e-10), (0, 1e6), (1000, 1)])
+def test_rewards_keep_their_order_and_get_a_useful_size(offset, unit):
+    rewards = offset + unit * torch.linspace(-1, 1, 8)[None]
+    normalizer = RewardNormalizer(alone(8), 0.99, is_robust=True)
+    scaled = normalizer(rewards, torch.ones(1, 8, dtype=torch.bool))[0]
+    assert (scaled.diff() > 0).all() and 1 < scaled.abs().max() < CLIP
+
+
+def test_an_own_encoder_gets_integers_and_pixels_as_they_are(tmp_path):
+    space = Dict(
+        image=Box(0, 255, (4, 4, 1), np.uint8),
+        item=Box(100, 200, (1,), np.int64),
+        kind=Discrete(2),
+        price=Box(1000, 2000, (1,)),
+    )
+    config = a2c.Config(num_frames=160, log_dir=tmp_path)
+    a2c.train(config, partial(Strict, space, Discrete(2)), network=Spy)
+    agent = a2c.load(tmp_path)
+    image = np.full((4, 4, 1), 51, np.uint8)
+    agent.predict({"image": image, "item": np.array([150]), "kind": 1, "price": np.float32([1500])})
+    seen = agent.policy.encoder.module.seen
+    assert seen["item"].item() == 150 and seen["kind"].tolist() == [[0, 1]]
+    assert seen["image"].unique().item() == pytest.approx(0.2) and abs(seen["price"].item()) < 0.5
+
+
+class Table(nn.Module):
+    """Fails on any number outside 30 to 39."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.rows = nn.Embedding(10, 4)
+
+    def forward(self, x):
+        return self.rows(x[:, 0].long() - 30)
+
+
+class Numbered(Strict):
+    def observe(self):
+        return super().observe().round()
+
+
+@pytest.mark.parametrize("settings", [{}, {"replay_ratio": 1}], ids=str)
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_an_encoder_can_look_its_input_up(tmp_path, dtype, settings):
+    env = partial(Numbered, Box(30, 39, (1,), dtype), Discrete(2))
+    agent = a2c.train(a2c.Config(num_frames=240, log_dir=tmp_path, **settings), env, network=Table)
+    assert agent.config.normalize_obs and agent.obs_to_tensor(np.array([37], dtype)).item() == 37
+
+
+class Backbones(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.frozen, self.tuned = (nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()) for _ in range(2))
+        self.frozen.requires_grad_(False).eval()
+        self.tuned.eval()
+
+    def forward(self, x):
+        assert not self.frozen[1].training and self.tuned[1].training == self.training
+        return self.frozen(x) + self.tuned(x)
+
+
+def test_a_part_that_is_frozen_and_in_eval_mode_stays_so(tmp_path):
+    run = train(tmp_path, env_name="CartPole-v1", num_frames=160, network=Backbones)
+    weights, name = saved(run)["model"], "encoder.module.{}.0.num_batches_tracked"
+    assert weights[name.format("frozen")] == 0 and weights[name.format("tuned")] == 2
