@@ -135,7 +135,7 @@ class Trainer:
         if metrics.values.is_cpu or self.progress.update % self.log_interval == 0:
             means = metrics.means()
             for name in MUST_BE_FINITE:
-                if not math.isfinite(number := means.get(name, 0)):
+                if not math.isfinite(number := means[name]):
                     raise RunError(
                         f"the {name.replace('_', ' ')} is non-finite ({number}) at update "
                         f"{self.progress.update}, so these weights were not saved. Try a lower "

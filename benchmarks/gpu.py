@@ -1,13 +1,13 @@
 """Checks training on a GPU, then measures it beside Stable-Baselines3, within 8 minutes.
 
-Run it as `python -m benchmarks.gpu`. It exits with 1 if anything failed or did not fit the time.
+Run it as `python -m benchmarks.gpu`. It exits with 1 if a check fails, or a speed is not measured.
 With --device mps or cpu, it leaves out what needs CUDA.
 """
 
 import argparse
 import platform
-import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,17 +16,29 @@ import torch
 
 from a2c.errors import UsageError
 from a2c.runtime.devices import choose_device
+from a2c.runtime.machine import usable_cores
 from benchmarks import gpu_checks
-from benchmarks.measure import MEMORY_KIND, PONG, Measurement, hardware, ours, running, sb3
+from benchmarks.measure import (
+    MEMORY_KIND,
+    PONG,
+    TRAINER,
+    Measurement,
+    NotMeasured,
+    hardware,
+    ours,
+    running,
+    sb3,
+    time_to_score,
+)
 
 TARGET_RATIO = 4
-CHECKS_SHARE_OF_TIME = 0.35
-OURS = {
-    "ours": [],
-    "ours, graphs": ["--cuda-graphs"],
-    "ours, graphs, overlap": ["--cuda-graphs", "--overlap"],
-    "ours, graphs and amp": ["--cuda-graphs", "--amp"],
-}
+TARGET_SCORE, TARGET_GAMES, TARGET_SECONDS = 18, 20, 60
+CHECKS_SHARE_OF_TIME = 0.25
+PRESETS = ("fast", "turbo")
+GRAPHS = ["--cuda-graphs"]
+# With a core left for the trainer, it and the workers spin.
+ALL_OUT = [*GRAPHS, "--overlap", "--num-workers", str(max(1, usable_cores() - 1))]
+Turn = Callable[[float], Measurement]  # It is given the seconds that are left.
 
 
 def check_all(device: str, seconds: float) -> bool:
@@ -36,7 +48,9 @@ def check_all(device: str, seconds: float) -> bool:
         command = [sys.executable, "-m", "benchmarks.gpu_checks", name, device]
         with running(command, seconds) as process:
             lines, status = process.stdout.read(), process.wait()
-        print(lines + f"FAILED {name}: killed, or out of time\n" * (status < 0), end="", flush=True)
+        if status < 0:
+            lines += f"FAILED {name}: killed, or out of time\n"
+        print(lines, end="", flush=True)
         return status == 0
 
     skipped = () if device.startswith("cuda") else gpu_checks.NEED_CUDA
@@ -45,46 +59,75 @@ def check_all(device: str, seconds: float) -> bool:
         return all(list(pool.map(passes, names)))
 
 
-def compare_speeds(device: str, count: int, seconds: float, deadline: float) -> bool:
-    """Times both trainers on `count` environments, and returns whether all were measured.
-
-    Ours runs before and after SB3, so that a drift in the machine's speed shows.
-    """
-
-    def one_of_ours(flags: list[str]) -> Callable[[float], Measurement]:
-        flags = ["--num-processes", str(count), "--log-interval", "10", *flags]
-        return lambda limit: ours(seconds, *flags, device=device, limit=limit)
-
-    def theirs(limit: float) -> Measurement:
-        # Forked, or 256 workers would take minutes to import torch.
-        return sb3(seconds, PONG, "fork", count, device, limit=limit)
-
-    turns = [(name, one_of_ours(flags)) for name, flags in OURS.items()]
-    if not device.startswith("cuda"):
-        turns = turns[:1]
-    turns = [turns[0], ("SB3", theirs), *turns]
-    rates: dict[str, list[float]] = {}
-    for name, turn in turns:
+def compare(title: str, turns: dict[str, Turn], deadline: float, target: float = 0) -> bool:
+    """Times each trainer, prints its ratio to the first, and returns whether all were measured."""
+    print(title)
+    rates: dict[str, float] = {}
+    for name, turn in turns.items():
         try:
             result = turn(deadline - time.monotonic())
         except Exception as error:  # The other runs are still worth measuring.
-            print(f"FAILED {count} environments, {name}: {error}", flush=True)
+            print(f"FAILED {title}, {name}: {error}", flush=True)
             continue
-        rates.setdefault(name, []).append(result.rate)
-        print(f"{count:4} environments, {name:<23}{result}", flush=True)
-    for name in OURS:
-        if name in rates and "SB3" in rates:
-            ratio = statistics.median(rates[name]) / rates["SB3"][0]
-            verdict = "meets" if ratio >= TARGET_RATIO else "misses"
-            print(f"  {name} / SB3: {ratio:.2f}, which {verdict} the target of {TARGET_RATIO}")
-    return sum(map(len, rates.values())) == len(turns)
+        rates[name], first, line = result.rate, next(iter(turns)), f"  {name:<26}{result}"
+        if name != first and first in rates:
+            line += f"  {(ratio := result.rate / rates[first]):.2f} times {first}"
+            if target:
+                line += f", which {'meets' if ratio >= target else 'misses'} the target of {target}"
+        print(line, flush=True)
+    return len(rates) == len(turns)
+
+
+def compare_speeds(device: str, counts: list[int], seconds: float, deadline: float) -> bool:
+    """Times A2C beside SB3's on each count of environments, then PPO, and then the presets."""
+
+    def with_flags(*flags: str, all_out: bool = False) -> dict[str, Turn]:
+        extras = {"ours": [], "ours, graphs": GRAPHS} if "cuda" in device else {"ours": []}
+        if all_out and "cuda" in device:
+            extras["ours, graphs and overlap"] = ALL_OUT
+        return {
+            name: lambda limit, extra=extra: ours(
+                seconds, *flags, *extra, device=device, limit=limit
+            )
+            for name, extra in extras.items()
+        }
+
+    def theirs(count: int, algo: str) -> dict[str, Turn]:
+        # Forked, or 256 workers would take minutes to import torch.
+        return {"SB3": lambda limit: sb3(seconds, PONG, "fork", count, device, algo, limit=limit)}
+
+    results = []
+    for count in counts:
+        turns = theirs(count, "a2c") | with_flags("--num-processes", str(count), all_out=True)
+        results.append(compare(f"A2C, {count} environments", turns, deadline, TARGET_RATIO))
+    results.append(compare("PPO", theirs(8, "ppo") | with_flags("--algo", "ppo"), deadline))
+    results += [compare(name, with_flags("--preset", name), deadline) for name in PRESETS]
+    return all(results)
+
+
+def race_to_score(device: str, deadline: float) -> None:
+    """Trains each preset at Pong, for an equal share of the time that is left."""
+    for number, name in enumerate(PRESETS):
+        limit = (deadline - time.monotonic()) / (len(PRESETS) - number)
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*TRAINER, "--preset", name, "--device", device, "--log-dir", folder]
+            command += GRAPHS if "cuda" in device else []
+            try:
+                seconds, steps = time_to_score(command, TARGET_SCORE, TARGET_GAMES, limit)
+            except NotMeasured as error:
+                print(f"{name} to +{TARGET_SCORE}: not within {limit:.0f} s, since {error}")
+                continue
+        print(
+            f"{name} to +{TARGET_SCORE}: {seconds:.0f} s and {steps:,} steps, which "
+            f"{'meets' if seconds < TARGET_SECONDS else 'misses'} the target of {TARGET_SECONDS} s"
+        )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--envs", type=int, nargs="*", default=[16, 64, 256])
-    parser.add_argument("--seconds", type=float, default=5, help="that each run is timed")
+    parser.add_argument("--seconds", type=float, default=3, help="that each run is timed")
     parser.add_argument("--minutes", type=float, default=7.7, help="after which nothing goes on")
     options = parser.parse_args()
     deadline, is_cuda = time.monotonic() + 60 * options.minutes, options.device.startswith("cuda")
@@ -96,9 +139,8 @@ def main() -> int:
     print(f"{name}, {hardware()}, torch {torch.__version__}, Python {platform.python_version()}")
     results = [check_all(options.device, 60 * options.minutes * CHECKS_SHARE_OF_TIME)]
     print(f"Columns: steady rate, time to the first log line, {MEMORY_KIND.upper()}.")
-    results += [
-        compare_speeds(options.device, count, options.seconds, deadline) for count in options.envs
-    ]
+    results.append(compare_speeds(options.device, options.envs, options.seconds, deadline))
+    race_to_score(options.device, deadline)
     return int(not all(results))
 
 

@@ -15,15 +15,18 @@ import torch
 from a2c.distributed.communicator import RankInfo
 from a2c.distributed.process_group import join_process_group
 from a2c.optim.flat import FlatParameters
+from a2c.optim.soap import Soap
+from a2c.runs.torch_file import to_cpu
 from a2c.runtime.devices import using_device, using_threads
-from benchmarks.measure import FALL_BACK, TORCHRUN, TRAINER
-from tests.parts import parts
+from benchmarks.measure import LEFT_EAGER, NO_GRAPHS, TORCHRUN, TRAINER
+from tests.parts import parts, step_at
 from tests.policies import IMAGES, POLICIES
 from tests.running import flags, rows, saved, train
 
 TOLERANCE, AMP_TOLERANCE = 0.005, 0.2
 STEP_TOLERANCE = 0.05  # RMSprop's and Adam's first steps magnify the smallest gradients.
-UPDATES = 6
+COMPARED_UPDATES = 3  # The first has nothing to replay, and no bases for SOAP.
+GRAPHED_UPDATES = 12
 
 
 def exactly() -> AbstractContextManager:
@@ -41,22 +44,45 @@ def unpadded(flat: FlatParameters, vector: torch.Tensor) -> torch.Tensor:
 
 
 def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
-    """The relative error of one update's gradient, from the same weights and rollout."""
+    """The largest relative error of an update's gradient, from the same state and rollout."""
+    errors = []
     with exactly(), parts(**settings) as cpu, parts(device, **settings, amp=amp) as other:
-        rollout, _ = cpu.collector.collect(0)
-        other.collector.collect(0)  # This seeds PPO's minibatches.
-        moved = replace(rollout, **{name: x.to(device) for name, x in rollout.arrays().items()})
-        before = cpu.parameters.values.clone()
-        cpu.learn(rollout)
-        other.learn(moved)
-    ours, theirs = other.parameters, cpu.parameters
-    error = distance(unpadded(ours, ours.grads), theirs.grads)
-    assert error < (AMP_TOLERANCE if amp else TOLERANCE), f"the gradient is off by {error:.1e}"
-    # K-FAC draws noise on its device, and SOAP's first bases are not unique.
-    if not amp and cpu.config.optimizer not in ("kfac", "soap"):
-        off = distance(unpadded(ours, ours.values) - before, theirs.values - before)
-        assert off < STEP_TOLERANCE, f"the step is off by {off:.1e}"
-    assert ours.values.isfinite().all()
+        ours, theirs = other.parameters, cpu.parameters
+        for number in range(1 if amp else COMPARED_UPDATES):
+            rollout, stats = cpu.collector.collect(number)
+            other.collector.collect(number)  # This seeds the draws of its batches.
+            cpu.algorithm.objectives.after_rollout(stats)
+            other.model.load_state_dict(cpu.model.state_dict())
+            other.algorithm.load_state_dict(to_cpu(cpu.algorithm.state_dict()))
+            if (raw := cpu.algorithm.raw_observations) is not None:
+                other.algorithm.raw_observations.copy_(raw)
+            arrays = {name: array.to(device) for name, array in rollout.arrays().items()}
+            before = unpadded(theirs, theirs.values)
+            cpu.learn(rollout)
+            other.learn(replace(rollout, **arrays))
+            errors.append(distance(unpadded(ours, ours.grads), unpadded(theirs, theirs.grads)))
+            limit = AMP_TOLERANCE if amp else TOLERANCE
+            assert errors[-1] < limit, f"the gradient is off by {errors[-1]:.1e}"
+            if not amp and cpu.config.optimizer != "kfac":  # It draws noise on its own device.
+                off = distance(*(unpadded(each, each.values) - before for each in (ours, theirs)))
+                assert off < STEP_TOLERANCE, f"the step is off by {off:.1e}"
+            assert ours.values.isfinite().all()
+    return max(errors)
+
+
+def soaps_bases_equal_the_cpus(device: str) -> float:
+    """The relative error of 45 steps on gradients of full rank, whose eigenvectors are unique."""
+    gradients = torch.randn(45, 6, 6, generator=torch.Generator().manual_seed(0))
+    weights = []
+    for where in (device, "cpu"):
+        weight = torch.nn.Parameter(torch.zeros(6, 6, device=where))
+        soap = Soap(FlatParameters([("weight", weight)]), eps=1e-8)
+        for gradient in gradients.to(where):
+            soap.parameters.backward((weight * gradient).sum())
+            step_at(soap, 0.1)
+        weights.append(weight.detach())
+    error = distance(*weights)
+    assert error < TOLERANCE, f"the weights are off by {error:.1e}"
     return error
 
 
@@ -65,7 +91,7 @@ def amp_is_near_the_cpu(device: str, settings: dict) -> float:
 
 
 def graphs_equal_eager(device: str, settings: dict) -> float:
-    """The relative error of the weights' whole movement, over updates that go past the checks."""
+    """The relative error of the weights' whole movement, over updates that go past the warm-up."""
     movements, notes = [], io.StringIO()
     for graphed in (False, True):
         with (
@@ -74,10 +100,12 @@ def graphs_equal_eager(device: str, settings: dict) -> float:
             parts(device, **settings, cuda_graphs=graphed) as run,
         ):
             before = run.parameters.values.clone()
-            for number in range(UPDATES):
-                run.update(number)
+            for number in range(GRAPHED_UPDATES):
+                run.update(number, run.config.lr / (1 + number))
             movements.append(run.parameters.values - before)
-    assert FALL_BACK not in notes.getvalue(), notes.getvalue().strip()
+    said = notes.getvalue().strip()
+    assert NO_GRAPHS not in said, said
+    assert (LEFT_EAGER in said) == bool(run.config.rank_reg_type), said  # Its SVD waits.
     error = distance(*movements)
     assert error < TOLERANCE, f"the weights are off by {error:.1e}"
     return error
@@ -125,7 +153,7 @@ def two_ranks_train(device: str) -> None:
         command = [*TORCHRUN, "2", TRAINER[1], *task, "--cuda-graphs"]
         run = subprocess.run(command, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr[:2000]
-        assert "cuda" not in device or FALL_BACK not in run.stderr, run.stderr
+        assert "cuda" not in device or f"{LEFT_EAGER} acting" not in run.stderr, run.stderr
         assert rows(Path(folder))[-1]["frames"] == 400
 
 
@@ -148,7 +176,7 @@ def one_rank_adds_up(device: str) -> None:
 CASES = {"pong": {"env_name": "PongNoFrameskip-v4", "num_processes": 4}} | POLICIES
 NEED_CUDA = (graphs_equal_eager, graphs_equal_eager_with_amp, waits_once_a_step)
 FOR_EACH_CASE = (equals_the_cpu, amp_is_near_the_cpu, *NEED_CUDA)
-ONCE = (checkpoints_travel, two_ranks_train, one_rank_adds_up)
+ONCE = (soaps_bases_equal_the_cpus, checkpoints_travel, two_ranks_train, one_rank_adds_up)
 CHECKS = {check.__name__: check for check in (*FOR_EACH_CASE, *ONCE)}
 
 

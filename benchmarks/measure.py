@@ -4,6 +4,7 @@ import compileall
 import os
 import platform
 import re
+import select
 import signal
 import statistics
 import subprocess
@@ -12,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,10 +24,11 @@ from a2c.runtime.machine import usable_cores
 ROOT = Path(__file__).parent.parent
 TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
-RELEASE = "b67b843"
-FALL_BACK = "--cuda-graphs is off"
+NO_GRAPHS, LEFT_EAGER = "--cuda-graphs is off", "--cuda-graphs leaves"
 PONG = "PongNoFrameskip-v4"
-WARM_UP_STEPS = 800  # Ten updates of the default command.
+WARM_UP_UPDATES = 4  # By then, CUDA graphs have been captured.
+WARM_UP_STEPS = 800
+TURN_SECONDS = 0.25
 CPU_INFO = Path("/proc/cpuinfo")
 # Only Linux has PSS, which counts a shared page once. RSS counts it in every process.
 MEMORY_KIND = "pss" if psutil.LINUX else "rss"
@@ -81,7 +83,7 @@ def running(command: list[str], limit: float = 3600) -> Iterator[subprocess.Pope
                 said = notes.read()
                 if has_failed:
                     print(said, file=sys.stderr)
-                elif FALL_BACK in said:
+                elif NO_GRAPHS in said or LEFT_EAGER in said:
                     raise NotMeasured(said.strip())
 
 
@@ -103,13 +105,14 @@ def measure(command: list[str], seconds: float, limit: float = 600) -> Measureme
     """Times `command` for `seconds` after its warm-up. It gives up after `limit` seconds."""
     began = time.perf_counter()
     first_line = steady = None
+    least_updates = WARM_UP_UPDATES if "--cuda-graphs" in command else 1
     with running(command, limit) as process:
         for line in process.stdout:
             now, (updates, frames) = time.perf_counter(), counts_in(line)
             if not updates:
                 continue
             first_line = first_line or now - began
-            if steady is None and frames >= WARM_UP_STEPS:
+            if steady is None and frames >= WARM_UP_STEPS and updates >= least_updates:
                 steady = now, frames
             if steady and now - steady[0] >= seconds:
                 rate = (frames - steady[1]) / (now - steady[0])
@@ -118,16 +121,10 @@ def measure(command: list[str], seconds: float, limit: float = 600) -> Measureme
         raise NotMeasured("out of time" if status == -signal.SIGKILL else f"exit status {status}")
 
 
-def ours(
-    seconds: float,
-    *flags: str,
-    program: list[str] = TRAINER,
-    device: str = "cpu",
-    limit: float = 600,
-) -> Measurement:
-    """Measures this trainer with the given flags. `program` is the command that starts it."""
+def ours(seconds: float, *flags: str, device: str = "cpu", limit: float = 600) -> Measurement:
+    """Measures this trainer with the given flags."""
     with tempfile.TemporaryDirectory() as folder:
-        return measure([*program, "--device", device, "--log-dir", folder, *flags], seconds, limit)
+        return measure([*TRAINER, "--device", device, "--log-dir", folder, *flags], seconds, limit)
 
 
 def profile(program: list[str], flags: list[str], seconds: float, folder: str) -> dict[str, float]:
@@ -139,21 +136,62 @@ def profile(program: list[str], flags: list[str], seconds: float, folder: str) -
 
 
 @contextmanager
-def checked_out(commit: str) -> Iterator[Path]:
-    """Gives a temporary folder that holds the tree of an earlier commit, compiled as ours is."""
+def trainer_of(commit: str) -> Iterator[list[str]]:
+    """Gives the command that starts an earlier commit's trainer, compiled as ours is."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for package in (Path(tree, name) for tree in (folder, ROOT) for name in ("a2c", "envs")):
             compileall.compile_dir(package, quiet=1)
-        yield Path(folder)
+        yield [sys.executable, str(Path(folder, "run_a2c.py"))]
 
 
-@contextmanager
-def released() -> Iterator[list[str]]:
-    """Gives the command that starts the first release's trainer."""
-    with checked_out(RELEASE) as tree:
-        yield [sys.executable, str(tree / "run_a2c.py")]
+def in_short_turns(commands: list[list[str]], seconds: float) -> list[Measurement]:
+    """Times trainers that take turns of a quarter second, so that all meet the same noise.
+
+    Each is suspended during the others' turns, and has a clock that runs only during its own.
+    """
+    clocks = [0.0] * len(commands)
+    lines: list[list[tuple[float, int]]] = [[] for _ in commands]  # The time, and the steps.
+
+    def steady(index: int) -> list[tuple[float, int]]:
+        return [line for line in lines[index] if line[1] >= WARM_UP_STEPS] or [(0, 0)]
+
+    with ExitStack() as exit_stack:
+        processes = []
+        for command in commands:
+            processes.append(exit_stack.enter_context(running(command)))
+            os.killpg(processes[-1].pid, signal.SIGSTOP)
+        while any(steady(i)[-1][0] - steady(i)[0][0] < seconds for i in range(len(commands))):
+            for index, process in enumerate(processes):
+                began = time.perf_counter()
+                os.killpg(process.pid, signal.SIGCONT)
+                while (left := began + TURN_SECONDS - time.perf_counter()) > 0:
+                    if select.select([process.stdout], [], [], left)[0]:
+                        if not (text := os.read(process.stdout.fileno(), 2**16).decode()):
+                            raise NotMeasured(f"exit status {process.wait()}")
+                        if frames := max(counts_in(line)[1] for line in text.split("\n")):
+                            now = clocks[index] + time.perf_counter() - began
+                            lines[index].append((now, frames))
+                os.killpg(process.pid, signal.SIGSTOP)
+                clocks[index] += time.perf_counter() - began
+        measurements = []
+        for index, process in enumerate(processes):
+            (start, first), *_, (end, last) = steady(index)
+            rate = (last - first) / (end - start)
+            measurements.append(Measurement(rate, lines[index][0][0], memory_of(process.pid)))
+        return measurements
+
+
+def time_to_score(command: list[str], score: float, games: int, limit: float) -> tuple[float, int]:
+    """Returns the seconds from the process's start, and the steps, to a mean score of `games`."""
+    began, last = time.perf_counter(), "no log line"
+    with running([*command, "--score-window", str(games)], limit) as process:
+        for last in process.stdout:
+            found = re.search(r"episodes (\d+), mean score (-?[\d.]+)", last)
+            if found and int(found[1]) >= games and float(found[2]) >= score:
+                return time.perf_counter() - began, counts_in(last)[1]
+    raise NotMeasured(f"it had not got there when it ended: {last.strip()}")
 
 
 def on_cores(count: int, program: list[str]) -> list[str]:

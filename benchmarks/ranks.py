@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from a2c.runtime.terminal import counted
 from benchmarks.measure import TORCHRUN, TRAINER, hardware, profile
 
 RECIPES = {"default": [], "fast": ["--preset", "fast"]}
@@ -38,7 +39,7 @@ def main() -> None:
         ]
         for ranks, runs in enumerate(zip(*rounds, strict=True), 1):
             cells = [f"{key} {statistics.median(run[key] for run in runs):.2f}" for key in runs[0]]
-            print(f"{name}, {ranks} rank{'s' * (ranks > 1)}: {', '.join(cells)}", flush=True)
+            print(f"{name}, {counted(ranks, 'rank')}: {', '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Our speed, start-up and memory beside Stable-Baselines3's and the first release's.
+"""Our speed, start-up and memory beside Stable-Baselines3's, or beside another commit's.
 
 Run it on a quiet Linux machine. Contestants run in turn, round after round, and each ratio is the
 median of the rounds' ratios.
@@ -7,22 +7,28 @@ median of the rounds' ratios.
 import argparse
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
-from functools import partial
 
 from benchmarks.measure import (
     PONG,
-    RELEASE,
     TRAINER,
     Measurement,
     hardware,
+    in_short_turns,
     median,
-    on_cores,
     ours,
-    released,
     running,
     sb3,
+    trainer_of,
 )
+
+RECIPES = {
+    "default": [],
+    "fast": ["--preset", "fast"],
+    "turbo": ["--preset", "turbo"],
+    "ppo": ["--algo", "ppo"],
+}
 
 
 def in_turn(rounds: int, contestants: dict[str, Callable[[], Measurement]]) -> None:
@@ -32,6 +38,10 @@ def in_turn(rounds: int, contestants: dict[str, Callable[[], Measurement]]) -> N
         for name, contestant in contestants.items():
             results[name].append(contestant())
             print(f"  {name:<26}{results[name][-1]}", flush=True)
+    report(results)
+
+
+def report(results: dict[str, list[Measurement]]) -> None:
     for name, runs in results.items():
         print(f"median {name:<21}{median(runs)}")
     (first, firsts), *others = results.items()
@@ -44,30 +54,30 @@ def in_turn(rounds: int, contestants: dict[str, Callable[[], Measurement]]) -> N
         )
 
 
+def against(commit: str, rounds: int, seconds: float) -> None:
+    with trainer_of(commit) as theirs:
+        for name, flags in RECIPES.items():
+            print(f"\n{name}")
+            results: dict[str, list[Measurement]] = {"ours": [], commit: []}
+            for _ in range(rounds):
+                with tempfile.TemporaryDirectory() as folder:
+                    commands = [
+                        [*program, *flags, "--no-cuda", "--log-dir", f"{folder}/{index}"]
+                        for index, program in enumerate((TRAINER, theirs))
+                    ]
+                    for who, each in zip(results, in_short_turns(commands, seconds), strict=True):
+                        results[who].append(each)
+                        print(f"  {who:<26}{each}", flush=True)
+            report(results)
+
+
 def pong(rounds: int, seconds: float) -> None:
-    flags = "--env-name", PONG, "--num-processes", "16"
-    with released() as then:
-        contestants = {
-            "ours": lambda: ours(seconds, *flags),
-            RELEASE: lambda: ours(seconds, *flags, program=then),
-            "SB3 SubprocVecEnv": lambda: sb3(seconds, PONG, "subproc"),
-            "SB3 DummyVecEnv": lambda: sb3(seconds, PONG, "dummy"),
-        }
-        in_turn(rounds, contestants)
-
-
-def fast(rounds: int, seconds: float) -> None:
-    with released() as then:
-        programs = {"ours": TRAINER, RELEASE: then, "ours, one core": on_cores(1, TRAINER)}
-        timed = partial(ours, seconds, "--preset", "fast")
-        in_turn(rounds, {name: partial(timed, program=each) for name, each in programs.items()})
-
-
-def fast_mario(rounds: int, seconds: float) -> None:
-    flags = "--preset", "fast", "--world", "1", "--mario-emulator", "retro", "--log-interval", "5"
-    with released() as then:
-        timed = partial(ours, seconds, *flags)
-        in_turn(rounds, {"ours": timed, RELEASE: partial(timed, program=then)})
+    contestants = {
+        "ours": lambda: ours(seconds, "--env-name", PONG, "--num-processes", "16"),
+        "SB3 SubprocVecEnv": lambda: sb3(seconds, PONG, "subproc"),
+        "SB3 DummyVecEnv": lambda: sb3(seconds, PONG, "dummy"),
+    }
+    in_turn(rounds, contestants)
 
 
 def ppo(rounds: int, seconds: float) -> None:
@@ -117,18 +127,20 @@ def without_learner(rounds: int, seconds: float, *names: str) -> None:
         print(f"median {name:<21}{statistics.median(found):7,.0f} steps/s; first / it {ratio:.2f}")
 
 
-PARTS = {
-    part.__name__: part for part in (pong, fast, fast_mario, ppo, envs, mario, cartpole, scale)
-}
+PARTS = {part.__name__: part for part in (pong, ppo, envs, mario, cartpole, scale)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--against", metavar="COMMIT", help="time only Pong, beside this commit")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=6, help="that each training run is timed")
     options = parser.parse_args()
     print(f"{hardware()}. Columns: steady rate, time to the first log line, PSS.")
+    if options.against:
+        against(options.against, options.rounds, options.seconds)
+        return
     for name in options.only:
         print(f"\n{name}")
         PARTS[name](options.rounds, options.seconds)

@@ -3,11 +3,15 @@
 import ast
 import inspect
 import json
+import os
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import a2c
 from a2c.settings.config import SETTINGS
+from tests.running import saved
 
 ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from later ones. All others are in the last.
@@ -86,3 +90,36 @@ def test_the_public_api_is_the_released_one():
 def parameters_of(function):
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     return str(inspect.Signature(bare))
+
+
+NEW_ALGORITHM = """
+from a2c.algorithms.algorithm import Algorithm
+from a2c.algorithms.metrics import BatchMetrics
+
+class TwiceCritic(Algorithm):
+    def batches(self, rollout):
+        yield from [(), ()]
+
+    def loss(self, rollout):
+        output, _, entropies = self.evaluate_actions(rollout)
+        values = output.values
+        returns = values.detach() + self.advantages(rollout, values.detach(), bonus=0)
+        error = (values - returns).square().mean()
+        scalars = {"value_loss": error, "policy_loss": 0 * error, "entropy": entropies.mean()}
+        return error, BatchMetrics(scalars, values.detach(), returns)
+"""
+ONE_LINE = """
+from a2c.settings.algorithms import ALGORITHMS, Rules
+ALGORITHMS["twice"] = Rules("twice:TwiceCritic")
+
+from a2c.cli.main import main
+assert main("--algo twice --env-name CartPole-v1 --num-frames 160 --log-dir run".split()) == 0
+assert main("--resume run --num-frames 240".split()) == 0
+"""
+
+
+def test_an_algorithm_is_one_file_and_one_line_in_the_table(tmp_path):
+    (tmp_path / "twice.py").write_text(NEW_ALGORITHM)
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", ONE_LINE], cwd=tmp_path, env=environment, check=True)
+    assert saved(tmp_path / "run")["training"]["optimizer"]["steps"] == 2 * 3

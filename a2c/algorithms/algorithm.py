@@ -76,7 +76,11 @@ class Algorithm(ABC):
 
     @abstractmethod
     def loss(self, rollout: Rollout, *batch: Any, **kwargs: Any) -> tuple[Tensor, BatchMetrics]:
-        """Returns the loss of one batch, and its metrics. It must keep to the rule of `learn`."""
+        """Returns the loss of one batch, and its metrics. It must keep to the rule of `learn`.
+
+        Between them, an update's batches must give each of `log_keys` above, and the rollout's
+        values and returns.
+        """
 
     def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
         """Takes a gradient step on each of the rollout's batches, at the learning rate `lr`."""

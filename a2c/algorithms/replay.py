@@ -287,5 +287,6 @@ class ReplayBuffer:
         stacks = singles.new_empty(count, *singles.shape[1:-1], num_stack * singles.shape[-1])
         for age, channels in enumerate(stacks.chunk(num_stack, -1)):
             steps = slice(age, age + count)
-            torch.mul(singles[steps], episodes[steps] == episodes[-count:], out=channels)
+            is_same_episode = (episodes[steps] == episodes[-count:]).to(singles.dtype)
+            torch.mul(singles[steps], is_same_episode, out=channels)
         return stacks

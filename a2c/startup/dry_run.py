@@ -18,7 +18,7 @@ from a2c.runs.torch_file import to_cpu
 from a2c.runtime.seeding import RandomStreams
 from a2c.settings.algorithms import rules_of
 from a2c.settings.config import Config, is_own_class
-from a2c.startup.build import build_algorithm, build_policy
+from a2c.startup.build_learner import build_algorithm, build_policy
 from a2c.startup.sources import Sources
 from envs.observations import ObsPreprocessor
 from envs.vector.protocol import VecEnvSpec

@@ -50,7 +50,8 @@ def launch(
         # A new run imports torch only now, while the workers are loading their games.
         from a2c.agent import Agent
         from a2c.runs.checkpoint import reading
-        from a2c.startup.build import build_policy, build_trainer
+        from a2c.startup.build import build_trainer
+        from a2c.startup.build_learner import build_policy
 
         with _emptying_a_new_folder_if_refused(plan, folder):
             policy = build_policy(plan.config, plan.vec_spec, plan.sources, comm, exit_stack)

@@ -5,16 +5,16 @@ import math
 import numpy as np
 import pytest
 import torch
-from a2c.algorithms.update_metrics import explained_variance
-from a2c.rollouts.frame_stack import push_onto_stacks
 from hypothesis import given
 from hypothesis import strategies as st
 
 from a2c.algorithms.a2c import a2c_loss
+from a2c.algorithms.metrics import explained_variance
 from a2c.algorithms.returns import generalized_advantages
 from a2c.networks.distributions import Categorical, Gaussian
 from a2c.networks.heads import CategoricalHead
 from a2c.networks.normalizers import RewardNormalizer, RunningMoments
+from a2c.rollouts.actor import push_onto_stacks
 from tests.parts import alone
 
 COEFFICIENTS = {"value_loss_coef": 0.3, "entropy_coef": 0.2}

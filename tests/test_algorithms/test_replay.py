@@ -272,7 +272,8 @@ def test_it_is_plain_a2c_until_a_step_is_replayed(tmp_path):
         task = VECTORS | {"num_frames": 20 * updates}
         plain = train(tmp_path / f"plain {updates}", **task)
         replaying = train(tmp_path / f"replaying {updates}", **task, replay_ratio=0.1)
-        assert same_weights(plain, replaying) == is_same
+        pairs = zip(*(saved(run)["model"].values() for run in (plain, replaying)), strict=True)
+        assert all(torch.allclose(*pair, atol=1e-5) for pair in pairs) == is_same
     assert 0.5 < rows(replaying)[-1]["replay_weight"] < 1
 
 

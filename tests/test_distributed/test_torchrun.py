@@ -1,6 +1,8 @@
 """Ranks as users start them, and as they die."""
 
 import os
+import re
+import signal
 import socket
 import sys
 from contextlib import ExitStack
@@ -8,7 +10,16 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.running import COMMAND, assert_same_run, background, eventually, is_gone, rows, train
+from tests.running import (
+    COMMAND,
+    ROOT,
+    assert_same_run,
+    background,
+    eventually,
+    is_gone,
+    rows,
+    train,
+)
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--nproc-per-node", "2"]
@@ -27,6 +38,20 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_ends_as_if_unbroken(on_rank
     assert said.count("Resuming at update") == 1 and said.count("Reached --num-frames") == 1
     on_ranks(lambda: train(tmp_path / "unbroken", **task))
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
+
+
+@pytest.mark.slow
+def test_with_the_manuals_flag_torchrun_passes_a_schedulers_signal_on(tmp_path):
+    manual = (ROOT / "docs" / "scaling.md").read_text()
+    (names,) = set(re.findall(r"--signals-to-handle (SIG[\w,]+)", manual))
+    launcher = [*TORCHRUN, "--signals-to-handle", names, COMMAND[1]]
+    with background(launcher, log_dir=tmp_path, **TASK) as job:
+        job.stdout.readline()
+        ranks = psutil.Process(job.pid).children()
+        job.send_signal(signal.SIGUSR1)
+        _, said = job.communicate(timeout=100)
+        eventually(lambda: all(map(is_gone, ranks)))
+    assert len(ranks) == 2 and "Stopped by SIGUSR1" in said
 
 
 @pytest.mark.slow

@@ -1,13 +1,17 @@
 """The checks of benchmarks/gpu.py, wherever there is a GPU."""
 
 import os
-from unittest.mock import Mock
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
 import torch
 
 from benchmarks import gpu_checks, measure
+from tests.policies import POLICIES, VECTORS
 from tests.running import rows, train
 
 
@@ -36,14 +40,64 @@ def test_cartpole_is_learnt_through_graphs(tmp_path):
     assert rows(run)[-1]["mean_score"] >= 150
 
 
-def test_the_checks_pass_on_a_cpu_and_can_fail(monkeypatch):
-    settings = gpu_checks.CASES["classic"]
-    assert gpu_checks.equals_the_cpu("cpu", settings) == 0
+@pytest.fixture
+def off_the_cpu(monkeypatch):
+    """Makes the checks' device a CPU that takes a GPU's branches. `fault` may spoil its run."""
+    real_parts = gpu_checks.parts
+
+    def choose(fault=lambda run: None):
+        @contextmanager
+        def parts(*device, **settings):
+            if not device:
+                with real_parts(**settings) as run:
+                    yield run
+                return
+            as_a_gpu = patch.object(torch.Tensor, "is_cpu", False)
+            with ExitStack() as exit_stack:
+                with as_a_gpu:
+                    run = exit_stack.enter_context(real_parts(**settings))
+                fault(run)
+                run.learn = as_a_gpu(run.learn)
+                yield run
+
+        monkeypatch.setattr(gpu_checks, "parts", parts)
+
+    return choose
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_gpus_branches_take_the_cpus_steps(name, off_the_cpu):
+    off_the_cpu()
+    assert gpu_checks.equals_the_cpu("cpu", POLICIES[name]) < 1e-3
+
+
+def with_wrong_gradient(run):
+    run.algorithm.config = replace(run.config, value_loss_coef=0.4)
+
+
+def with_wrong_bases(run):
+    for layer in run.algorithm.optimizer._layers.values():
+        layer.unrotate = lambda matrix: matrix
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(with_wrong_gradient, "the gradient is off"), (with_wrong_bases, "the step is off")],
+)
+def test_the_comparison_with_the_cpu_finds_a_fault(fault, message, off_the_cpu):
+    off_the_cpu(fault)
+    with pytest.raises(AssertionError, match=message):
+        gpu_checks.equals_the_cpu("cpu", POLICIES["soap"])
+
+
+def test_the_comparison_of_graphs_finds_one_that_is_absent_or_does_nothing(monkeypatch):
     with pytest.raises(AssertionError, match="it needs CUDA"):
-        gpu_checks.graphs_equal_eager("cpu", settings)
-    monkeypatch.setattr(gpu_checks, "AMP_TOLERANCE", 1e-6)
-    with pytest.raises(AssertionError, match="the gradient is off"):
-        gpu_checks.amp_is_near_the_cpu("cpu", settings)
+        gpu_checks.graphs_equal_eager("cpu", VECTORS)
+    recorder = SimpleNamespace(warm_up=lambda work: (work(), False))
+    recorder.record = lambda work: (lambda: None, work())
+    monkeypatch.setattr("a2c.startup.build.recorder_for", lambda device: recorder)
+    with pytest.raises(AssertionError, match="the weights are off"):
+        gpu_checks.graphs_equal_eager("cpu", VECTORS)
 
 
 def test_the_benchmark_measures_without_proc_or_pss(monkeypatch, tmp_path):
