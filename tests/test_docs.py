@@ -9,7 +9,8 @@ from a2c.cli.commands import COMMANDS, parse_command
 from a2c.cli.flags import parse_training_flags
 from tests.running import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "results" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "results" / "README.md"]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 

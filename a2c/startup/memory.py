@@ -19,7 +19,7 @@ WORKER_BYTES = {"serial": 0, "subproc": 35 * MB, "sb3": 170 * MB}
 EMULATOR_BYTES = 1 * MB
 BYTES_PER_SHARED_NUMBER = 8  # The back end holds each observation, and a final one.
 # Bytes for each number that passes through the network, with its copies and its gradient.
-BYTES_PER_ACTIVATION = 16
+BYTES_PER_ACTIVATION = 12
 BYTES_PER_WEIGHT = 20  # With two copies of its gradient, and the optimizer's state.
 MANY_ACTIONS = 100_000
 
