@@ -180,7 +180,8 @@ class Agent:
         if own_kind := preprocess(obs):
             return (preprocess(self._intake(obs)) or own_kind) if state.layers else own_kind
         batch, is_batch = self._read_other_kind(obs)
-        if layer := state.normalizer:
+        newest = batch[0, ..., -self._policy.spaces.observations.shape[-1] :]
+        if (layer := state.normalizer) and not self._intake.is_normalized(newest):
             normalizer = StackNormalizer(self._policy, layer)
             batch = normalizer(self._policy.tensor(batch)).numpy(force=True)
         return batch, is_batch

@@ -28,6 +28,7 @@ def _is_normalizer(layer: Layer) -> bool:
     state = layer.state
     if layer.kind == OBSERVATIONS:
         has_formula = state["epsilon"] >= 0 and state["clip"] > 0 and "is_last" in state
+        has_formula &= bool(state["moments"])
     else:
         has_formula = layer.kind == RETURNS
     return has_formula and all(

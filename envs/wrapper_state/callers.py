@@ -10,7 +10,15 @@ from gymnasium.vector import AsyncVectorEnv
 
 from envs.errors import EnvSetupError
 from envs.spec import is_vector_env
-from envs.wrapper_state.saved import OBSERVATIONS, Layer, Layers, WrapperState, normalized, part_of
+from envs.wrapper_state.saved import (
+    OBSERVATIONS,
+    WHOLE,
+    Layer,
+    Layers,
+    WrapperState,
+    normalized,
+    part_of,
+)
 from envs.wrapper_state.wrappers import StatefulWrappers, check_has_wrappers, is_sb3s, layers_of
 
 # The caller's wrappers that have an agent's state, from training or from loading, and their roles.
@@ -109,6 +117,11 @@ class ObservationIntake:
         if self._calls <= CALLS_TO_JUDGE:
             self._judge(first, moments, layer)
         return normalized(observations, layer.state)
+
+    def is_normalized(self, observation: np.ndarray) -> bool:
+        """Returns whether one array, such as a stack's newest, came from a known normalizer."""
+        layer = self._state.normalizer
+        return bool(layer and _is_latest_output(observation.ravel(), WHOLE, layer.state["clip"]))
 
     def _check_wrappers_have_their_state(self) -> None:
         restored = set().union(*_with_state.values())

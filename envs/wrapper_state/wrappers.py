@@ -243,6 +243,15 @@ def restored(
             env = SavedNormalizer(env, layer, trained_on)
     found = StatefulWrappers(env)
     check_has_wrappers(state.layers, found.roles, is_changed=is_changed)
+    if (
+        0
+        < sum(each.kind == OBSERVATIONS for each in state.layers)
+        < found.roles.count(OBSERVATIONS)
+    ):
+        raise EnvSetupError(
+            "this environment has more normalizers of observations than the agent was trained "
+            "under. The run's own --env-wrapper is added to it, so leave yours out."
+        )
     found.load(state.layers, freeze=True)
     return env
 

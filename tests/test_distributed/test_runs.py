@@ -265,3 +265,15 @@ def test_bad_variables_are_refused(variables, message, capsys):
     with patch.dict(os.environ, variables):
         assert call(**VECTORS) == 2
     assert message in capsys.readouterr().err
+
+
+def test_wrappers_state_is_pooled_over_ranks_and_resumes_on_another_number(on_ranks, tmp_path):
+    settings = {"env_name": TOY + "Thermostat-v0", "num_processes": 4, "overlap": True}
+    settings |= {"env_wrapper": "gymnasium.wrappers:NormalizeObservation", "auto_resume": True}
+    for frames, size in ((60, 2), (140, 3)):
+        given = settings | {"num_frames": frames, "log_dir": tmp_path / "shared", "no_cuda": True}
+        results = on_ranks(lambda given=given: call(**given), size)
+        assert statuses(results) == [0] * size and "fresh episodes" not in results[0].err
+    alone = train(tmp_path / "alone", **settings, num_frames=140)
+    assert saved(alone)["wrappers"] and games(alone) == games(tmp_path / "shared")
+    assert str(saved(alone)["wrappers"]) == str(saved(tmp_path / "shared")["wrappers"])

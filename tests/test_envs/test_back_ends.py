@@ -192,3 +192,14 @@ def test_the_default_back_end_follows_the_cost_of_a_step():
     assert best_back_end(vec_spec_of("PongNoFrameskip-v4")) == "subproc"
     assert best_back_end(vec_spec_of("Slow-v0")) == "subproc"
     assert best_back_end(vec_spec_of(TOY + "Endless-v0")) == "serial"
+
+
+@pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING])
+def test_each_row_reports_its_wrappers_state_now_and_at_its_games_start(back_end):
+    wrappers = ("tests.toy_envs:Drifting",)
+    with opened("tests.toy_envs:Counter-v0", back_end, size=3, wrappers=wrappers) as envs:
+        envs.start([ResumePoint(actions=zeros(row)) for row in range(3)])
+        envs.step(zeros(3))
+        envs.step(zeros(3))
+        steps = [[layers[0].state["steps"] for layers in each] for each in envs.snapshots()]
+    assert steps == [[0, 2], [0, 3], [4, 4]]

@@ -68,6 +68,11 @@ def statistics(checkpoint):
     return layers_from_entry(checkpoint["wrappers"])[0].state["moments"][""]
 
 
+def wrapper_entries(run):
+    content = saved(run)
+    return str([content["wrappers"], content["training"]["collector"]["wrappers"]])
+
+
 def onnx_session(run):
     assert call("export", run, out=run / "agent.onnx") == 0
     return onnxruntime.InferenceSession(run / "agent.onnx")
@@ -119,6 +124,8 @@ def test_the_statistics_are_pooled_and_stay_frozen(run):
 
     a2c.evaluate(run / "checkpoints/latest.pt", 2, env=make, env_wrapper=())
     assert {env.obs_rms.count for env in made} == {pooled["count"]}
+    with pytest.raises(a2c.UsageError, match="more normalizers"):
+        a2c.evaluate(run, env=normalized)
 
 
 def test_init_from_takes_the_statistics_or_is_refused(run, tmp_path):
@@ -223,17 +230,20 @@ def test_onnx_and_predict_normalize_as_the_wrapper_does(tmp_path, name):
     stacks = np.pad(raw, [(0, 0), (raw.shape[1] * (num_stack - 1), 0)]).astype(np.float32)
     values = onnx_session(tmp_path).run(["value"], {"observations": stacks})[0]
     np.testing.assert_allclose([values, agent.value(stacks)], [expected] * 2, atol=1e-4)
+    if num_stack > 1:
+        stacks[:, -3:] = theirs
+        np.testing.assert_allclose(agent.value(stacks), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("back_end", ["serial", "subproc", SB3])
 def test_a_resume_in_mid_game_is_exact(tmp_path, capsys, back_end):
     settings = TASK | {"env_wrapper": STATEFUL, "num_processes": 2, "log_interval": 1}
     whole = train(tmp_path / "whole", **settings, num_frames=100, vec_env="serial")
-    broken = train(tmp_path / "broken", **settings, num_frames=50, vec_env=back_end)
-    train(broken, resume=broken, num_frames=100)
+    broken = train(tmp_path / "broken", **settings, num_frames=50, vec_env="serial")
+    train(broken, resume=broken, num_frames=100, vec_env=back_end)
     assert "fresh episodes" not in capsys.readouterr().err
     assert_same_run(whole, broken)
-    assert str(saved(whole)["wrappers"]) == str(saved(broken)["wrappers"])
+    assert wrapper_entries(whole) == wrapper_entries(broken)
 
 
 def test_more_environments_start_from_the_agents_state(tmp_path):

@@ -62,6 +62,16 @@ def test_a_forbidden_action_is_never_played_in_a_vector_environment(tmp_path, ki
     assert {length for _, length in games(tmp_path)} == {4, 6}
 
 
+def test_an_agent_that_was_trained_with_masks_asks_for_them(tmp_path):
+    agent = a2c.train(a2c.Config(log_dir=tmp_path, num_frames=80), MaskedInInfo)
+    obs, info = MaskedInInfo().reset(seed=0)
+    for method in (agent.predict, agent.action_probabilities):
+        with pytest.raises(a2c.UsageError, match="Pass action_masks="):
+            method(obs)
+    assert info["action_mask"][agent.predict(obs, action_masks=info["action_mask"])[0]]
+    assert np.isfinite(agent.value(obs))
+
+
 def test_a_mask_of_the_wrong_size_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Masked, "action_space", Discrete(4))
     with pytest.raises(a2c.UsageError, match=r"mask has 5 entries\. It needs 4"):
