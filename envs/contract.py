@@ -12,6 +12,7 @@ from gymnasium import spaces
 from envs.errors import EnvSetupError, one_line
 from envs.game_stats import as_number
 from envs.observations import ObsPreprocessor, Part
+from envs.wrapper_state.saved import OBSERVATIONS
 
 _NEW_INTERFACE = (
     "That is the old Gym's interface. In Gymnasium's, reset(self, *, seed=None, options=None) "
@@ -70,19 +71,30 @@ def reward_as_float(reward: Any) -> float:
 class ObservationChecker:
     """Checks observations 1, 2, 4, 8 and so on, since the first are often blank."""
 
-    def __init__(self, preprocessor: ObsPreprocessor, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        preprocessor: ObsPreprocessor,
+        warn: Callable[[str], None],
+        wrapper_roles: tuple[str, ...],
+    ) -> None:
+        self._wrapper_roles = wrapper_roles
         self._preprocessor, self._warn, self._count = preprocessor, warn, 0
 
     def see(self, observation: Any) -> None:
         """Counts an observation, and checks it if its turn has come."""
         self._count += 1
         if self._count.bit_count() == 1:
-            for warning in check_observation(self._preprocessor, observation):
+            for warning in check_observation(self._preprocessor, observation, self._wrapper_roles):
                 self._warn(warning)
 
 
-def check_observation(preprocessor: ObsPreprocessor, observation: Any) -> list[str]:
-    """Returns warnings about an observation, or refuses it if it cannot be preprocessed."""
+def check_observation(
+    preprocessor: ObsPreprocessor, observation: Any, wrapper_roles: tuple[str, ...] = ()
+) -> list[str]:
+    """Returns warnings about an observation, or refuses it if it cannot be preprocessed.
+
+    Under a normalizer the range is not checked, since `VecNormalize` still declares the raw one.
+    """
     warnings = []
     for part in preprocessor.parts:
         try:
@@ -108,7 +120,8 @@ def check_observation(preprocessor: ObsPreprocessor, observation: Any) -> list[s
                 f"The shape of {part.name} is not the declared one: {part.space.shape} is "
                 f"declared, and {value.shape} was seen. Correct observation_space."
             )
-        if np.isfinite(numbers).all():  # The trainer stops at any others, and says where.
+        # The trainer stops at any that are not finite, and says where.
+        if np.isfinite(numbers).all() and OBSERVATIONS not in wrapper_roles:
             warnings += _range_warnings(part, numbers, value.dtype)
     return warnings
 

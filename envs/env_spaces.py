@@ -105,11 +105,13 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
         preprocessor = ObsPreprocessor(env.observation_space, spec.frame_size)
         mapper = ActionMapper(env.action_space, spec.allows_loose_bounds)
         contract.check_reset(spec.name, first := env.reset(seed=0))
-        warnings = _wrapper_warnings(spec) + contract.check_observation(preprocessor, first[0])
+        roles = tuple(layer.role for layer in StatefulWrappers(env).read())
+        warnings = _wrapper_warnings(spec)
+        warnings += contract.check_observation(preprocessor, first[0], roles)
         mask = action_mask(env, first[1]) if mapper.format.nvec else None
         has_masks = mapper.format.takes(mask)
         if step := _try_step(spec.name, env, mapper.to_env(mapper.format.first_allowed(mask))):
-            warnings += contract.check_observation(preprocessor, step[0])
+            warnings += contract.check_observation(preprocessor, step[0], roles)
         return EnvSpaces(
             env.observation_space,
             env.action_space,
@@ -118,7 +120,7 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
             game_stats=game_stat_names(spec, env),
             warnings=tuple({headline(warning): warning for warning in warnings}.values()),
             description=description,
-            wrapper_roles=tuple(layer.role for layer in StatefulWrappers(env).read()),
+            wrapper_roles=roles,
         )
 
 

@@ -102,7 +102,7 @@ class EnvRunner:
         self._seed, self._number, self._out, self._row = seed, number, out, row
         self._has_masks = out.action_masks.size > 0
         self._generators = generators
-        self._checker = ObservationChecker(self._preprocessor, warn)
+        self._checker = ObservationChecker(self._preprocessor, warn, self._wrappers.roles)
         self._monitor_agrees = True  # Any monitor inside has ended its games where we have.
         self._game = self._length = 0
         self._score = 0.0

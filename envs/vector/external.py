@@ -36,7 +36,7 @@ def probe_external(spec: EnvSpec) -> EnvSpaces:
     actions = ActionMapper(adapter.action_space).format
     with CallersGenerators(), GlobalGenerators(seed=0):
         observations, masks = adapter.reset(0), adapter.action_masks()
-    layers = CallersWrappers(spec.given).read(1)[0]
+    roles = tuple(layer.role for layer in CallersWrappers(spec.given).read(1)[0])
     return EnvSpaces(
         adapter.observation_space,
         adapter.action_space,
@@ -44,9 +44,9 @@ def probe_external(spec: EnvSpec) -> EnvSpaces:
         has_action_masks=bool(actions.nvec) and actions.takes(masks),
         game_stats=tuple(dict.fromkeys(spec.info_keys)),
         has_autoreset_steps=adapter.resets_a_step_late,
-        warnings=tuple(check_observation(preprocessor, observations[0])),
+        warnings=tuple(check_observation(preprocessor, observations[0], roles)),
         description=describe(spec.given),
-        wrapper_roles=tuple(layer.role for layer in layers),
+        wrapper_roles=roles,
     )
 
 
@@ -62,7 +62,7 @@ class ExternalVecEnv:
         self._wrappers = CallersWrappers(vec_spec.spec.given)
         spaces = vec_spec.spaces
         self._preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
-        self._checker = ObservationChecker(self._preprocessor, vec_spec.warn)
+        self._checker = ObservationChecker(self._preprocessor, vec_spec.warn, spaces.wrapper_roles)
         self._callers_generators, self._generators = CallersGenerators(), GlobalGenerators(seed=0)
         self._to_env = ActionMapper(spaces.action_space, vec_spec.spec.allows_loose_bounds).to_env
         self._stats = GameStatsReader(spaces.game_stats, vec_spec.warn)

@@ -213,7 +213,7 @@ SPACES = {
 
 
 @pytest.mark.parametrize("name", SPACES)
-def test_onnx_and_predict_normalize_as_the_wrapper_does(tmp_path, name):
+def test_onnx_and_predict_normalize_as_the_wrapper_does(tmp_path, capsys, name):
     space, keys, num_stack = SPACES[name]
     make = partial(Strict, space, Discrete(3))
     env = VecNormalize(DummyVecEnv([make] * 2), clip_obs=1.2, norm_obs_keys=keys)
@@ -223,6 +223,7 @@ def test_onnx_and_predict_normalize_as_the_wrapper_does(tmp_path, name):
     raw, expected = env.get_original_obs(), agent.value(theirs)
     np.testing.assert_array_equal(agent.value(raw), expected)
     assert a2c.evaluate(agent, 1, env=make)["lengths"] == [6]
+    assert "declared" not in capsys.readouterr().err
 
     if keys:
         image = raw["image"].transpose(0, 2, 3, 1).reshape(2, -1)
