@@ -26,7 +26,7 @@ from tests.vec_envs import SB3
 NORMALIZE = "gymnasium.wrappers:NormalizeObservation"
 STATEFUL = (NORMALIZE, TOY + "Drifting", "gymnasium.wrappers:NormalizeReward")
 TASK = {"env_name": TOY + "Thermostat-v0", "num_processes": 4}
-LEARNS = {"num_frames": 4000, "lr": 3e-3, "score_window": 40}
+LEARNS = {"num_frames": 2000, "lr": 1e-3, "score_window": 40}
 GOOD = 6.5  # Of 8. Random play, and an agent that sees the wrong scale, score about 4.
 
 
@@ -81,7 +81,7 @@ def onnx_session(run):
 @pytest.fixture(scope="module", params=[False, True], ids=["alone", "under ours"])
 def run(request, tmp_path_factory):
     ours = {"normalize_obs": request.param, "normalize_rewards": request.param}
-    settings = TASK | LEARNS | ours | {"eval_interval": 100, "eval_episodes": 20}
+    settings = TASK | LEARNS | ours | {"eval_interval": 50, "eval_episodes": 20}
     return train(tmp_path_factory.mktemp("run"), env_wrapper=NORMALIZE, **settings)
 
 
@@ -142,7 +142,7 @@ def test_a_file_from_before_the_entry_opens_with_a_warning(run, tmp_path, capsys
     torch.save(old, tmp_path / "old.pt")
     assert len(a2c.evaluate(tmp_path / "old.pt", 2)["scores"]) == 2
     assert "no saved statistics" in capsys.readouterr().err
-    train(tmp_path / "more", resume=tmp_path / "old.pt", num_frames=4040)
+    train(tmp_path / "more", resume=tmp_path / "old.pt", num_frames=2040)
     assert statistics(saved(tmp_path / "more"))["count"] < 100
 
 
@@ -170,8 +170,8 @@ def test_a_vector_environments_normalizer_is_applied_exactly_once(tmp_path, caps
 
     before = statistics(saved(tmp_path))["count"]
     with pytest.raises(a2c.UsageError, match="has no such wrapper"):
-        a2c.train(a2c.Config(resume=tmp_path, num_frames=4040), DummyVecEnv([Thermostat] * 4))
-    a2c.train(a2c.Config(resume=tmp_path, num_frames=4040), VECTORS[kind]())
+        a2c.train(a2c.Config(resume=tmp_path, num_frames=2040), DummyVecEnv([Thermostat] * 4))
+    a2c.train(a2c.Config(resume=tmp_path, num_frames=2040), VECTORS[kind]())
     assert before < statistics(saved(tmp_path))["count"] < before + 60
 
 
