@@ -121,7 +121,7 @@ def main() -> None:
     if (run / "memory.jsonl").exists():
         keep_thinned(run / "memory.jsonl", kept)
     lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in facts.items()]
-    (kept / "result.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (kept / "record.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     if not is_finished:
         (kept / checkpoint).parent.mkdir(exist_ok=True)
         shutil.copy(run / checkpoint, kept / checkpoint)

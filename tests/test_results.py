@@ -36,7 +36,7 @@ def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
 
 
-@named("result.json")
+@named("record.json")
 def test_a_result_says_how_it_came_about(path):
     result = json.loads(path.read_text())
     assert result["command"] and result["commit"] and result["hardware"]
