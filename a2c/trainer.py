@@ -13,6 +13,7 @@ from a2c.algorithms.metrics import UpdateMetrics
 from a2c.distributed.shard import Shard
 from a2c.errors import RunError
 from a2c.evaluation.evaluator import Evaluator
+from a2c.evaluation.targets import TargetChecks
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.logger import Logger
 from a2c.metrics.progress import Progress
@@ -36,6 +37,7 @@ class Trainer:
     progress: Progress
     episode_tracker: EpisodeTracker
     evaluator: Evaluator | None
+    targets: TargetChecks
     logger: Logger
     log_interval: int
     checkpointer: Checkpointer | None  # Only rank 0 saves.
@@ -52,6 +54,7 @@ class Trainer:
 
         self._save()
         progress.start_clock()
+        self._check_target_if_due(should_stop)
         self._evaluate_if_due(should_stop)
         self.timer.restart()
         while not self.goal_met():
@@ -66,10 +69,12 @@ class Trainer:
             progress.count_update()
             self._check_finite(metrics)
             self.episode_tracker.add(stats)
+            self.targets.note_scores()
             self.logger.log_games(stats.games, progress.seconds)
             if progress.update == 1 or progress.update % self.log_interval == 0:
                 self._log(metrics)
                 unlogged = None
+            self._check_target_if_due(should_stop)
             if progress.update % self.save_interval == 0:
                 self._save()
             self.timer.lap("other")
@@ -78,10 +83,20 @@ class Trainer:
         self._save()
         if unlogged is not None:
             self._log(unlogged)
+        elif not progress.launch_updates:
+            self.logger.restore_closing_row(progress.steps)
 
     def goal_met(self) -> str | None:
         """Returns the flag of the goal that the run has reached, or None."""
-        return self.progress.goal_met(self.episode_tracker)
+        if flag := self.targets.met():
+            return flag
+        is_over = self.progress.out_of_steps() and not self.targets.is_due()
+        return "--num-frames" if is_over else None
+
+    @property
+    def evaluates_at_intervals(self) -> bool:
+        """Whether evaluations choose best.pt, and not training's mean score."""
+        return bool(self.evaluator and self.evaluator.interval)
 
     def start(self) -> None:
         """Starts the games and the logs of a new run."""
@@ -102,6 +117,7 @@ class Trainer:
             "threads": torch.get_num_threads(),
             "ranks": self.shard.comm.rank_info.size,
             "evaluated_at": self.evaluator.last_update if self.evaluator else 0,
+            "targets": self.targets.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -109,6 +125,7 @@ class Trainer:
         self.progress.load_state_dict(state["progress"])
         self.algorithm.load_state_dict(state)
         self.episode_tracker.load_state_dict(state["scoreboard"])
+        self.targets.load_state_dict(state.get("targets", {}))
         if self.evaluator:
             self.evaluator.last_update = state.get("evaluated_at", 0)
 
@@ -147,6 +164,12 @@ class Trainer:
         row["action_shares"] = self.episode_tracker.take_action_shares()
         self.logger.log_row(self.progress.steps, row)
 
+    def _check_target_if_due(self, should_stop: Callable[[], bool]) -> None:
+        if self.targets.is_due():
+            with self.progress.paused(), self._saving_if_an_environment_fails():
+                self.targets.check(should_stop)
+            self.timer.restart()
+
     def _evaluate_if_due(self, should_stop: Callable[[], bool]) -> None:
         if self.evaluator is None or not self.evaluator.is_due(self.progress.update):
             return
@@ -170,5 +193,5 @@ class Trainer:
         self.algorithm.sync_with_main_rank()
         state = self.state_dict()
         if self.checkpointer:
-            score = evaluated if self.evaluator else self.episode_tracker.mean()
+            score = evaluated if self.evaluates_at_intervals else self.episode_tracker.mean()
             self.checkpointer.save(state, score)

@@ -20,7 +20,9 @@ TOY = "tests.toy_envs:"
 
 
 def train(folder, **settings):
-    a2c.train(a2c.Config(log_dir=folder, **{"no_cuda": True} | settings))
+    """Plays no separate games, unless the test gives `eval_episodes` or `eval_interval`."""
+    quick = {} if settings.get("eval_interval") or "resume" in settings else {"eval_episodes": 0}
+    a2c.train(a2c.Config(log_dir=folder, **{"no_cuda": True} | quick | settings))
     return folder
 
 

@@ -7,7 +7,7 @@ from json import dumps
 from a2c.cli.output_files import figure_path, output_path
 from a2c.errors import UsageError
 from a2c.experiments.comparison import compare
-from a2c.experiments.groups import group_runs, separate_unfinished
+from a2c.experiments.groups import group_runs, separate_unlike_endings
 from a2c.experiments.run_logs import check_logged, evaluation_of, find_runs
 from a2c.experiments.tables import to_csv, to_markdown, to_plain
 from a2c.runs.atomic import write_atomically
@@ -35,7 +35,7 @@ def compare_command(
     check_logged(logs, metric)
     groups = group_runs(logs, by_goal=at is None)
     if at is None:
-        groups = separate_unfinished(groups)
+        groups = separate_unlike_endings(groups, metric)
     env_names = sorted({group.env_name for group in groups})
     targets = _by_environment("--target", "SCORE", target, env_names)
     ranges = _by_environment("--score-range", "LOW,HIGH", score_range, env_names)

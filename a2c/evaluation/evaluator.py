@@ -1,32 +1,51 @@
-"""Evaluation during training, for --eval-interval."""
+"""Plays a run's own games in separate environments, for --eval-interval, targets and its end."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from a2c.distributed.communicator import Communicator
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import Evaluation, evaluate
-from envs.global_generators import global_random_kept
+from a2c.runtime.seeding import all_generators_kept
+from envs.errors import EnvFailure, EnvInterrupted, EnvSetupError
+from envs.runner import FIRST_EVALUATION_GAME, ResumePoint
 from envs.vector.protocol import VecEnvSpec, VectorEnv
 
+T = TypeVar("T")
+# Takes a count of games, and the number of the first, which fixes their seeds.
+Play = Callable[[int, int], Evaluation]
+# Each use has game numbers of its own, so that no game both chooses weights and scores them.
+INTERVAL_GAMES, CHOOSING_GAMES, REPORTED_GAMES, TARGET_GAMES = (n * 2**32 for n in range(4))
 
-@dataclass
+
+class _Stopped(Exception):
+    """A rank asked to stop before the games had ended."""
+
+
+@dataclass(kw_only=True)
 class Evaluator:
-    """Scores the policy on `episodes` games every `interval` updates, in separate environments.
+    """Lends its environments to jobs on rank 0, and leaves training as it would be without them.
 
-    Every evaluation starts from the same seeds, so that their scores can be compared.
+    Evaluations at an `interval` all start from the same seeds, so their scores can be compared.
     """
 
     policy: InferencePolicy
-    envs: VectorEnv | None  # Only rank 0 plays.
     vec_spec: VecEnvSpec
+    open_envs: Callable[[], VectorEnv]
     comm: Communicator
-    interval: int
+    interval: int | None
     episodes: int
+    levels: int  # Games go through this many in turn, as with --stages.
+    deterministic: bool
+    obstacle: str | None  # Why no separate games can be played. Only rank 0 finds all reasons.
+    envs: VectorEnv | None = None  # Opened when they are first needed, unless they are given.
     last_update: int = 0  # It is saved, so that a resume repeats an evaluation that was cut short.
 
     def is_due(self, update: int) -> bool:
-        return update % self.interval == 0 and update > self.last_update
+        """Returns whether --eval-interval asks for an evaluation now."""
+        return bool(self.interval and update % self.interval == 0 and update > self.last_update)
 
     def evaluate(self, update: int, should_stop: Callable[[], bool]) -> Evaluation | None:
         """Makes the evaluation that is due at `update`, as `play` does."""
@@ -35,7 +54,11 @@ class Evaluator:
         return result
 
     def play(self, should_stop: Callable[[], bool]) -> Evaluation | None:
-        """Returns the scores on every rank, or None if any rank asked to stop.
+        """Returns the scores in the games of --eval-interval, as `run` does."""
+        return self.run(lambda play: play(self.episodes, INTERVAL_GAMES), should_stop)
+
+    def run(self, job: Callable[[Play], T], should_stop: Callable[[], bool]) -> T | None:
+        """Runs `job` on rank 0. Every rank gets its result, or None if any rank asked to stop.
 
         Rank 0 exchanges a message with the others at each step, so that they do not time out.
         """
@@ -46,14 +69,48 @@ class Evaluator:
             players, stops = zip(*comm.all_gather_object((playing, should_stop())), strict=True)
             return any(players), any(stops)
 
-        def any_rank_stops() -> bool:
-            return poll_ranks(playing=True)[1]
+        def play(episodes: int, first_game: int) -> Evaluation:
+            assert self.envs is not None
+            games = evaluate(
+                self.policy,
+                self.envs,
+                self.vec_spec,
+                episodes,
+                lambda: poll_ranks(playing=True)[1],
+                deterministic=self.deterministic,
+                first_game=first_game,
+            )
+            if games is None:
+                raise _Stopped
+            return games
 
-        if self.envs is not None:
-            with global_random_kept(), comm.sharing_errors():
-                result = evaluate(
-                    self.policy, self.envs, self.vec_spec, self.episodes, any_rank_stops
-                )
+        if comm.is_main:
+            with all_generators_kept(self.policy.device), comm.sharing_errors(), suppress(_Stopped):
+                result = job(play)
         while poll_ranks(playing=False)[0]:
             pass
         return comm.all_gather_object(result)[0]
+
+    def can_play(self) -> bool:
+        """Opens the environments if need be, or else sets `obstacle`. A job asks this first."""
+        if self.envs is None and self.obstacle is None:
+            try:
+                self.envs = self.open_envs()
+                self.envs.start([ResumePoint(FIRST_EVALUATION_GAME)] * self.vec_spec.size)
+            except EnvInterrupted:
+                raise _Stopped from None
+            except (EnvFailure, EnvSetupError) as error:
+                self.obstacle = f"no separate environment could be made: {first_line(error)}"
+                self.close()
+        return self.obstacle is None
+
+    def close(self) -> None:
+        """Closes the environments, if they are open."""
+        if self.envs is not None:
+            self.envs.close()
+            self.envs = None
+
+
+def first_line(error: Exception) -> str:
+    """Returns an error's message without its traceback or its full stop."""
+    return str(error).partition("\n")[0].rstrip(".")

@@ -100,6 +100,11 @@ class InferencePolicy:
         """Returns the same policy with a generator of its own, so that this one is undisturbed."""
         return type(self)(self.config, self.spaces, self.model, self.wrapper_state, self.env)
 
+    def take_weights(self, saved: checkpoint.Checkpoint) -> None:
+        """Becomes the agent of another checkpoint of the same run."""
+        self.model.load_state_dict(saved.model)
+        self.wrapper_state.layers = saved.wrapper_state.layers
+
     def threads(self, cores: int | None = None) -> int:
         """Returns the number of torch threads to use: --num-threads, or what suits the model."""
         config, obs_format = self.config, self.model.input_format

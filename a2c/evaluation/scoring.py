@@ -1,5 +1,6 @@
 """Scores a policy on whole games, with seeds that training never uses."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import sqrt
@@ -12,6 +13,7 @@ from a2c.metrics.episodes import format_score, mean_of_known, metric_name, stat_
 from a2c.rollouts.stats import GameResult, finished_game
 from a2c.runtime.seeding import Stream, seed_of
 from a2c.runtime.terminal import progress_bar
+from a2c.settings.config import Config
 from envs.runner import FIRST_EVALUATION_GAME, ResumePoint
 from envs.spec import EnvSpec
 from envs.vector.protocol import VecEnvSpec, VectorEnv
@@ -75,6 +77,30 @@ class Evaluation:
         return text
 
 
+@dataclass(frozen=True)
+class Score:
+    """An evaluation, with the settings of the environment that it was played in."""
+
+    evaluation: Evaluation
+    config: Config
+
+    def to_plain(self) -> dict[str, Any]:
+        """Returns what `eval --json` prints."""
+        return self.evaluation.to_plain() | {
+            "env_name": self.config.env_name,
+            "env_kwargs": dict(self.config.env_kwargs),
+            "env_wrapper": list(map(str, self.config.env_wrapper)),
+            **({"stages": list(self.config.stages)} if self.config.stages else {}),
+        }
+
+    def __str__(self) -> str:
+        config = self.config
+        kwargs = f" {json.dumps(config.env_kwargs)}" if config.env_kwargs else ""
+        wrappers = "".join(f" in {wrapper}" for wrapper in config.env_wrapper)
+        stages = f" on {','.join(config.stages)}" if config.stages else ""
+        return f"{config.env_name}{stages}{kwargs}{wrappers}: {self.evaluation}"
+
+
 def capped(spec: EnvSpec) -> EnvSpec:
     """Returns `spec` with a step limit if it has none, so that a stuck policy's game ends."""
     if spec.max_episode_length or (spec.registration and spec.registration.max_episode_steps):
@@ -96,12 +122,13 @@ def evaluate(
     should_stop: Callable[[], bool],
     *,
     deterministic: bool = False,
+    first_game: int = 0,
 ) -> Evaluation | None:
     """Plays `episodes` games. If stopped it returns None: the first to end are no fair sample."""
     games = []
     with progress_bar(episodes, "games") as bar:
         for _, finished in play_games(
-            policy, envs, vec_spec, episodes, deterministic=deterministic
+            policy, envs, vec_spec, episodes, deterministic=deterministic, first_game=first_game
         ):
             if should_stop():
                 return None
@@ -117,15 +144,18 @@ def play_games(
     episodes: int,
     *,
     deterministic: bool,
+    first_game: int = 0,
 ) -> Iterator[tuple[VecStep, list[GameResult]]]:
     """Yields each step, with the games that it finished.
 
     Games go in waves of one for each environment, and every game that starts is played to its
-    end. Counting the first to finish would favour short games.
+    end. Counting the first to finish would favour short games. Calls whose ranges of game
+    numbers from `first_game` on do not overlap share no seed.
     """
-    policy.generator.manual_seed(seed_of(vec_spec.seed, Stream.EVALUATION))
+    key = (first_game,) if first_game else ()
+    policy.generator.manual_seed(seed_of(vec_spec.seed, Stream.EVALUATION, *key))
     for played in range(0, episodes, vec_spec.size):
-        game, wrappers = FIRST_EVALUATION_GAME + played, policy.wrapper_state.layers
+        game, wrappers = FIRST_EVALUATION_GAME + first_game + played, policy.wrapper_state.layers
         step = envs.start([ResumePoint(game, wrappers=wrappers, frozen=True)] * vec_spec.size)
         step.idle[:] = np.arange(vec_spec.size) >= episodes - played
         stacks, core_state = None, policy.model.initial_state(vec_spec.size)

@@ -27,6 +27,7 @@ class Result:
     group: Group
     runs: list[RunLog]
     scores: list[float]
+    is_of_agents: bool  # The scores are those of closing evaluations, and not of a log.
     target: float | None
     steps_to_target: list[float | None]  # None for a run that has not reached it.
     seconds_to_target: list[float | None]
@@ -77,6 +78,11 @@ def compare(
     """
     notes: list[str] = []
     results = [_score(g, metric, step, targets.get(g.env_name), notes) for g in groups]
+    if any(result.is_of_agents for result in results):
+        note = "Finished runs have the score of their agent, from its closing evaluation."
+        if any(result.group.settings.get("scored_by") for result in results):
+            note += " Those marked scored_by=training had none, and show their last training games."
+        notes.append(note)
     if any(len(result.scores) == 1 for result in results):
         notes.append("One seed is too few for an interval. Train at least 2, and 5 if you can.")
     if step is None and any(run.stopped_at_target() for r in results for run in r.runs):
@@ -109,6 +115,7 @@ def _score(
     group: Group, metric: str, step: int | None, target: float | None, notes: list[str]
 ) -> Result:
     runs, scores = [], []
+    is_of_agents = False  # The runs of a group that have any score agree in this.
     for run in group.runs:
         curve = run.curves[metric]
         values = curve.values if step is None else curve.values[curve.frames <= step]
@@ -126,14 +133,16 @@ def _score(
             planned = run.settings["num_frames"]
             notes.append(f"{run.folder} is unfinished, at {run.steps:,} of {planned:,} steps.")
         runs.append(run)
-        scores.append(float(values[-1]))
+        of_agent = run.agent_score(metric) if step is None and run.is_finished() else None
+        is_of_agents = of_agent is not None
+        scores.append(float(values[-1]) if of_agent is None else of_agent)
     if target is None and metric in TARGET_SETTINGS:
         own_targets = {run.settings[TARGET_SETTINGS[metric]] for run in group.runs}
         target = own_targets.pop() if len(own_targets) == 1 else None
     firsts = [] if target is None else [run.first_to_reach(metric, target) for run in runs]
     steps: list[float | None] = [first[0] if first else None for first in firsts]
     seconds = [first[1] if first else None for first in firsts]
-    return Result(group, runs, scores, target, steps, seconds)
+    return Result(group, runs, scores, is_of_agents, target, steps, seconds)
 
 
 def _aggregate(

@@ -13,8 +13,8 @@ from a2c.settings.config import HARDWARE, RUN, SETTINGS
 
 T = TypeVar("T")
 
-# These decide where a run ends, and not the path that it takes there.
-GOALS = ("num_frames", "target_score", "target_flag_rate")
+# These decide where a run ends and how it is scored there, and not the path that it takes.
+GOALS = ("num_frames", "target_score", "target_flag_rate", "eval_deterministic")
 # These change neither what is learned nor its score. What counts of init_from is in `History`.
 INCIDENTAL = {
     *(name for name, setting in SETTINGS.items() if setting.group in (RUN, HARDWARE)),
@@ -89,20 +89,36 @@ def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
     return sorted(groups, key=lambda g: (g.env_name, [*map(_sort_key, g.settings.values())]))
 
 
-def separate_unfinished(groups: list[Group]) -> list[Group]:
-    """Splits off the runs that have not ended, into a group for each number of steps."""
+def separate_unlike_endings(groups: list[Group], metric: str) -> list[Group]:
+    """Splits the groups so that a score at the end is a mean over like with like.
 
-    def unfinished_at(run: RunLog) -> int:
-        return 0 if run.is_finished() else run.steps  # A run without a row has no score to add.
+    Runs that have not ended get a group for each number of steps. Where some finished runs have
+    their agent's score, those that have only training's get groups of their own.
+    """
 
-    if not any(unfinished_at(run) for group in groups for run in group.runs):
+    def unfinished_at(run: RunLog) -> int | None:
+        # A run without a row has no score to add.
+        return None if run.is_finished() else run.steps or None
+
+    def scored_by(run: RunLog) -> str | None:
+        return "training" if run.is_finished() and run.agent_score(metric) is None else None
+
+    groups = _separate(groups, "unfinished_at", unfinished_at)
+    if any(run.agent_score(metric) is not None for group in groups for run in group.runs):
+        groups = _separate(groups, "scored_by", scored_by)
+    return groups
+
+
+def _separate(groups: list[Group], name: str, value_of: Callable[[RunLog], Any]) -> list[Group]:
+    """Splits off the runs for which `value_of` is not None, and shows that value as `name`."""
+    if all(value_of(run) is None for group in groups for run in group.runs):
         return groups
     parts = []
     for group in groups:
-        for runs in sorted(split_by(group.runs, unfinished_at), key=lambda r: unfinished_at(r[0])):
-            steps = unfinished_at(runs[0])
-            settings = group.settings | {"unfinished_at": steps or None}
-            mark = f"unfinished_at={steps}" if steps else ""
+        for runs in sorted(split_by(group.runs, value_of), key=lambda r: _sort_key(value_of(r[0]))):
+            value = value_of(runs[0])
+            settings = group.settings | {name: value}
+            mark = "" if value is None else f"{name}={value}"
             label, method = (
                 ", ".join(filter(None, [t, mark])) for t in (group.label, group.method)
             )
@@ -143,7 +159,8 @@ def _source_recipe(source: Source) -> Any:
     if source.settings is None:
         return source.path
     path = Path(source.path)
-    is_earlier_save = path.parent.name == "checkpoints" and path.name != "latest.pt"
+    is_last = path.name in ("latest.pt", "agent.pt")
+    is_earlier_save = path.parent.name == "checkpoints" and not is_last
     save = path.name if is_earlier_save else None
     return [save, _recipe(source.settings, source.history, by_goal=True)]
 

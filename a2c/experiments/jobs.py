@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from a2c.experiments.run_logs import is_number
 from a2c.experiments.sweep_plan import SweepRun
+from a2c.runs.result import read_result
 from a2c.runtime.signals import SIGNALLED, StopRequest
 from a2c.runtime.terminal import log_info, progress_bar
 
@@ -106,7 +107,7 @@ def run_jobs(
 
 
 def _start(run: SweepRun, command: list[str], outcome: Outcome) -> list[Job]:
-    steps, name = run.log().steps, run.folder.path.name
+    steps, name = run.steps(), run.folder.path.name
     try:
         job = Job(run, command)
     except OSError as error:
@@ -121,10 +122,12 @@ def _record(job: Job, outcome: Outcome, stop: StopRequest) -> None:
     run, status = job.run, job.process.returncode
     log, name = run.log(), run.folder.path.name
     was_signalled = status < 0 or status > SIGNALLED
-    if status == 0 and (log.is_finished() or run.resolved["max_time"] is None):
+    if status == 0 and (run.resolved["max_time"] is None or run.is_finished()):
         outcome.finished.append(run)
         score = log.last_row.get("mean_score")
-        scored = f", mean score {score:.4g}" if is_number(score) else ""
+        scored = f", mean score {score:.4g} in training" if is_number(score) else ""
+        if result := read_result(run.folder):
+            scored = f", and its agent has a mean score of {result['mean']:.4g}"
         log_info(f"Finished {name} after {log.steps:,} steps{scored}")
     elif status == 0 or (was_signalled and stop.requested()):
         log_info(f"Stopped {name} after {log.steps:,} steps")
@@ -138,7 +141,7 @@ class _Display:
 
     def __init__(self, runs: list[SweepRun], outcome: Outcome) -> None:
         self._outcome, self._count = outcome, len(runs)
-        self._steps = {run.folder.path: run.log().steps for run in runs}
+        self._steps = {run.folder.path: run.steps() for run in runs}
         self._total = sum(run.resolved["num_frames"] for run in runs)
         self._bar = progress_bar(self._total, "steps", self._steps_done([]))
         self._reported_at = time.monotonic()
@@ -158,7 +161,7 @@ class _Display:
         self._bar.close()
 
     def _steps_done(self, running: list[SweepRun]) -> int:
-        self._steps |= {run.folder.path: run.log().steps for run in running}
+        self._steps |= {run.folder.path: run.steps() for run in running}
         for run in self._outcome.finished + self._outcome.failed:
             self._steps[run.folder.path] = run.resolved["num_frames"]
         return sum(self._steps.values())

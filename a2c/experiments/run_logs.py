@@ -14,6 +14,7 @@ import numpy as np
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.history import History, Source, read_history, with_defaults
+from a2c.runs.result import MetTarget, TargetRecord, read_result, read_target_record
 from a2c.runtime.terminal import log_info
 from envs.errors import suggestion
 
@@ -23,7 +24,6 @@ Row = dict[str, Any]
 EVAL = "eval/"
 # The metrics at which a run can stop, and the setting that holds the target of each.
 TARGET_SETTINGS = {"mean_score": "target_score", "flag_rate": "target_flag_rate"}
-TAIL_BYTES = 1 << 16
 # The squares of larger numbers could overflow in a variance.
 LARGEST_NUMBER = 1e100
 
@@ -51,14 +51,30 @@ class RunLog:
     history: History = field(default_factory=History)
     curves: dict[str, Curve] = field(default_factory=dict)  # Those that were asked for.
     logged: Row = field(default_factory=dict)  # The last value of each key of both logs.
+    result: Row | None = None  # The closing evaluation.
+    target_record: TargetRecord | None = None
 
     @property
     def steps(self) -> int:
         """The agent steps at the last row."""
         return int(self.last_row.get("frames", 0))
 
+    def agent_score(self, metric: str) -> float | None:
+        """Returns what the closing evaluation found for a key of progress.jsonl, if anything."""
+        if self.result is None or not metric.startswith(("mean_", "flag_rate")):
+            return None
+        value: Any = self.result.get(evaluation_of(metric).removeprefix(EVAL))
+        return float(value) if is_number(value) else None
+
     def first_to_reach(self, metric: str, target: float) -> tuple[int, float] | None:
-        """Returns the steps and the seconds to `target`. As in training, the window is full."""
+        """Returns the steps and the seconds to `target`. As in training, the window is full.
+
+        The run's own target counts as reached only where a check, if it had any, confirmed it.
+        """
+        setting = TARGET_SETTINGS.get(metric)
+        if self.target_record and setting and self.settings[setting] == target:
+            met = self._met_target()
+            return (met.frames, met.seconds) if met and met.setting == setting else None
         curve = self.curves[metric]
         reached = (curve.episodes >= self.settings["score_window"]) & (curve.values >= target)
         if not reached.any():
@@ -71,7 +87,9 @@ class RunLog:
         return bool(self.steps + steps_per_update > steps)
 
     def stopped_at_target(self) -> bool:
-        """Returns whether the last row meets the run's --target-score or --target-flag-rate."""
+        """Returns whether the run has met its --target-score or --target-flag-rate."""
+        if self.target_record:
+            return self._met_target() is not None
         row, window = self.last_row, self.settings["score_window"]
         targets = {metric: self.settings[name] for metric, name in TARGET_SETTINGS.items()}
         return row.get("episodes", window) >= window and any(
@@ -82,6 +100,12 @@ class RunLog:
     def is_finished(self) -> bool:
         """Returns whether the run has reached its target or its --num-frames."""
         return self.stopped_at_target() or self.has_trained_for(self.settings["num_frames"])
+
+    def _met_target(self) -> MetTarget | None:
+        met = self.target_record.met if self.target_record else None
+        if met and met.setting in TARGET_SETTINGS.values():
+            return met if met.covers(self.settings[met.setting]) else None
+        return None
 
 
 def find_runs(paths: Iterable[str], metrics: Collection[str]) -> list[RunLog]:
@@ -133,16 +157,6 @@ def read_run_settings(folder: RunFolder) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         cause = str(error).rstrip(".")
     raise UsageError(f"{folder.config} is damaged: {cause}.")
-
-
-def last_row(log: Path) -> Row:
-    """Returns the last whole row of a log, without reading all of it. It is empty for none."""
-    with suppress(OSError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - TAIL_BYTES))
-        for line in reversed(file.read().splitlines()):
-            with suppress(ValueError):
-                return _parse_row(line, ())
-    return {}
 
 
 def read_rows(log: Path, metrics: Collection[str] = (), *, is_quiet: bool = False) -> Iterator[Row]:
@@ -209,7 +223,8 @@ def _read_run(folder: RunFolder, metrics: Collection[str]) -> RunLog:
     eval_curves, eval_logged, _ = _read_log(folder.evaluations, of_evaluations, counts_games=False)
     curves |= {EVAL + name: curve for name, curve in eval_curves.items()}
     logged |= {EVAL + name: value for name, value in eval_logged.items()}
-    return RunLog(folder.path, settings, last, history, curves, logged)
+    result, target_record = read_result(folder), read_target_record(folder)
+    return RunLog(folder.path, settings, last, history, curves, logged, result, target_record)
 
 
 def _read_log(

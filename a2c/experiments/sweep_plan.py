@@ -9,19 +9,23 @@ from typing import Any
 from a2c.distributed.communicator import Communicator
 from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.experiments.groups import as_text, curve_settings, split_by
-from a2c.experiments.run_logs import RunLog, last_row, read_run_settings
+from a2c.experiments.run_logs import RunLog, read_run_settings
 from a2c.runs.folder import RunFolder
 from a2c.runs.history import file_digest, read_history
+from a2c.runs.result import last_row_of, read_result, read_target_record
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.signals import StopRequest
 from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_settings
 from a2c.settings.unknown import usage_error
 from a2c.settings.values import flag_of
+from a2c.startup.compatibility import why_no_separate_games
 from a2c.startup.memory import check_fits, host_bytes, learner_bytes
 from a2c.startup.plan import Plan, make_plan
 from envs.families import needs_own_process
 
 MOST_PROBLEMS_SHOWN = 10
+# A closing evaluation plays up to three candidates, and then the winner again.
+MOST_CLOSING_ROUNDS = 4
 SEED_IN_NAME = re.compile(r"(^|,)seed=\d+$")
 
 
@@ -34,13 +38,20 @@ class SweepRun:
     resolved: dict[str, Any]
     memory_bytes: int
     source_sha256: str | None  # Of the agent that it would start from today.
+    plays_separate_games: bool
 
     def log(self) -> RunLog:
         """Returns the end of the run's log, which is judged by this sweep's goals."""
-        return RunLog(self.folder.path, self.resolved, last_row(self.folder.progress))
+        folder = self.folder
+        row, record = last_row_of(folder.progress), read_target_record(folder)
+        return RunLog(folder.path, self.resolved, row, target_record=record)
+
+    def steps(self) -> int:
+        """Returns the steps that the run has logged."""
+        return int(last_row_of(self.folder.progress).get("frames", 0))
 
     def is_finished(self) -> bool:
-        """Returns whether the run has reached its goal, and has saved its agent since."""
+        """Returns whether the run has reached its goal, and has since chosen its agent."""
         if not (log := self.log()).is_finished():
             return False
         from a2c.runs import checkpoint  # Imports torch.
@@ -49,7 +60,13 @@ class SweepRun:
             training = checkpoint.read(self.folder.latest).training
         except UsageError:
             return False
-        return training is not None and training["progress"]["frames"] >= log.steps
+        if training is None or training["progress"]["frames"] < log.steps:
+            return False
+        # Shorter runs may rightly have no result, and so do those of releases without "targets".
+        enough_games = MOST_CLOSING_ROUNDS * self.resolved["eval_episodes"]
+        is_long = log.last_row.get("episodes", 0) >= enough_games
+        is_owed = self.plays_separate_games and is_long and "targets" in training
+        return not is_owed or read_result(self.folder) is not None
 
 
 def plan_sweep(
@@ -127,7 +144,8 @@ def _sweep_run(
     memory = host_bytes(plan.config, plan.vec_spec, workers) + learner_bytes(
         plan.config, plan.vec_spec
     )
-    return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256)
+    plays = bool(plan.config.eval_episodes) and not why_no_separate_games(plan.vec_spec.spec)
+    return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256, plays)
 
 
 def _shares(plan: Plan, cores: int) -> dict[str, int]:

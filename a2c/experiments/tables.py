@@ -58,6 +58,7 @@ def to_plain(comparison: Comparison) -> list[dict[str, Any]]:
                 "settings": result.group.settings,
                 "seeds": [run.settings["seed"] for run in result.runs],
                 "scores": result.scores,
+                "scores_are_of_agents": result.is_of_agents,
                 "mean": result.mean,
                 "interval": result.interval,
                 "runs": [str(run.folder) for run in result.runs],

@@ -85,6 +85,10 @@ class EpisodeTracker:
         """Returns the mean of `name` over the window of games, or None before the first game."""
         return mean_of_known(game.get(name, nan) for game in self._window)
 
+    def scores(self) -> list[float]:
+        """Returns the scores of the games in the window."""
+        return [game["score"] for game in self._window if isfinite(game["score"])]
+
     def reaches(self, target: float | None, name: str = "score") -> bool:
         """Returns whether the window is full, and its mean is at least `target`."""
         if target is None or len(self._window) != self._window.maxlen:

@@ -19,6 +19,7 @@ from a2c.metrics.writers import JsonLines, Listener, Row, Writer, evaluation_row
 from a2c.rollouts.stats import GameResult
 from a2c.runs.atomic import LineLog, writing
 from a2c.runs.folder import RunFolder
+from a2c.runs.result import last_row_of
 from a2c.runtime.terminal import log_info
 
 
@@ -39,6 +40,9 @@ class Logger:
 
     def log_row(self, step: int, row: Row) -> None:
         """Logs the metrics of an update."""
+
+    def restore_closing_row(self, step: int) -> None:
+        """Logs again the row at `step` that `open` dropped, for a launch that made no update."""
 
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
         """Logs an evaluation, and shows its `summary` to the user."""
@@ -68,6 +72,7 @@ class FolderLogger(Logger):
     def open(self, state: dict[str, Any] | None) -> None:
         folder, files, state = self._folder, self._files, state or {}
         self._last_step = state.get("last_step", 0)
+        self._last_row = last_row_of(folder.progress)
         files["progress"] = LineLog(folder.progress, state.get("progress"))
         files["monitor"] = LineLog(folder.monitor, state.get("monitor"))
         if files["monitor"].lines < 2:  # The header is that of Stable-Baselines3's Monitor.
@@ -105,6 +110,11 @@ class FolderLogger(Logger):
         for listener in self._listeners:
             listener.write(step, row)
         self._last_step = step
+
+    def restore_closing_row(self, step: int) -> None:
+        was_dropped = self._last_row != last_row_of(self._folder.progress)
+        if was_dropped and self._last_row.get("frames") == step:
+            JsonLines(self._files["progress"]).write(step, self._last_row)
 
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
         JsonLines(self._files["evaluations"]).write(step, row)

@@ -1,29 +1,17 @@
-"""Counts a run's updates, steps and seconds, and says when it has met a goal or run out of time."""
+"""Counts a run's updates, steps and seconds, and says when it has run out of steps or time."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
-
-from a2c.metrics.episodes import EpisodeTracker
-
-
-@dataclass(frozen=True)
-class Goals:
-    """The settings that end a run. Each is the flag of the same name."""
-
-    num_frames: int
-    target_score: float | None
-    target_flag_rate: float | None
-    max_time: float | None
 
 
 class Progress:
     """A run can be resumed many times. Each start of the program is called a launch."""
 
-    def __init__(self, goals: Goals, steps_per_update: int) -> None:
-        self._goals, self._steps_per_update = goals, steps_per_update
+    def __init__(self, num_frames: int, max_time: float | None, steps_per_update: int) -> None:
+        self._num_frames, self._max_time = num_frames, max_time
+        self._steps_per_update = steps_per_update
         self.update = self.steps = self.launch_updates = 0
         self._earlier_seconds = self._launch_seconds = 0.0
         self.start_clock()
@@ -36,7 +24,7 @@ class Progress:
     @property
     def last_step(self) -> int:
         """The count of steps at which --num-frames will end the run."""
-        updates_left = (self._goals.num_frames - self.steps) // self._steps_per_update
+        updates_left = (self._num_frames - self.steps) // self._steps_per_update
         return self.steps + updates_left * self._steps_per_update
 
     def start_clock(self) -> None:
@@ -55,18 +43,13 @@ class Progress:
         self.steps += self._steps_per_update
         self._launch_seconds = time.perf_counter() - self._began - self._paused_seconds
 
-    def goal_met(self, episode_tracker: EpisodeTracker) -> str | None:
-        """Names the setting to increase if this finished run is to continue, or returns None."""
-        if episode_tracker.reaches(self._goals.target_score):
-            return "--target-score"
-        if episode_tracker.reaches(self._goals.target_flag_rate, "flag"):
-            return "--target-flag-rate"
-        is_last = self.steps + self._steps_per_update > self._goals.num_frames
-        return "--num-frames" if is_last else None
+    def out_of_steps(self) -> bool:
+        """Returns whether another update would go past --num-frames."""
+        return self.steps + self._steps_per_update > self._num_frames
 
     def out_of_time(self) -> bool:
         """Returns whether this launch has used up --max-time."""
-        limit = self._goals.max_time
+        limit = self._max_time
         # A launch makes one update at least, so that a job that is requeued always advances.
         spent = time.perf_counter() - self._began if self.launch_updates else 0
         return limit is not None and spent >= limit

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from a2c.errors import RunError, UsageError
 from a2c.runs import torch_file
 from a2c.runs.atomic import open_atomically
 from a2c.runs.folder import RunFolder
+from a2c.runs.result import read_result
 from a2c.runs.torch_file import DamagedFile
 from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
 from a2c.runtime.terminal import log_info
@@ -51,6 +53,12 @@ class Checkpoint:
         """The number of updates that the run had made, or 0 for an exported agent."""
         with reading(self.path):
             return int(self.training["progress"]["update"]) if self.training else 0
+
+    @property
+    def frames(self) -> int:
+        """The number of steps that the run had made, or 0 for an exported agent."""
+        with reading(self.path):
+            return int(self.training["progress"]["frames"]) if self.training else 0
 
     def setting(self, name: str) -> Any:
         """Returns the value that the run had for a setting, even one that is newer than it."""
@@ -104,13 +112,36 @@ def _contents(
     }
 
 
-def check_loads(content: memoryview, path: Path) -> None:
-    """Raises `UsageError` unless `content`, which is to be written to `path`, can be read back."""
-    _decode(torch_file.from_bytes(content, path), path, len(content))
+def decode(content: memoryview, path: Path) -> Checkpoint:
+    """Reads the bytes that are meant for `path`, and raises `UsageError` if they do not load."""
+    return _decode(torch_file.from_bytes(content, path), path, len(content))
 
 
 def read(run: Path) -> Checkpoint:
-    """Reads the checkpoint of an agent. `run` is a run folder or one checkpoint file."""
+    """Reads one checkpoint file, or the agent of a run folder.
+
+    That is the one which its closing evaluation chose, or else its newest weights.
+    """
+    if not run.is_dir():
+        return read_newest(run)
+    folder = RunFolder(run)
+    if chosen := read_chosen(folder):
+        return chosen[0]
+    _warn_if_collapsed(saved := read_newest(run), folder)
+    return saved
+
+
+def read_chosen(folder: RunFolder) -> tuple[Checkpoint, dict[str, Any]] | None:
+    """Returns the agent that a closing evaluation chose, with its result.json, if both hold."""
+    if result := read_result(folder):
+        if (agent := read_if_intact(folder.agent)) and agent.frames == result["frames"]:
+            return agent, result
+        log_info(f"{folder.agent} is missing or damaged, so result.json no longer counts.")
+    return None
+
+
+def read_newest(run: Path) -> Checkpoint:
+    """Reads one checkpoint file, or the newest state of a run folder."""
     saved = _read_run(run)
     if saved.model and len(saved.frozen_encoder) == len(saved.model):
         raise UsageError(f"{saved.path} holds an encoder and no agent. Give it to --encoder-from.")
@@ -145,6 +176,20 @@ def reading(path: Path) -> Iterator[None]:
         raise UsageError(f"{path} is incomplete or damaged ({one_line(error)}).") from error
 
 
+def _warn_if_collapsed(saved: Checkpoint, folder: RunFolder) -> None:
+    """Logged scores cannot choose an agent, since they lag behind the weights. They can hint."""
+    with suppress(LookupError, TypeError, ValueError):
+        training = saved.training or {}
+        best = training["best_score"]
+        last = fmean(game["score"] for game in training["scoreboard"]["window"])
+        if best - last > abs(best) / 2 and folder.best.exists():
+            log_info(
+                f"No closing evaluation has chosen this run's agent, so it is {saved.path.name}, "
+                f"which logged {last:.4g} where best.pt has {best:.4g}. Name {folder.best} to use "
+                "that, or let --resume finish the run, which plays both."
+            )
+
+
 def _read_run(run: Path) -> Checkpoint:
     """For a folder whose latest.pt is missing or damaged, this reads the newest intact one."""
     if not run.is_dir():
@@ -154,7 +199,10 @@ def _read_run(run: Path) -> Checkpoint:
         return latest
     beside_config = [folder.path / file.name for file in folder.checkpoints]
     files = folder.previous, folder.best, *beside_config
-    if not (others := list(filter(None, map(read_if_intact, files)))):
+    others = list(filter(None, map(read_if_intact, files)))
+    if not others and (agent := read_if_intact(folder.agent)):
+        others = [agent]
+    if not others:
         if not folder.latest.exists() and (loose := folder.loose_checkpoints()):
             raise UsageError(
                 f"there is no checkpoint at {folder.latest}. To use {loose[0]}, name that file."

@@ -23,7 +23,10 @@ LARGEST_WEIGHT = 1e9
 def measure_of(config: Config) -> dict[str, Any]:
     """Describes the score that chooses best.pt. Scores compare only if their measures are equal."""
     games = "score_window" if config.eval_interval is None else "eval_episodes"
-    return {name: getattr(config, name) for name in (games, "max_episode_length")}
+    measure = {name: getattr(config, name) for name in (games, "max_episode_length")}
+    if config.eval_interval and config.eval_deterministic:
+        measure["eval_deterministic"] = True
+    return measure
 
 
 class Checkpointer:
@@ -40,6 +43,7 @@ class Checkpointer:
         self._folder, self._config, self._spaces, self._model = folder, config, spaces, model
         self._wrapper_state, self._measure = wrapper_state, measure_of(config)
         self._best_score: float | None = None
+        self._last_training: dict[str, Any] = {}
         # The tensors that were non-finite by design, such as an attention mask, at the first save.
         self._non_finite: set[str] | None = None
 
@@ -84,10 +88,11 @@ class Checkpointer:
             self._best_score = score
         training = training | self._best_entries()
         agent = self._config, self._spaces, weights, self._wrapper_state
+        self._last_training = without_replay(training)
         try:
             if is_first:
                 content = checkpoint.encode(*agent, without_replay(training))
-                checkpoint.check_loads(content, folder.latest)
+                checkpoint.decode(content, folder.latest)
             if is_best:
                 checkpoint.write(folder.best, *agent, without_replay(training))
             if folder.latest.exists():
@@ -95,6 +100,12 @@ class Checkpointer:
             checkpoint.write(folder.latest, *agent, training)
         except UsageError as error:
             raise RunError(f"the checkpoint would not load, so it was not saved: {error}") from None
+
+    def last_saved(self) -> Checkpoint:
+        """Returns latest.pt without its replay buffer. Call it before the run trains further."""
+        agent = self._config, self._spaces, self._model.state_dict(), self._wrapper_state
+        content = checkpoint.encode(*agent, self._last_training)
+        return checkpoint.decode(content, self._folder.latest)
 
     def _best_entries(self) -> dict[str, Any]:
         return {"best_score": self._best_score, "best_measure": self._measure}

@@ -44,11 +44,14 @@ class RunFolder:
         self.progress = path / "progress.jsonl"
         self.monitor = path / "monitor.csv"
         self.evaluations = path / "evaluations.jsonl"
+        self.result = path / "result.json"
+        self.target = path / "target.json"
         self.logs = self.progress, self.monitor, self.evaluations
         self.latest = path / "checkpoints" / "latest.pt"
         self.previous = path / "checkpoints" / "previous.pt"
         self.best = path / "checkpoints" / "best.pt"
-        self.checkpoints = self.latest, self.previous, self.best
+        self.agent = path / "checkpoints" / "agent.pt"
+        self.checkpoints = self.latest, self.previous, self.best, self.agent
 
     @classmethod
     def holding(cls, run: Path) -> "RunFolder | None":

@@ -29,6 +29,8 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
         )
     if config.no_cuda and config.device not in ("auto", "cpu"):
         raise UsageError(f"--no-cuda contradicts --device {config.device}.")
+    if config.eval_interval and not config.eval_episodes:
+        raise UsageError("--eval-interval needs --eval-episodes above 0.")
     if config.epsilon and not spaces.actions.nvec:
         raise UsageError(
             f"--epsilon needs discrete actions, and those of {config.env_name} are continuous."
@@ -114,7 +116,7 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
         "curiosity_beta": ("--curiosity", config.curiosity),
         "curiosity_lambda": ("--curiosity", config.curiosity),
         "rank_reg_coef": ("--rank-reg-type", config.rank_reg_type),
-        "eval_episodes": ("--eval-interval", config.eval_interval),
+        "eval_deterministic": ("--eval-episodes above 0", config.eval_episodes),
     }
     for name, (companion, is_there) in needs.items():
         unasked = SETTINGS[name].default, getattr(inherited, name)

@@ -113,8 +113,8 @@ class Config:
     load_from_previous_stage: bool = _setting(
         False, MARIO, "start from the weights of the previous stage's latest run", fixed=True)
     target_flag_rate: float | None = _setting(
-        None, MARIO, "stop when this share of a full score window reaches the flag", above=0,
-        most=1)
+        None, MARIO, "stop when the score window, and then separate games, have this share of "
+        "flags", above=0, most=1)
 
     algo: str = _setting(
         "a2c", LEARN, "the algorithm; acktr stands for --preset acktr",
@@ -249,9 +249,12 @@ class Config:
     eval_interval: int | None = _setting(
         None, RUN, "updates between evaluations, which then choose best.pt", least=1)
     eval_episodes: int = _setting(
-        10, RUN, "games in each of those evaluations", least=1, most=100_000)
+        10, RUN, "games in each evaluation; 0 for no closing one, and no check of a target",
+        least=0, most=100_000)
+    eval_deterministic: bool = _setting(
+        False, RUN, "take the likeliest action in evaluations during and after training")
     target_score: float | None = _setting(
-        None, RUN, "stop when the mean of a full score window reaches this")
+        None, RUN, "stop when the score window, and then separate games, average this")
     score_window: int = _setting(
         100, RUN, "games in the mean score", least=1, most=100_000)
     max_time: float | None = _setting(

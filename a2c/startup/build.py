@@ -1,7 +1,6 @@
 """Turns a run's settings into the trainer. build_learner.py makes the parts that learn."""
 
 from contextlib import ExitStack
-from dataclasses import fields
 from functools import partial
 
 import torch
@@ -11,9 +10,10 @@ from a2c.distributed.shard import Shard
 from a2c.evaluation.evaluator import Evaluator
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import evaluation_spec
+from a2c.evaluation.targets import TargetChecks
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.logger import FolderLogger, Logger
-from a2c.metrics.progress import Goals, Progress
+from a2c.metrics.progress import Progress
 from a2c.metrics.timer import Profiler, Timer
 from a2c.networks.actor_critic import ActorCritic
 from a2c.optim.optimizers import SCHEDULES
@@ -27,9 +27,12 @@ from a2c.runtime.seeding import RandomStreams
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import Config, saved_settings
 from a2c.startup.build_learner import build_algorithm
+from a2c.startup.compatibility import why_no_separate_games
 from a2c.startup.plan import Plan
 from a2c.startup.saved_env import games_to_play
 from a2c.trainer import Trainer
+from envs.errors import EnvSetupError, one_line
+from envs.spec import EnvSpec
 from envs.vector.choose import open_for_games
 from envs.vector.protocol import VecEnvSpec, VectorEnv
 from envs.vector.serial import SerialVecEnv
@@ -54,15 +57,18 @@ def build_trainer(
         logger = FolderLogger(folder, saved_settings(config), spaces.game_stats)
         checkpointer = Checkpointer(folder, config, spaces, model, policy.wrapper_state)
     exit_stack.callback(logger.close)
-    goals = Goals(**{field.name: getattr(config, field.name) for field in fields(Goals)})
+    progress = Progress(config.num_frames, config.max_time, config.num_steps * config.num_processes)
+    tracker = EpisodeTracker(spaces, config.num_processes, config.score_window)
+    evaluator = _build_evaluator(plan, policy, exit_stack)
     schedule = SCHEDULES[config.lr_schedule]
     return Trainer(
         collector=collector,
         algorithm=algorithm,
         learning_rate=lambda steps: config.lr * schedule(steps, config.num_frames),
-        progress=Progress(goals, config.num_steps * config.num_processes),
-        episode_tracker=EpisodeTracker(spaces, config.num_processes, config.score_window),
-        evaluator=_build_evaluator(plan, policy, exit_stack),
+        progress=progress,
+        episode_tracker=tracker,
+        evaluator=evaluator,
+        targets=TargetChecks(config, evaluator, tracker, progress),
         logger=logger,
         log_interval=config.log_interval,
         checkpointer=checkpointer,
@@ -136,12 +142,46 @@ def _wrap_in_graphs(actor: Actor, algorithm: Algorithm, recorder: Recorder) -> N
 def _build_evaluator(
     plan: Plan, policy: InferencePolicy, exit_stack: ExitStack
 ) -> Evaluator | None:
-    config, envs = plan.config, None
-    if config.eval_interval is None:
+    config = plan.config
+    if not config.eval_episodes:
         return None
     episodes = games_to_play(plan.vec_spec, config.eval_episodes)
-    vec_spec = evaluation_spec(plan.vec_spec, episodes)
-    if plan.comm.is_main:
-        envs = open_for_games(vec_spec, config.vec_env, plan.num_workers)
-        exit_stack.callback(envs.close)
-    return Evaluator(policy.twin(), envs, vec_spec, plan.comm, config.eval_interval, episodes)
+    # As many environments as training has are known to fit, and take no longer to step.
+    at_once = episodes if config.eval_interval else config.num_processes
+    vec_spec = evaluation_spec(plan.vec_spec, at_once)
+
+    def open_envs() -> VectorEnv:
+        if config.vec_env == "serial" and not config.eval_interval:
+            _check_makes_new_envs(vec_spec.spec)
+        return open_for_games(vec_spec, config.vec_env, plan.num_workers)
+
+    evaluator = Evaluator(
+        policy=policy.twin(),
+        vec_spec=vec_spec,
+        open_envs=open_envs,
+        comm=plan.comm,
+        interval=config.eval_interval,
+        episodes=episodes,
+        levels=games_to_play(plan.vec_spec, 1),
+        deterministic=config.eval_deterministic,
+        obstacle=None if config.eval_interval else why_no_separate_games(vec_spec.spec),
+        envs=open_envs() if config.eval_interval and plan.comm.is_main else None,
+    )
+    exit_stack.callback(evaluator.close)
+    return evaluator
+
+
+def _check_makes_new_envs(spec: EnvSpec) -> None:
+    """With `lambda: env`, evaluation would reset and step the very game that is in training."""
+    if spec.given is None:
+        return
+    try:
+        first, second = (spec.given(**spec.kwargs) for _ in range(2))
+        is_same = first.unwrapped is second.unwrapped
+        if not is_same:
+            first.close()
+            second.close()
+    except Exception as error:
+        raise EnvSetupError(f"its function raised {one_line(error)}") from error
+    if is_same:
+        raise EnvSetupError("its function returns the same one each time")

@@ -9,6 +9,7 @@ from a2c.settings.config import SETTINGS, Config, is_own_class
 from envs.class_names import ClassName
 from envs.env_spaces import EnvSpaces
 from envs.registry import WrapperSpec
+from envs.spec import EnvSpec
 from envs.wrapper_state.wrappers import check_has_wrappers
 
 if TYPE_CHECKING:
@@ -107,14 +108,28 @@ def check_wrappers_write_nothing(wrappers: tuple[str, ...]) -> None:
     The file may be a stranger's. The user can still give that wrapper with --env-wrapper.
     """
     for text in (each for each in wrappers if not isinstance(each, ClassName)):
-        spec = WrapperSpec.parse(text)
-        names_a_path = any(PATH_WORDS & set(key.split("_")) for key in spec.kwargs)
-        if names_a_path and spec.cls.__module__.startswith(("gymnasium", "stable_baselines3")):
+        if _writes_files(spec := WrapperSpec.parse(text)):
             flags = shell_words(word for each in wrappers for word in ("--env-wrapper", each))
             raise UsageError(
                 f"the checkpoint has the wrapper {spec.name} write files outside the run folder. "
                 f"If you want that, give: {flags}"
             )
+
+
+def why_no_separate_games(spec: EnvSpec) -> str | None:
+    """Returns what keeps a run from making more environments to evaluate in, if it is known."""
+    if spec.is_vector:
+        return "a vector environment from Python cannot be made again"
+    for wrapper in map(WrapperSpec.parse, spec.wrappers):
+        if _writes_files(wrapper):
+            return f"another {wrapper.name} would write over this run's files"
+    return None
+
+
+def _writes_files(spec: WrapperSpec) -> bool:
+    """Returns whether this is a library's wrapper that has been given a path."""
+    names_a_path = any(PATH_WORDS & set(key.split("_")) for key in spec.kwargs)
+    return names_a_path and spec.cls.__module__.startswith(("gymnasium", "stable_baselines3"))
 
 
 def _frozen_network(encoder: "Checkpoint") -> str:

@@ -1,15 +1,16 @@
 """Runs one launch of a run: from its settings, through training, to the agent."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from a2c.distributed.communicator import Communicator, RankInfo
 from a2c.errors import RunError, UsageError, as_our_errors
-from a2c.metrics.episodes import metric_name, stat_labels
+from a2c.metrics.episodes import format_score, metric_name, stat_labels
 from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
+from a2c.runs.result import remove_result, write_target_record
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import counted, shell_words
 from a2c.settings.config import Config, is_own_class
@@ -22,6 +23,8 @@ from envs.vector.choose import open_back_end
 
 if TYPE_CHECKING:
     from a2c.agent import Agent
+    from a2c.evaluation.policy import InferencePolicy
+    from a2c.runs.checkpoint import Checkpoint
     from a2c.trainer import Trainer
 
 # A rank's own watchdog needs time to find a hung environment, and to say so.
@@ -60,10 +63,8 @@ def launch(
                 with reading(resumed.path):
                     trainer.load_state_dict(resumed.training or {})
         agent = Agent(policy)
-        if plan.sources.own_folder and (flag := trainer.goal_met()):
-            comm.log_info(
-                f"The run in {folder.path} has reached its {flag}. Raise that to train further."
-            )
+        if plan.sources.own_folder and resumed and trainer.goal_met():
+            _revisit(trainer, plan, folder, stop, resumed, policy)
             return agent
         _start(trainer, plan, folder, stop)
         if comm.is_main:
@@ -136,6 +137,9 @@ def _start(trainer: "Trainer", plan: Plan, folder: RunFolder, stop: StopRequest)
     patience = 2 * timeout + SECONDS_OF_GRACE if timeout else None
     comm.connect(device, patience)
     _announce_start(plan, str(device), folder)
+    if comm.is_main:
+        remove_result(folder)
+        write_target_record(folder, trainer.targets.record())
     if plan.sources.resumed:
         resume(plan.sources.resumed, trainer, stop.requested)
         if comm.is_main:
@@ -179,19 +183,76 @@ def _train(
             raise RunError(f"{error}\n{_resume_hint(plan, folder, program)}") from error
         log_info(str(error).partition("\n")[0])
 
-    stop.signal = next(filter(None, comm.all_gather_object(stop.signal)), None)
-    reader_left, hint = comm.any(console.reader_left), _resume_hint(plan, folder, program)
+    flag, ending = trainer.goal_met(), ""
     if table := trainer.timer.table(progress.launch_updates):
         log_info(table)
-    summary = f"{progress.steps:,} steps and {progress.seconds:,.0f} s. Saved {folder.latest}"
-    if flag := trainer.goal_met():
-        log_info(f"Reached {flag} after {summary}")
+    if flag:
+        ending = _close(trainer, folder, lambda: progress.out_of_time() or should_stop(), None)
+    stop.signal = next(filter(None, comm.all_gather_object(stop.signal)), None)
+    reader_left, hint = comm.any(console.reader_left), _resume_hint(plan, folder, program)
+    spent = f"{progress.steps:,} steps and {progress.seconds:,.0f} s"
+    summary = f"{spent}. Saved {folder.latest}"
+    if flag:
+        log_info(f"Reached {flag} after {spent}. {ending}")
     elif reader_left and stop.signal is None:
         raise RunError(f"stdout was closed, so training stopped after {summary}\n{hint}")
     else:
         cause = "the callback" if callbacks.wants_stop else "--max-time"
         log_info(f"Stopped by {stop.signal.name if stop.signal else cause} after {summary}")
         log_info(hint)
+
+
+def _close(
+    trainer: "Trainer",
+    folder: RunFolder,
+    should_stop: Callable[[], bool],
+    last: "Checkpoint | None",
+) -> str:
+    """Chooses the agent of a finished run, and returns a sentence on its score.
+
+    `last` is the run's last checkpoint, unless this launch saved that.
+    """
+    from a2c.evaluation.closing import Closing
+
+    def read_last() -> "Checkpoint":
+        assert trainer.checkpointer is not None
+        return last or trainer.checkpointer.last_saved()
+
+    if trainer.shard.comm.is_main:
+        write_target_record(folder, trainer.targets.record())
+    ending = Closing(
+        evaluator=trainer.evaluator,
+        folder=folder,
+        tracker=trainer.episode_tracker,
+        read_last=read_last,
+        met_target=trainer.targets.met() is not None,
+    )
+    return ending.run(should_stop).summary
+
+
+def _revisit(
+    trainer: "Trainer",
+    plan: Plan,
+    folder: RunFolder,
+    stop: StopRequest,
+    last: "Checkpoint",
+    policy: "InferencePolicy",
+) -> None:
+    """Gives `policy` the agent of a finished run, and first chooses it if that was cut short."""
+    from a2c.evaluation.closing import describe
+    from a2c.runs.checkpoint import read_chosen
+
+    comm = plan.comm
+    if chosen := comm.broadcast(lambda: read_chosen(folder)):
+        agent, result = chosen
+        policy.take_weights(agent)
+        ending = f"{describe(folder, result)}: mean score {format_score(result['mean'], 2)}"
+    else:
+        ending = _close(trainer, folder, stop.requested, last)
+    comm.log_info(
+        f"The run in {folder.path} has reached its {trainer.goal_met()}. Raise that to train "
+        f"further. {ending}"
+    )
 
 
 def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:

@@ -51,16 +51,17 @@ def resume(source: Checkpoint, trainer: Trainer, should_stop: Callable[[], bool]
 
 def _rescore(best: Checkpoint | None, trainer: Trainer, should_stop: Callable[[], bool]) -> None:
     """Scores the old best.pt by this launch's measure. Only rank 0 has it, and plays."""
-    if trainer.evaluator is None:
+    evaluator = trainer.evaluator if trainer.evaluates_at_intervals else None
+    if evaluator is None:
         score = saved_mean_score((best.training or {})["scoreboard"]) if best else None
     else:
-        model, wrapper_state = trainer.algorithm.model, trainer.evaluator.policy.wrapper_state
+        model, wrapper_state = trainer.algorithm.model, evaluator.policy.wrapper_state
         latest_weights, latest_layers = to_cpu(model.state_dict()), wrapper_state.layers
         if best:
             wrapper_state.layers = best.wrapper_state.layers
             with reading(best.path):
                 model.load_state_dict(best.model)
-        result = trainer.evaluator.play(should_stop)
+        result = evaluator.play(should_stop)
         model.load_state_dict(latest_weights)
         wrapper_state.layers = latest_layers
         score = result.mean if result else None
@@ -69,5 +70,5 @@ def _rescore(best: Checkpoint | None, trainer: Trainer, should_stop: Callable[[]
     if best and trainer.checkpointer:
         trainer.checkpointer.rescore_best(best, score)
         if score is not None:
-            measure = "evaluation" if trainer.evaluator else "training's mean score"
+            measure = "evaluation" if evaluator else "training's mean score"
             trainer.shard.comm.log_info(f"By {measure}, best.pt has {score:.4g} to beat.")

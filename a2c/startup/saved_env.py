@@ -1,15 +1,14 @@
 """Rebuilds the environment that a saved agent was trained in, and scores the agent there."""
 
-import json
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from a2c.errors import UsageError
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import Evaluation, evaluate, evaluation_spec
+from a2c.evaluation.scoring import Score, evaluate, evaluation_spec
 from a2c.runtime.devices import using_threads
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.terminal import log_info
@@ -31,30 +30,6 @@ CHANGEABLE = (
     *("env_name", "env_kwargs", "env_wrapper", "max_episode_length", "info_keys"),
     *("world", "stage", "stages", "mario_emulator", "noop_max", "fire_reset"),
 )
-
-
-@dataclass(frozen=True)
-class Score:
-    """An evaluation, with the settings of the environment that it was played in."""
-
-    evaluation: Evaluation
-    config: Config
-
-    def to_plain(self) -> dict[str, Any]:
-        """Returns what `eval --json` prints."""
-        return self.evaluation.to_plain() | {
-            "env_name": self.config.env_name,
-            "env_kwargs": dict(self.config.env_kwargs),
-            "env_wrapper": list(map(str, self.config.env_wrapper)),
-            **({"stages": list(self.config.stages)} if self.config.stages else {}),
-        }
-
-    def __str__(self) -> str:
-        config = self.config
-        kwargs = f" {json.dumps(config.env_kwargs)}" if config.env_kwargs else ""
-        wrappers = "".join(f" in {wrapper}" for wrapper in config.env_wrapper)
-        stages = f" on {','.join(config.stages)}" if config.stages else ""
-        return f"{config.env_name}{stages}{kwargs}{wrappers}: {self.evaluation}"
 
 
 def score_policy(

@@ -102,7 +102,7 @@ def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Overrides |
             return None, settings
     from a2c.runs import checkpoint
 
-    resumed = checkpoint.read(source)
+    resumed = checkpoint.read_newest(source)
     if resumed.training is None:
         raise UsageError(f"{resumed.path} holds weights but no training state. Use --init-from.")
     return resumed, resumed.settings

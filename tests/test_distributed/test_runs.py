@@ -102,6 +102,24 @@ def test_cartpole_is_learnt_and_all_stop_at_the_target(on_ranks, tmp_path):
     assert rows(tmp_path)[-1]["mean_score"] >= 100
 
 
+def test_all_ranks_stop_at_a_checked_target_and_return_the_chosen_agent(on_ranks, tmp_path):
+    task = {"env_name": "CartPole-v1", "num_processes": 4, "score_window": 10, "no_cuda": True}
+
+    def weights(**settings):
+        agent = a2c.train(a2c.Config(log_dir=tmp_path, auto_resume=True, **task | settings))
+        return agent.policy.critic.weight.tolist()
+
+    first, second = on_ranks(lambda: weights(target_score=12))
+    assert "meet --target-score" in first.err and "The agent is" in first.err and not second.err
+    chosen = saved(tmp_path, "agent")["model"]["critic.weight"].tolist()
+    assert first.value == second.value == chosen
+    ruin = {"target_score": None, "lr": 1.0, "num_frames": 1000}
+    for _ in range(2):  # The second launch finds the run finished.
+        first, second = on_ranks(lambda: weights(**ruin))
+        assert first.value == second.value == chosen
+    assert saved(tmp_path)["model"]["critic.weight"].tolist() != chosen
+
+
 def test_an_update_gathers_from_the_hosts_once(on_ranks, tmp_path):
     def gathers(updates):
         spy = patch("torch.distributed.all_gather_object", wraps=dist.all_gather_object)

@@ -208,6 +208,7 @@ def test_auto_resume_takes_the_named_file_where_the_folder_has_no_checkpoint(hal
 )
 def test_a_collapse_does_not_replace_best_when_the_measure_changes(tmp_path, measures):
     task = {"env_name": "CartPole-v1", "normalize_obs": True, "score_window": 20}
+    task = task | {"normalize_rewards": False, "eval_episodes": 10}
     run = train(tmp_path, **task, **measures[0], target_score=60, num_frames=100_000)
     frames = rows(run)[-1]["frames"]
     ruin = {"resume": run, "lr": 1.0, "entropy_coef": 0, "target_score": None}

@@ -28,6 +28,15 @@ def test_a_run_stops_on_its_flag_rate(tmp_path, monkeypatch):
     assert (last["frames"], last["flag_rate"]) == (5, 1)
 
 
+def test_a_flag_rate_is_checked_evenly_over_the_stages(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("envs.mario.ram.ON_FLAGPOLE", 8)
+    task = TINY | {"stages": "1-1,2-1,3-1", "target_flag_rate": 0.8, "score_window": 3}
+    train(tmp_path, **task | {"num_frames": 50}, eval_episodes=3, frontier_steps=20)
+    assert "flag 1.00 in 12 separate games, and meet" in capsys.readouterr().err
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["flag_rate/3-1"] == 1 and result["stages"] == ["1-1", "2-1", "3-1"]
+
+
 def test_a_stage_starts_from_the_latest_run_of_the_one_before(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onward = TINY | {"world": 2, "stage": 1, "load_from_previous_stage": True, "lr": 0}

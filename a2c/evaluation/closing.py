@@ -1,0 +1,197 @@
+"""The closing evaluation, which chooses a finished run's agent by playing, and scores it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import isfinite, sqrt
+from statistics import fmean, pvariance
+from typing import Any
+
+from a2c.errors import RunError, UsageError
+from a2c.evaluation.evaluator import CHOOSING_GAMES, REPORTED_GAMES, Evaluator, Play, first_line
+from a2c.evaluation.scoring import DEFAULT_CAP, Evaluation, Score
+from a2c.metrics.episodes import EpisodeTracker, format_score
+from a2c.runs import checkpoint
+from a2c.runs.checkpoint import Checkpoint, reading, without_replay
+from a2c.runs.folder import RunFolder
+from a2c.runs.result import remove_result, write_result
+from a2c.runtime.terminal import counted, log_info
+from envs.errors import EnvFailure, EnvInterrupted
+from envs.global_generators import may_use_global_generators
+
+# An agent is far below its training games if it is behind by this share of their mean, and by
+# this many standard errors.
+FAR_SHARE, FAR_ERRORS = 0.25, 3
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What came of a closing evaluation."""
+
+    agent: Checkpoint | None  # None if there was none, which leaves the last weights as the agent.
+    summary: str  # A sentence for the run's last line.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Closing:
+    """The end of a run that has reached its goal, and has saved its last weights."""
+
+    evaluator: Evaluator | None
+    folder: RunFolder
+    tracker: EpisodeTracker
+    read_last: Callable[[], Checkpoint]  # Only rank 0 calls it.
+    met_target: bool  # Then the last weights are the agent, since no others were checked.
+
+    def run(self, should_stop: Callable[[], bool]) -> Ending:
+        """Writes agent.pt and result.json, and gives every rank's model the agent's weights.
+
+        If the games are skipped, stopped or fail, the model keeps the last weights.
+        """
+        evaluator = self.evaluator
+        if evaluator is None:
+            return self._skipped("--eval-episodes is 0")
+        if evaluator.comm.any(should_stop()):
+            ending = None
+        else:
+            ending = evaluator.run(self._play_safely, should_stop)
+        if ending is None:
+            return self._skipped("the closing evaluation was stopped. A resume makes it")
+        if ending.agent:
+            evaluator.policy.take_weights(ending.agent)
+        return ending
+
+    def _play_safely(self, play: Play) -> Ending | None:
+        """The run is whole and saved, so no fault in these games may fail it."""
+        evaluator = self.evaluator
+        assert evaluator is not None
+        if evaluator.obstacle:
+            return self._skipped(evaluator.obstacle)
+        if self.tracker.games_played < evaluator.episodes:
+            return self._too_short(evaluator.episodes)
+        last = self.read_last()
+        try:
+            return self._play(evaluator, play, last)
+        except EnvInterrupted:
+            return None
+        except (EnvFailure, RunError, UsageError) as error:
+            log_info(f"Warning: the closing evaluation failed: {error}")
+            return self._skipped(f"the closing evaluation failed: {first_line(error)}")
+        finally:
+            evaluator.policy.take_weights(last)
+
+    def _play(self, evaluator: Evaluator, play: Play, last: Checkpoint) -> Ending:
+        episodes, candidates = evaluator.episodes, self._candidates(last)
+        games = episodes * (len(candidates) + 1) if candidates[1:] else episodes
+        if self.tracker.games_played < games:
+            return self._too_short(games)
+        if not evaluator.can_play():
+            return self._skipped(str(evaluator.obstacle))
+
+        def score(saved: Checkpoint, first_game: int) -> Evaluation:
+            with reading(saved.path):
+                evaluator.policy.take_weights(saved)
+            if not isfinite((played := play(episodes, first_game)).mean):
+                raise RunError("a game's score is not finite.")
+            return played
+
+        agent = last
+        if candidates[1:]:
+            means = [score(each, CHOOSING_GAMES).mean for each in candidates]
+            agent = candidates[means.index(max(means))]  # The last weights win a tie.
+            scored = (
+                f"{each.path.name} (update {each.update}) {format_score(mean, 2)}"
+                for each, mean in zip(candidates, means, strict=True)
+            )
+            log_info(f"Mean scores in {counted(episodes, 'game')} each: {', '.join(scored)}.")
+        evaluation = score(agent, REPORTED_GAMES)
+        result = self._save(evaluator, agent, last, evaluation)
+        if self._is_far_below_training(evaluation):
+            log_info(
+                f"Warning: the agent scores {format_score(evaluation.mean, 2)}, far below the "
+                f"{format_score(self.tracker.mean(), 2)} of the last training games. "
+                + _likely_cause(evaluator, evaluation)
+            )
+        return Ending(agent, f"{describe(self.folder, result)}: {evaluation}")
+
+    def _candidates(self, last: Checkpoint) -> list[Checkpoint]:
+        """Returns the last weights, the best, and the agent from before any resume."""
+        if self.met_target:
+            return [last]
+        found = {last.update: last}
+
+        def add(saved: Checkpoint | None) -> None:
+            if saved and saved.training and saved.update:  # Update 0 has learnt nothing.
+                found.setdefault(saved.update, saved)
+
+        add(checkpoint.read_if_intact(self.folder.best))
+        # A score window lags, so the best save can be the very one that has just collapsed.
+        if len(found) == 1 and not (self.evaluator and self.evaluator.policy.config.replay_ratio):
+            add(checkpoint.read_if_intact(self.folder.previous))  # Unless it holds a large buffer.
+        add(checkpoint.read_if_intact(self.folder.agent))
+        return list(found.values())
+
+    def _save(
+        self, evaluator: Evaluator, agent: Checkpoint, last: Checkpoint, evaluation: Evaluation
+    ) -> dict[str, Any]:
+        folder, config = self.folder, evaluator.policy.config
+        earlier = checkpoint.read_if_intact(folder.agent) if self.met_target else None
+        if earlier and earlier.update != agent.update:
+            folder.keep_copy(folder.agent, earlier.update)  # It was not played, and may be better.
+        remove_result(folder)
+        training = without_replay(agent.training or {})
+        checkpoint.write(
+            folder.agent, config, agent.spaces, agent.model, agent.wrapper_state, training
+        )
+        result = Score(evaluation, config).to_plain() | {
+            "deterministic": evaluator.deterministic,
+            "checkpoint": folder.agent.relative_to(folder.path).as_posix(),
+            "frames": agent.frames,
+            "run_frames": last.frames,
+        }
+        write_result(folder, result)
+        return result
+
+    def _is_far_below_training(self, evaluation: Evaluation) -> bool:
+        trained, played = self.tracker.scores(), [game.score for game in evaluation.games]
+        error = sqrt(pvariance(trained) / len(trained) + pvariance(played) / len(played))
+        gap = fmean(trained) - evaluation.mean
+        return gap > max(FAR_SHARE * abs(fmean(trained)), FAR_ERRORS * error)
+
+    def _too_short(self, games: int) -> Ending:
+        return self._skipped(f"a closing evaluation would play more games ({games}) than the run")
+
+    def _skipped(self, why: str) -> Ending:
+        if not (scores := self.tracker.scores()):
+            return Ending(None, f"Saved {self.folder.latest}")
+        return Ending(
+            None,
+            f"The mean score of {format_score(fmean(scores), 2)} rests on the last "
+            f"{counted(len(scores), 'training game')}, because {why}. Saved {self.folder.latest}",
+        )
+
+
+def describe(folder: RunFolder, result: dict[str, Any]) -> str:
+    """Returns words that say where a run's agent is."""
+    return f"The agent is {folder.agent}, from step {result['frames']:,}"
+
+
+def _likely_cause(evaluator: Evaluator, evaluation: Evaluation) -> str:
+    spec = evaluator.vec_spec.spec
+    if not evaluator.policy.config.max_episode_length and any(
+        game.truncated and game.length == DEFAULT_CAP for game in evaluation.games
+    ):
+        return (
+            f"Its games were cut off at {DEFAULT_CAP:,} steps, and training's were not. "
+            "--max-episode-length sets one limit for both."
+        )
+    if evaluator.deterministic:
+        return (
+            "It took only its likeliest actions, and it was trained to sample them. Score it with "
+            "`eval`, which samples."
+        )
+    collapse = "policy got worse in its last updates, which a lower --lr makes rarer."
+    if spec.wrappers or may_use_global_generators(spec):  # That is, it has code of the user's.
+        return (
+            "If the environment or a wrapper carries state from game to game, a new one lacks it: "
+            f"put it in a wrapper with state_dict and load_state_dict. If not, the {collapse}"
+        )
+    return f"Most likely the {collapse}"

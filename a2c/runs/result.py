@@ -1,0 +1,105 @@
+"""The files that say how a run ended: result.json and target.json. Reading them needs no torch."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from a2c.runs.atomic import write_atomically, writing
+from a2c.runs.folder import RunFolder
+from a2c.runtime.terminal import log_info
+from envs.errors import one_line
+
+TAIL_BYTES = 1 << 16
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
+
+
+@dataclass(frozen=True)
+class MetTarget:
+    """Says that the weights at step `frames` met `target`, the value of `setting`."""
+
+    setting: str
+    target: float
+    frames: int
+    seconds: float
+
+    def covers(self, target: float | None) -> bool:
+        """Returns whether those weights also meet this value of the setting."""
+        return target is not None and target <= self.target
+
+
+@dataclass(frozen=True)
+class TargetRecord:
+    """The contents of target.json, which a run has if it checks a target in separate games."""
+
+    met: MetTarget | None
+
+
+def read_result(folder: RunFolder) -> dict[str, Any] | None:
+    """Returns the closing evaluation, or None if there is none or the run has trained since."""
+    if not folder.result.exists():
+        return None
+    try:
+        result: dict[str, Any] = json.loads(folder.result.read_bytes())
+        result |= {"mean": float(result["mean"]), "frames": int(result["frames"])}
+        # A resume deletes the file, but one by an older release does not.
+        return result if int(result["run_frames"]) >= _logged_steps(folder) else None
+    except _DAMAGE as error:
+        log_info(f"{folder.result} is damaged ({one_line(error)}), so it is left out.")
+        return None
+
+
+def write_result(folder: RunFolder, result: dict[str, Any]) -> None:
+    """Makes agent.pt, which must be in place already, the run's agent."""
+    _write(folder.result, result)
+
+
+def remove_result(folder: RunFolder) -> None:
+    """Call this before the run trains further, and before agent.pt is replaced."""
+    with writing(folder.result):
+        folder.result.unlink(missing_ok=True)
+
+
+def read_target_record(folder: RunFolder) -> TargetRecord | None:
+    """Returns None for a run whose target, if it has one, is judged by training's games."""
+    if not folder.target.exists():
+        return None
+    try:
+        if (met := json.loads(folder.target.read_bytes())["met"]) is None:
+            return TargetRecord(None)
+        numbers = float(met["target"]), int(met["frames"]), float(met["seconds"])
+        found = MetTarget(str(met["setting"]), *numbers)
+        return TargetRecord(found if found.frames >= _logged_steps(folder) else None)
+    except _DAMAGE as error:
+        log_info(f"{folder.target} is damaged ({one_line(error)}), so no target counts as met.")
+        return TargetRecord(None)
+
+
+def write_target_record(folder: RunFolder, record: TargetRecord | None) -> None:
+    """Writes target.json, or removes it for None."""
+    if record:
+        _write(folder.target, asdict(record))
+    else:
+        with writing(folder.target):
+            folder.target.unlink(missing_ok=True)
+
+
+def last_row_of(log: Path) -> dict[str, Any]:
+    """Returns the last whole row of a log, without reading all of it. It is empty for none."""
+    if log.is_file():
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - TAIL_BYTES))
+            for line in reversed(file.read().splitlines()):
+                with suppress(*_DAMAGE):
+                    row: dict[str, Any] = json.loads(line)
+                    return row | {"frames": int(row["frames"]), "seconds": float(row["seconds"])}
+    return {}
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def _logged_steps(folder: RunFolder) -> int:
+    return int(last_row_of(folder.progress).get("frames", 0))
