@@ -153,10 +153,13 @@ class Trainer:
             means = metrics.means()
             for name in MUST_BE_FINITE:
                 if not math.isfinite(number := means[name]):
+                    config = self.algorithm.config
+                    is_scaled = config.normalize_obs and config.normalize_rewards
+                    cure = "" if is_scaled else ", with --normalize-obs and --normalize-rewards"
                     raise RunError(
                         f"the {name.replace('_', ' ')} is non-finite ({number}) at update "
                         f"{self.progress.update}, so these weights were not saved. Try a lower "
-                        "--lr, --normalize-obs or --normalize-rewards."
+                        f"--lr{cure}."
                     )
 
     def _log(self, metrics: UpdateMetrics) -> None:

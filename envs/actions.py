@@ -16,9 +16,9 @@ MOST_ACTIONS = 2**20
 
 # Environments write "no limit" as the largest number about as often as they write infinity.
 UNBOUNDED = 1e18
-# Bounds look loose if they are further than the first from 0 on both sides alike, or if they are
-# the second apart and begin near 0.
-LOOSE_BOUND, LOOSE_RANGE = 10, 99_999
+# People write "any size" as a power of ten, or as its nines. Real limits are seldom so round.
+ROUND_BOUNDS = (99, 100, 999, 1000, 9999, 10_000)
+LOOSE_RANGE = 99_999
 LARGEST_EXPONENT = 30
 _SUPPORTED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
@@ -59,7 +59,7 @@ class ActionMapper:
 
     A real number u goes from [-1, 1] onto its bounds, whatever their units. If they look loose,
     and `allows_loose_bounds`, it becomes sinh(u) instead. That explores by about 1, and since it
-    grows exponentially, the policy can still reach bounds that turn out to be real.
+    grows exponentially, large actions are still within reach.
     """
 
     def __init__(self, space: spaces.Space, allows_loose_bounds: bool = False) -> None:
@@ -90,6 +90,11 @@ class ActionMapper:
             nvec = [2] * flat_size(space)
         self.format = ActionFormat(len(nvec), tuple(nvec))
 
+    @property
+    def has_loose_bounds(self) -> bool:
+        """Whether the bounds of some real numbers do not set their size."""
+        return not self.format.nvec and self._loose is not None
+
     def to_env(self, row: list[Any]) -> Any:
         """Returns the action to give the environment for one row."""
         if self._discrete_start is not None:  # The usual case, without the cost of an array.
@@ -117,10 +122,10 @@ class ActionMapper:
 def _look_loose(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Returns which bounds seem to say only "any size", as ±100 and 0 to 1e6 do."""
     low, high = low.clip(-UNBOUNDED, UNBOUNDED), high.clip(-UNBOUNDED, UNBOUNDED)
-    is_symmetric = np.abs(low + high) <= 1  # An integer type's range is off by one.
+    is_round = (low == -high) & np.isin(high, ROUND_BOUNDS)
     begins_near_zero = np.abs(np.clip(0, low, high)) <= (high - low) / 1000
     is_wide = (high - low >= LOOSE_RANGE) & begins_near_zero
-    return np.asarray((is_symmetric & (high > LOOSE_BOUND)) | is_wide)
+    return np.asarray(is_round | is_wide)
 
 
 def _check_num_actions(count: int) -> None:

@@ -6,15 +6,18 @@ from tests.running import TOY
 # The limit is no multiple of the steps, so episodes are cut off all over the rollout.
 SMALL = {"num_processes": 5, "num_steps": 4, "max_episode_length": 7, "hidden_size": 16}
 # Most entries have no normalisers, as on an emulator. Those with `SCALED` have the defaults' own.
-SMALL |= {"normalize_obs": False, "normalize_rewards": False}
-SCALED = {"normalize_obs": True, "normalize_rewards": True}
+UNSCALED = dict.fromkeys(("normalize_obs", "normalize_rewards", "normalize_advantages"), False)
+SCALED = dict.fromkeys(UNSCALED, True)
+SMALL |= UNSCALED
 VECTORS = SMALL | {"env_name": "CartPole-v1"}
 IMAGES = SMALL | {"env_name": TOY + "BrightSide-v0"}
 REALS = SMALL | {"env_name": "Pendulum-v1"}
 TIGHTROPE = SMALL | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"length": 3}}
 TIGHTROPE |= {"self_imitation_coef": 1.0}
 PPO = {"algo": "ppo", "ppo_epoch": 2, "num_mini_batch": 3, "lr": 1e-4}
+PPO |= {"normalize_advantages": True}
 TURBO = {"preset": "turbo", "optimizer": "rmsprop", "eps": 1e-3, "lr": 1e-4}  # SOAP has a row.
+TURBO |= {"normalize_advantages": True}
 
 # A new feature that computes belongs in this table. Devices, graphs and ranks all go through it.
 POLICIES = {

@@ -20,6 +20,7 @@ MOST_ACTION_CURVES = 128  # Beyond this many actions, a curve for each would dro
 LEAST_ENTROPY, LEAST_ENTROPY_OF_ONE_ACTION, NEARLY_ALL = 1e-6, 1e-2, 0.99
 LEAST_STD = 1e-3
 LARGE_REWARD = 5.0
+RUNAWAY_KL = 1.0  # PPO's is usually about 0.01.
 
 
 class Writer(Protocol):
@@ -104,6 +105,23 @@ class JsonLines:
 
     def close(self) -> None:
         self._log.close()
+
+
+class RunawayWarning:
+    """Warns once if an update of PPO moves the policy far more than clipping should allow."""
+
+    _is_done = False
+
+    def write(self, step: int, metrics: Row) -> None:
+        if not self._is_done and metrics.get("approx_kl", 0) > RUNAWAY_KL:
+            self._is_done = True
+            log_info(
+                f"Warning: PPO's KL divergence has run away, to {metrics['approx_kl']:.2g} at "
+                f"update {metrics['update']}. Unless the score rises, lower --lr or --ppo-epoch."
+            )
+
+    def close(self) -> None:
+        """There is nothing to close."""
 
 
 class CollapseWarning:

@@ -142,4 +142,6 @@ class RewardNormalizer(nn.Module):
         variance = self.moments.variance + (LEAST_VARIANCE if self._is_robust else TINY_VARIANCE)
         if self._is_robust:
             variance = variance.maximum((2 * self.moments.mean / CLIP).square())
+            # An overflow must stop the run, and not turn every reward into 0.
+            variance = variance.nan_to_num(nan=torch.nan, posinf=torch.nan)
         return (rewards * variance.rsqrt()).clamp_(-CLIP, CLIP)

@@ -134,7 +134,8 @@ class Config:
     value_loss_coef: float = _setting(
         0.5, LEARN, "weight of the value loss", least=0)
     normalize_advantages: bool = _setting(
-        False, LEARN, "standardise the advantages of each batch; on for PPO")
+        False, LEARN, "standardise the advantages of each batch; on for PPO, and outside the "
+        "emulators unless there is a preset")
     ppo_epoch: int = _setting(
         4, LEARN, "PPO's passes over each rollout; 10 for vectors", least=1, most=10_000)
     num_mini_batch: int = _setting(

@@ -16,7 +16,13 @@ LARGEST_FILE_BYTES = 1 << 20
 # A file with this many settings is a run's config.json, which the first release's had.
 SETTINGS_OF_A_RUN = 58
 # A family or a preset changes these, and an older run's config.json lacks them.
-NEWER_DEFAULTS = ("normalizer", "action_scale", "frontier_penalties", "self_imitation_coef")
+NEWER_DEFAULTS = (
+    "normalizer",
+    "action_scale",
+    "frontier_penalties",
+    "normalize_advantages",
+    "self_imitation_coef",
+)
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
 JSON_START = re.compile(r"(?:\s|(?:#|//).*+|/\*(?s:.*?)\*/)*+\{")
 # After any comments, a document marker or `key:`.

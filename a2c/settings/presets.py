@@ -11,6 +11,8 @@ FAMILY_DEFAULTS: dict[str, Overrides] = {
         "action_scale": "auto",
         "frontier_penalties": True,
     },
+    # Without it, a critic that is wrong everywhere can drive the policy to one action.
+    "no-emulator-or-preset": {"normalize_advantages": True},
     "image-for-own-encoder": {"normalize_obs": False},  # It may be pretrained on plain pixels.
     "vector": {"network": "mlp", "hidden_size": 64, "num_stack": 1},
     "nested-image": {"network": "small", "hidden_size": 256, "num_stack": 1},

@@ -190,6 +190,8 @@ def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
         asked.pop("frontier_steps", None)
     if asked.get("recurrent_policy"):
         traits = traits | {"recurrent"}
+    if "no-emulator" in traits and not preset:
+        traits = traits | {"no-emulator-or-preset"}
     if "image" in traits and is_own_class(asked.get("network", "")):
         traits = traits | {"image-for-own-encoder"}
     defaults = overrides_for(traits, FAMILY_DEFAULTS)

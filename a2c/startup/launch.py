@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from a2c.distributed.communicator import Communicator, RankInfo
 from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.metrics.episodes import format_score, metric_name, stat_labels
-from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console
+from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console, RunawayWarning
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
 from a2c.runs.result import remove_result, write_target_record
@@ -17,6 +17,7 @@ from a2c.settings.config import Config, is_own_class
 from a2c.startup.callbacks import CallbackList
 from a2c.startup.plan import Plan, make_plan
 from a2c.startup.sources import refuse_if_taken
+from envs.actions import ActionMapper
 from envs.class_names import ClassName
 from envs.errors import EnvFailure
 from envs.vector.choose import open_back_end
@@ -172,6 +173,7 @@ def _train(
         return stop.requested() or console.reader_left or callbacks.wants_stop
 
     trainer.logger.add_writer(CollapseWarning(spaces.actions, largest_reward))
+    trainer.logger.add_writer(RunawayWarning())
     if callbacks.callbacks:
         trainer.logger.add_listener(callbacks)
     try:
@@ -278,6 +280,12 @@ def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
         log_info(f"Starting from the {part} of {source.path}, with its network and preprocessing.")
     if config.mario_emulator == "nes-py" and plan.sources.resumed is None:
         log_info("nes-py will slow this run. --mario-emulator retro is several times as fast.")
+    action_space = plan.vec_spec.spaces.action_space
+    if ActionMapper(action_space, plan.vec_spec.spec.allows_loose_bounds).has_loose_bounds:
+        log_info(
+            "The actions' bounds look loose, so exploration starts at a size of about 1. If they "
+            "are real, give --action-scale bounds."
+        )
     for warning in plan.vec_spec.spaces.warnings:
         log_info(f"Warning: {warning}")
 

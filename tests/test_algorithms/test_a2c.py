@@ -9,6 +9,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from tests.parts import parts
+from tests.policies import UNSCALED
 from tests.running import TOY
 
 
@@ -75,7 +76,8 @@ def test_one_update_equals_sb3s(gae_lambda):
 
 
 def test_the_update_is_one_pass_over_all_steps_of_uint8_frames():
-    with parts(env_name=TOY + "BrightSide-v0", num_processes=3, recurrent_policy=True) as run:
+    task = UNSCALED | {"env_name": TOY + "BrightSide-v0", "num_processes": 3}
+    with parts(**task, recurrent_policy=True) as run:
         rollout, _ = run.collector.collect(0)
         seen = []
         run.model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -104,7 +106,7 @@ def test_a_time_limit_bootstraps_from_the_true_final_observation(recurrent, leng
 
 @pytest.mark.parametrize(("clip", "expected"), [(True, 1), (False, 3)])
 def test_clipping_changes_the_rewards_and_not_the_scores(clip, expected):
-    with parts(env_name=TOY + "Counter-v0", num_processes=2, clip_rewards=clip) as run:
+    with parts(env_name=TOY + "Counter-v0", num_processes=2, clip_rewards=clip, **UNSCALED) as run:
         rollout, stats = run.collector.collect(0)
     assert (rollout.rewards == expected).all()
     assert [game.score for game in stats.games] == [12, 12]

@@ -1,5 +1,7 @@
 """PPO, beside Stable-Baselines3's and beside A2C."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from tests.own_parts import OWN
 from tests.parts import parts
 from tests.policies import IMAGES, POLICIES, REALS, VECTORS
 from tests.running import TOY, rows, same_weights, train
+from tests.toy_envs import Strict
 
 
 def named_as_in_sb3(weights):
@@ -218,3 +221,15 @@ def test_algo_acktr_is_the_preset():
 def test_it_learns(tmp_path, settings, target):
     run = train(tmp_path, algo="ppo", num_frames=40_000, target_score=target, **settings)
     assert rows(run)[-1]["mean_score"] >= target
+
+
+def test_a_kl_that_runs_away_is_named_once_and_stays_finite(tmp_path, capsys):
+    env = partial(Strict, gym.spaces.Box(-1, 1, (8,)), gym.spaces.Box(-1, 1, (9000,)))
+    task = {"algo": "ppo", "num_steps": 64, "num_mini_batch": 4, "num_frames": 128, "lr": 0.003}
+    a2c.train(a2c.Config(**task, log_dir=tmp_path), env)
+    assert all(1 < row["approx_kl"] < 1e9 for row in rows(tmp_path))
+    assert capsys.readouterr().err.count("KL divergence has run away") == 1
+    huge, zero = torch.tensor([200.0], requires_grad=True), torch.zeros(1)
+    coefs = {"clip_param": 0.2, "value_loss_coef": 0.5, "entropy_coef": 0}
+    loss, _ = ppo_loss(huge, zero, zero, zero, zero - 1, zero, **coefs)
+    assert loss.isfinite() and torch.autograd.grad(loss, huge)[0].isfinite()

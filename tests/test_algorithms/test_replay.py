@@ -19,7 +19,7 @@ from a2c.runs.folder import RunFolder
 from envs.wrapper_state.saved import WrapperState
 from tests.own_parts import OWN
 from tests.parts import parts, step_at
-from tests.policies import IMAGES, VECTORS
+from tests.policies import IMAGES, UNSCALED, VECTORS
 from tests.running import TOY, rows, same_weights, saved, train
 from tests.toy_envs import Toy
 
@@ -85,7 +85,7 @@ def test_each_sequence_is_a_stretch_of_recent_play(settings):
         "replay_size": 35,
         "hidden_size": 8,
     }
-    with parts(**task, **settings) as run:
+    with parts(**task, **settings, **UNSCALED) as run:
         played = []
         for update in range(9):
             rollout = play(run, update)
@@ -142,6 +142,7 @@ def test_the_critic_learns_the_known_value_from_another_policys_steps(limit):
     cell, to which the critic gave a value of 2 at the time.
     """
     task = {"replay_ratio": 1, "replay_size": 32_000, "num_steps": 10, "num_processes": 32}
+    task |= UNSCALED
     with parts(env=Chain, **task, gamma=0.9, optimizer="adam", max_episode_length=limit) as run:
         algorithm, head = run.algorithm, run.model.actor.linear
         head.weight.data.zero_()

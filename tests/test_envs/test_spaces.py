@@ -149,7 +149,9 @@ def test_loose_bounds_do_not_set_the_size_of_actions(low, high, origin):
     assert np.isfinite(to_env([-1e9, 0, 1e9])).all()
 
 
-@pytest.mark.parametrize(("low", "high"), [(-2, 2), (0, 400), (-40, 125), (88e6, 108e6)])
+@pytest.mark.parametrize(
+    ("low", "high"), [(-2, 2), (0, 400), (-500, 500), (-40, 125), (88e6, 108e6)]
+)
 def test_real_bounds_do_even_beside_loose_ones(low, high):
     space = Box(np.float32([low, low, -100]), np.float32([high, high, 100]))
     assert ActionMapper(space, allows_loose_bounds=True).to_env([-1, 1, 0]).tolist() == [

@@ -27,7 +27,8 @@ def spy_on(space, num_stack):
     """Returns the module's space, its input, and the observations in that input."""
     space.seed(0)
     observations, state = [space.sample() for _ in range(num_stack)], None
-    with parts(env=lambda: Strict(space, Discrete(2)), network=Spy, num_stack=num_stack) as run:
+    settings = {"network": Spy, "num_stack": num_stack, "normalize_obs": False}
+    with parts(env=lambda: Strict(space, Discrete(2)), **settings) as run:
         policy = InferencePolicy(run.config, run.spaces, run.model, WrapperState())
     for observation in observations:
         _, state = a2c.Agent(policy).predict(observation, state)

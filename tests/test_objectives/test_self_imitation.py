@@ -20,6 +20,7 @@ from envs.vector.choose import open_back_end
 from envs.vector.protocol import VecEnvSpec
 from tests.own_parts import OWN
 from tests.parts import parts
+from tests.policies import UNSCALED
 from tests.running import TOY, assert_same_run, rows, same_weights, train
 from tests.test_envs.test_mario import NEEDS_RETRO, TO_THE_FLAG
 
@@ -158,7 +159,7 @@ def test_a_success_is_learnt_even_against_the_rewards():
     losses = {}
     for coef in (1e-6, 10.0):
         settings = ROPE | {"self_imitation_coef": coef, "env_kwargs": {"length": 10**6}}
-        with parts(**settings, optimizer="adam", lr=3e-3) as run:
+        with parts(**settings | UNSCALED, optimizer="adam", lr=3e-3) as run:
             hand_over(run.algorithm.objectives["self_imitation"], [success([1, 1, 1, 1])])
             losses[coef] = [run.update(n) for n in range(60)][-1].means()["imitation_loss"]
     assert losses[10.0] < 0.1 and losses[1e-6] > 1

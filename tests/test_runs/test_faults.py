@@ -1,6 +1,7 @@
 """Signals and faults, on real processes."""
 
 import os
+import re
 import resource
 import shlex
 import signal
@@ -173,10 +174,13 @@ def test_a_broken_environment_costs_no_update(tmp_path, fault, cause):
     assert_continues_exactly(tmp_path, **settings)
 
 
-def test_a_non_finite_loss_is_never_saved(tmp_path):
-    done = command(**FAULTY, env_kwargs={"fault": "huge-reward"}, save_interval=1, log_dir=tmp_path)
+@pytest.mark.parametrize("flags", [[], ["--no-normalize-rewards"]], ids=str)
+def test_a_non_finite_loss_is_never_saved(tmp_path, flags):
+    task = FAULTY | {"env_kwargs": {"fault": "huge-reward"}, "save_interval": 1}
+    done = command(*flags, **task, log_dir=tmp_path)
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert "value loss is non-finite (inf) at update 5" in done.stderr
+    assert re.search(r"loss is non-finite \((inf|nan)\) at update 5", done.stderr)
+    assert ("--normalize-rewards" in done.stderr) == bool(flags)
     assert saved_frames(tmp_path) == 40
     assert all(weight.isfinite().all() for weight in saved(tmp_path)["model"].values())
 

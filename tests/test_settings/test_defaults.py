@@ -47,7 +47,18 @@ def scaling(config):
     ids=str,
 )
 def test_only_the_emulators_go_unscaled(settings, expected):
-    assert scaling(a2c.resolve(a2c.Config(**settings))) == expected
+    config = a2c.resolve(a2c.Config(**settings))
+    assert scaling(config) == expected and config.normalize_advantages == config.normalize_rewards
+
+
+def test_a_preset_keeps_its_own_advantages():
+    assert not a2c.resolve(a2c.Config(env_name="CartPole-v1", algo="acktr")).normalize_advantages
+
+
+def test_a_run_says_when_it_takes_bounds_for_loose(tmp_path, capsys):
+    for name in ("Pendulum-v1", ECHO):
+        train(tmp_path / name[-7:], env_name=name, num_frames=80)
+        assert ("bounds look loose" in capsys.readouterr().err) == (name == ECHO)
 
 
 @pytest.mark.parametrize("change", [{"lr": 7e-4}, {"normalize_obs": False}, {"hidden_size": 512}])

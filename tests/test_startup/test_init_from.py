@@ -45,6 +45,7 @@ def test_the_encoder_alone_goes_to_a_game_with_other_actions(tmp_path):
 def test_an_own_network_and_a_frozen_encoder_come_along(tmp_path, network):
     task = {"env_name": TOY + "BrightSide-v0", "num_frames": 80}
     assert call("pretrain-encoder", out=tmp_path / "encoder.pt", network="small", **task) == 0
+    network = network | {"normalize_obs": False}  # Its statistics would move without learning.
     first = train(tmp_path / "first", **task, **network, encoder_from=tmp_path / "encoder.pt")
     (tmp_path / "encoder.pt").unlink()
     second = train(tmp_path / "second", **task, init_from=first, lr=0)
