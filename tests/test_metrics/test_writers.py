@@ -1,6 +1,7 @@
 import gymnasium as gym
 import pytest
 
+from tests.policies import UNSCALED
 from tests.running import TOY, rows, train
 
 
@@ -12,7 +13,7 @@ class Inflated(gym.RewardWrapper):
 @pytest.mark.parametrize(
     ("settings", "cure"),
     [
-        ({"env_wrapper": Inflated}, "--normalize-rewards"),
+        (UNSCALED | {"env_wrapper": Inflated}, "--normalize-rewards"),
         ({"env_name": "CartPole-v1", "lr": 1.0}, "a lower --lr"),
     ],
 )

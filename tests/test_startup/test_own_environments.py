@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import a2c
 from a2c.algorithms.a2c import A2C
+from tests.policies import UNSCALED
 from tests.running import TOY, command, games, rows, saved, train
 from tests.toy_envs import Counter, Masked, MaskedInInfo, Strict
 
@@ -115,7 +116,7 @@ def test_a_vector_environment_gives_no_false_transition(tmp_path, monkeypatch, k
     monkeypatch.setattr(A2C, "update", spy)
     make = [lambda: gym.wrappers.TimeLimit(Counter(length), limit)] * 2
     with closing(VECTOR_ENVS[kind](make)) as env:
-        a2c.train(a2c.Config(log_dir=tmp_path, num_frames=120), env)
+        a2c.train(a2c.Config(log_dir=tmp_path, num_frames=120, **UNSCALED), env)
     real = {step for step in seen if step[0]}
     assert real == {(1, 3, False, False), (2, 3, False, False), (3, 3, True, limit == 3)}
     assert set(games(tmp_path)) == {(9, 3)}
