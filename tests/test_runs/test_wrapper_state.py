@@ -88,6 +88,7 @@ def run(request, tmp_path_factory):
 def test_every_use_of_the_agent_scores_as_training_did(run, tmp_path, capsys):
     assert rows(run)[-1]["mean_score"] > GOOD
     assert rows(run, "evaluations.jsonl")[-1]["mean"] > GOOD
+    assert json.loads((run / "result.json").read_text())["mean"] > GOOD
     assert call("export", run, out=tmp_path / "slim.pt") == 0
     for source in (run, tmp_path / "slim.pt"):
         assert a2c.evaluate(source, 20)["mean"] > GOOD
@@ -253,16 +254,16 @@ def test_more_environments_start_from_the_agents_state(tmp_path):
     assert statistics(saved(run))["count"] == pytest.approx(100 + 13 + 1 + 5, abs=0.01)
 
 
-@pytest.mark.parametrize("fault", ["raise", "die"])
+@pytest.mark.parametrize("fault", ["raise", "die", "hang"])
 def test_a_run_whose_environment_failed_is_saved_and_resumes_exactly(tmp_path, fault):
     cure = tmp_path / "cure"
     settings = {"env_name": TOY + "Faulty-v0", "env_kwargs": {"fault": fault, "cure": str(cure)}}
     settings |= {"env_wrapper": STATEFUL, "num_processes": 2, "num_frames": 100, "num_workers": 1}
     with pytest.raises(a2c.RunError):
-        train(tmp_path / "broken", **settings)
+        train(tmp_path / "broken", **settings, env_timeout=3 if fault == "hang" else 60)
     assert statistics(saved(tmp_path / "broken"))["count"] == pytest.approx(21, abs=0.01)
     cure.touch()
-    train(tmp_path / "broken", resume=tmp_path / "broken")
+    train(tmp_path / "broken", resume=tmp_path / "broken", env_timeout=60)
     assert_same_run(train(tmp_path / "whole", **settings), tmp_path / "broken")
 
 
