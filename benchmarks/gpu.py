@@ -105,22 +105,24 @@ def compare_speeds(device: str, counts: list[int], seconds: float, deadline: flo
     return all(results)
 
 
-def race_to_score(device: str, deadline: float) -> None:
-    """Trains each preset at Pong, for an equal share of the time that is left."""
-    for number, name in enumerate(PRESETS):
-        limit = (deadline - time.monotonic()) / (len(PRESETS) - number)
-        with tempfile.TemporaryDirectory() as folder:
-            command = [*TRAINER, "--preset", name, "--device", device, "--log-dir", folder]
-            command += GRAPHS if "cuda" in device else []
-            try:
-                seconds, steps = time_to_score(command, TARGET_SCORE, TARGET_GAMES, limit)
-            except NotMeasured as error:
-                print(f"{name} to +{TARGET_SCORE}: not within {limit:.0f} s, since {error}")
-                continue
-        print(
-            f"{name} to +{TARGET_SCORE}: {seconds:.0f} s and {steps:,} steps, which "
-            f"{'meets' if seconds < TARGET_SECONDS else 'misses'} the target of {TARGET_SECONDS} s"
-        )
+def race_to_score(preset: str, device: str, limit: float) -> bool:
+    """Times a preset to the target score at Pong, and returns whether it ran without a fault."""
+    title = f"{preset} to +{TARGET_SCORE}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*TRAINER, "--preset", preset, "--device", device, "--log-dir", folder]
+        command += GRAPHS if "cuda" in device else []
+        try:
+            reached = time_to_score(command, TARGET_SCORE, TARGET_GAMES, limit)
+        except NotMeasured as error:
+            print(f"FAILED {title}: {error}")
+            return False
+    if reached is None:
+        print(f"{title}: not within {limit:.0f} s")
+    else:
+        seconds, steps = reached
+        verdict = "meets" if seconds < TARGET_SECONDS else "misses"
+        print(f"{title}: {seconds:.0f} s, {steps:,} steps, which {verdict} {TARGET_SECONDS} s")
+    return True
 
 
 def main() -> int:
@@ -140,7 +142,9 @@ def main() -> int:
     results = [check_all(options.device, 60 * options.minutes * CHECKS_SHARE_OF_TIME)]
     print(f"Columns: steady rate, time to the first log line, {MEMORY_KIND.upper()}.")
     results.append(compare_speeds(options.device, options.envs, options.seconds, deadline))
-    race_to_score(options.device, deadline)
+    for number, preset in enumerate(PRESETS):  # They share the time that is left.
+        limit = (deadline - time.monotonic()) / (len(PRESETS) - number)
+        results.append(race_to_score(preset, options.device, limit))
     return int(not all(results))
 
 

@@ -20,13 +20,13 @@ from a2c.runs.torch_file import to_cpu
 from a2c.runtime.devices import using_device, using_threads
 from benchmarks.measure import LEFT_EAGER, NO_GRAPHS, TORCHRUN, TRAINER
 from tests.parts import parts, step_at
-from tests.policies import IMAGES, POLICIES
+from tests.policies import IMAGES, LATE_SUCCESS, POLICIES
 from tests.running import flags, rows, saved, train
 
 TOLERANCE, AMP_TOLERANCE = 0.005, 0.2
 STEP_TOLERANCE = 0.05  # RMSprop's and Adam's first steps magnify the smallest gradients.
 COMPARED_UPDATES = 3  # The first has nothing to replay, and no bases for SOAP.
-GRAPHED_UPDATES = 12
+GRAPHED_UPDATES = 20
 
 
 def exactly() -> AbstractContextManager:
@@ -104,7 +104,7 @@ def graphs_equal_eager(device: str, settings: dict) -> float:
                 run.update(number, run.config.lr / (1 + number))
             movements.append(run.parameters.values - before)
     said = notes.getvalue().strip()
-    assert NO_GRAPHS not in said, said
+    assert NO_GRAPHS not in said and f"{LEFT_EAGER} acting" not in said, said
     assert (LEFT_EAGER in said) == bool(run.config.rank_reg_type), said  # Its SVD waits.
     error = distance(*movements)
     assert error < TOLERANCE, f"the weights are off by {error:.1e}"
@@ -174,6 +174,7 @@ def one_rank_adds_up(device: str) -> None:
 
 # The default command comes first, in case the time runs out.
 CASES = {"pong": {"env_name": "PongNoFrameskip-v4", "num_processes": 4}} | POLICIES
+CASES["late success"] = LATE_SUCCESS
 NEED_CUDA = (graphs_equal_eager, graphs_equal_eager_with_amp, waits_once_a_step)
 FOR_EACH_CASE = (equals_the_cpu, amp_is_near_the_cpu, *NEED_CUDA)
 ONCE = (soaps_bases_equal_the_cpus, checkpoints_travel, two_ranks_train, one_rank_adds_up)

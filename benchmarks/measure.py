@@ -26,7 +26,7 @@ TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
 NO_GRAPHS, LEFT_EAGER = "--cuda-graphs is off", "--cuda-graphs leaves"
 PONG = "PongNoFrameskip-v4"
-WARM_UP_UPDATES = 4  # By then, CUDA graphs have been captured.
+WARM_UP_UPDATES = 5  # By then, CUDA graphs have been captured.
 WARM_UP_STEPS = 800
 TURN_SECONDS = 0.25
 CPU_INFO = Path("/proc/cpuinfo")
@@ -183,15 +183,22 @@ def in_short_turns(commands: list[list[str]], seconds: float) -> list[Measuremen
         return measurements
 
 
-def time_to_score(command: list[str], score: float, games: int, limit: float) -> tuple[float, int]:
-    """Returns the seconds from the process's start, and the steps, to a mean score of `games`."""
-    began, last = time.perf_counter(), "no log line"
+def time_to_score(
+    command: list[str], score: float, games: int, limit: float
+) -> tuple[float, int] | None:
+    """Returns the seconds from the process's start, and the steps, to a mean score of `games`.
+
+    The result is None if that takes over `limit` seconds.
+    """
+    began = time.perf_counter()
     with running([*command, "--score-window", str(games)], limit) as process:
-        for last in process.stdout:
-            found = re.search(r"episodes (\d+), mean score (-?[\d.]+)", last)
+        for line in process.stdout:
+            found = re.search(r"episodes (\d+), mean score (-?[\d.]+)", line)
             if found and int(found[1]) >= games and float(found[2]) >= score:
-                return time.perf_counter() - began, counts_in(last)[1]
-    raise NotMeasured(f"it had not got there when it ended: {last.strip()}")
+                return time.perf_counter() - began, counts_in(line)[1]
+        if (status := process.wait()) != -signal.SIGKILL:
+            raise NotMeasured(f"exit status {status}")
+    return None
 
 
 def on_cores(count: int, program: list[str]) -> list[str]:

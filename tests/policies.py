@@ -14,6 +14,8 @@ IMAGES = SMALL | {"env_name": TOY + "BrightSide-v0"}
 REALS = SMALL | {"env_name": "Pendulum-v1"}
 TIGHTROPE = SMALL | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"length": 3}}
 TIGHTROPE |= {"self_imitation_coef": 1.0}
+# Its first success comes after the first graphs have been captured.
+LATE_SUCCESS = TIGHTROPE | {"env_kwargs": {"length": 8}, "max_episode_length": 20}
 PPO = {"algo": "ppo", "ppo_epoch": 2, "num_mini_batch": 3, "lr": 1e-4}
 PPO |= {"normalize_advantages": True}
 TURBO = {"preset": "turbo", "optimizer": "rmsprop", "eps": 1e-3, "lr": 1e-4}  # SOAP has a row.

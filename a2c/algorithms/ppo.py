@@ -84,15 +84,18 @@ class PPO(Algorithm):
         assert rollout.values is not None
         whole = NO_CONTRIBUTION
         if self.objectives:
-            whole = self.objectives(rollout, self.evaluate_actions(rollout)[0])
+            # A CUDA graph cannot be captured while an earlier pass awaits its backward pass. Only
+            # an objective that is never captured may differentiate in here.
+            with torch.set_grad_enabled(
+                not all(x.can_be_captured for x in self.objectives.values())
+            ):
+                whole = self.objectives(rollout, self.evaluate_actions(rollout)[0])
         self._advantages.copy_(self.advantages(rollout, rollout.values, whole.bonus))
         torch.add(self._advantages, rollout.values, out=self._returns)
-        scalars, details = {name: x.detach() for name, x in whole.scalars.items()}, whole.details
-        del whole  # A CUDA graph cannot be captured while an earlier pass awaits its backward.
 
         metrics = super().update(rollout, lr)
-        scalars = {name: value for name, value in scalars.items() if name not in metrics}
-        metrics.add(BatchMetrics(scalars, rollout.values, self._returns, details))
+        scalars = {name: value for name, value in whole.scalars.items() if name not in metrics}
+        metrics.add(BatchMetrics(scalars, rollout.values, self._returns, whole.details))
         return metrics
 
     def batches(self, rollout: Rollout) -> Iterator[tuple[Tensor, float]]:

@@ -43,13 +43,12 @@ class CustomObjective(Objective):
                 f"which is {list(steps.shape)} here."
             )
         scalars = {name: self._scalar(name, value, steps) for name, value in part.scalars.items()}
-        details = part.details
         return replace(
             part,
             loss=self._scalar("loss", part.loss, steps),
             bonus=bonus,
             scalars=scalars,
-            details=lambda: {name: _plain(value) for name, value in details().items()},
+            details=lambda: {name: _plain(value) for name, value in part.details().items()},
         )
 
     def after_step(self) -> None:

@@ -98,13 +98,12 @@ class Objectives(nn.ModuleDict):
         def weight_of(part: Contribution | None) -> float:
             return prod(other.a2c_weight for other in parts if other is not part)
 
-        details = [part.details for part in parts]  # Without the losses, which hold their graphs.
         return Contribution(
             loss=sum(weight_of(part) * part.loss for part in parts),
             bonus=sum(part.bonus for part in parts),
             a2c_weight=weight_of(None),
             scalars={name: value for part in parts for name, value in part.scalars.items()},
-            details=lambda: {k: v for each in details for k, v in each().items()},
+            details=lambda: {k: v for part in parts for k, v in part.details().items()},
         )
 
     def add_ons(self) -> list[AddOn]:

@@ -8,7 +8,7 @@ if a graph can hold all of its operations, and if they were the same each time.
 import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,17 +19,24 @@ from a2c.errors import RunError, is_out_of_memory
 from a2c.runtime.terminal import log_info
 from envs.errors import one_line
 
-# The first lets cuBLAS and cuDNN set themselves up, and the other two are compared.
-WARM_UP_CALLS = 3
+# The first lets cuBLAS and cuDNN set themselves up. The next two are watched and compared. The last
+# runs unwatched, as the capture will, since torch takes other ways while it is watched.
+WARM_UP_CALLS = 4
+WATCHED_CALLS = (1, 2)
 # These read a status from the GPU. In inference mode, torch does not tag the second group.
 SOLVERS = ("svd", "eig", "qr", "cholesky", "solve", "lstsq", "inv", "inverse", "pinv", "lu", "det")
 SHAPED_BY_DATA = ("nonzero", "argwhere", "masked_select", "unique", "bincount")
 
 
 class Recorder:
-    """Runs functions on a stream of their own, since the default one cannot be captured."""
+    """Runs one function on a stream of its own, since the default one cannot be captured.
+
+    Freeing a graph frees the cuBLAS workspace of its stream, which that stream's other graphs use.
+    So no two functions share a recorder, and a function's graphs are all freed together.
+    """
 
     def __init__(self, device: torch.device) -> None:
+        gc.collect()  # torch reuses its streams, so an earlier run's graphs must go first.
         self._stream = torch.cuda.Stream(device)
 
     def warm_up(self, work: Callable[[], Any]) -> tuple[Any, bool]:
@@ -64,9 +71,9 @@ class Recorder:
             torch.cuda.current_stream().wait_stream(self._stream)
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    """Returns what captures graphs on `device`, or None if it is not a CUDA device."""
-    return Recorder(device) if device.type == "cuda" else None
+def can_capture(device: torch.device) -> bool:
+    """Returns whether `device` has graphs."""
+    return device.type == "cuda"
 
 
 class Graphed:
@@ -121,7 +128,7 @@ class _Graph:
         self.args = tuple(map(_own_copy, args))
         self.out = out and type(out)(*map(_own_copy, out))
         self.obstacle: str | None = None  # Why it cannot be captured.
-        self._warm_ups: list[list[Any]] = []
+        self._warm_ups: list[_Watcher] = []
         self._replay: Callable[[], None] | None = None
 
     def run(self) -> Any:
@@ -137,13 +144,15 @@ class _Graph:
         return self._function(*self.args, **{} if self.out is None else {"out": self.out})
 
     def _warm_up(self) -> Any:
-        with _Watcher() as watcher:
+        number, watcher = len(self._warm_ups), _Watcher()
+        with watcher if number in WATCHED_CALLS else nullcontext():
             result, has_waited = self._recorder.warm_up(self._work)
-        self._warm_ups.append(watcher.operations)
+        self._warm_ups.append(watcher)
         if len(self._warm_ups) == WARM_UP_CALLS:
-            if watcher.obstacle or has_waited:
-                self.obstacle = watcher.obstacle or "waits for the GPU"
-            elif self._warm_ups[-1] != self._warm_ups[-2]:
+            first, second = (self._warm_ups[number] for number in WATCHED_CALLS)
+            if second.obstacle or has_waited:
+                self.obstacle = second.obstacle or "waits for the GPU"
+            elif first.operations != second.operations:
                 self.obstacle = "does other operations from one call to the next"
         return result
 

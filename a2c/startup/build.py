@@ -22,7 +22,7 @@ from a2c.rollouts.collector import Collector
 from a2c.runs.checkpointer import Checkpointer
 from a2c.runs.folder import RunFolder
 from a2c.runtime.devices import wait_for
-from a2c.runtime.graphs import Graphed, Recorder, left_eager, recorder_for
+from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager
 from a2c.runtime.seeding import RandomStreams
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import Config, saved_settings
@@ -94,8 +94,8 @@ def build_collector_and_algorithm(
     rollout, raw_observations = algorithm.rollout, algorithm.raw_observations
     actor = Actor(config, spaces, model, rollout, raw_observations, shard, streams)
     if config.cuda_graphs:
-        if recorder := recorder_for(model.device):
-            _wrap_in_graphs(actor, algorithm, recorder)
+        if can_capture(model.device):
+            _wrap_in_graphs(actor, algorithm)
         else:
             shard.comm.log_info(
                 f"Warning: --cuda-graphs is off, because it needs CUDA and the device is "
@@ -118,24 +118,24 @@ def build_collector_and_algorithm(
     return collector, algorithm
 
 
-def _wrap_in_graphs(actor: Actor, algorithm: Algorithm, recorder: Recorder) -> None:
+def _wrap_in_graphs(actor: Actor, algorithm: Algorithm) -> None:
     """Replaces `act` and `learn` by their graphs, where that is safe.
 
     No warm-up can show what a user's Python will do later, so the user's class must allow it.
     """
-    log_info = algorithm.shard.comm.log_info
+    log_info, device = algorithm.shard.comm.log_info, algorithm.model.device
     eager = [part for part in algorithm.user_modules if not part.can_be_captured]
     why = "a class of your own does not set can_be_captured = True"
     if algorithm.model.encoder in eager:
         log_info(left_eager("acting", why))
     else:
-        actor.act = Graphed("acting", actor.act, recorder)  # type: ignore[assignment]
+        actor.act = Graphed("acting", actor.act, Recorder(device))  # type: ignore[assignment]
     if eager:
         log_info(left_eager("learning", why))
     elif not algorithm.shard.is_whole:
         log_info(left_eager("learning", "the ranks exchange their gradients inside it"))
     else:
-        algorithm.learn = Graphed("learning", algorithm.learn, recorder, algorithm.variant)  # type: ignore[assignment]
+        algorithm.learn = Graphed("learning", algorithm.learn, Recorder(device), algorithm.variant)  # type: ignore[assignment]
         algorithm.timer = Timer()  # Measuring its parts would wait for the GPU.
 
 

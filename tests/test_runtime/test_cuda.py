@@ -95,7 +95,8 @@ def test_the_comparison_of_graphs_finds_one_that_is_absent_or_does_nothing(monke
         gpu_checks.graphs_equal_eager("cpu", VECTORS)
     recorder = SimpleNamespace(warm_up=lambda work: (work(), False))
     recorder.record = lambda work: (lambda: None, work())
-    monkeypatch.setattr("a2c.startup.build.recorder_for", lambda device: recorder)
+    monkeypatch.setattr("a2c.startup.build.Recorder", lambda device: recorder)
+    monkeypatch.setattr("a2c.startup.build.can_capture", lambda device: True)
     with pytest.raises(AssertionError, match="the weights are off"):
         gpu_checks.graphs_equal_eager("cpu", VECTORS)
 

@@ -11,17 +11,19 @@ import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import a2c
 from a2c.runtime import graphs
 from a2c.runtime.graphs import WARM_UP_CALLS, Graphed
+from a2c.startup import build
 from tests.own_parts import OWN
 from tests.parts import parts
-from tests.policies import IMAGES, POLICIES, VECTORS
+from tests.policies import IMAGES, LATE_SUCCESS, POLICIES, VECTORS
 from tests.running import assert_same_run, train
 
 # By the first of these, each shape of batch has come often enough to be traced.
-UPDATES_TO_TRACE, UPDATES_TO_REPLAY = 12, 50
+UPDATES_TO_TRACE, UPDATES_TO_REPLAY = 14, 50
 CASES = POLICIES | {"amp": IMAGES | {"amp": True}}
 
 
@@ -59,7 +61,8 @@ class Tracer:
 
 @pytest.fixture
 def tracer(monkeypatch):
-    monkeypatch.setattr("a2c.startup.build.recorder_for", Mock(return_value=(tracer := Tracer())))
+    monkeypatch.setattr("a2c.startup.build.Recorder", Mock(return_value=(tracer := Tracer())))
+    monkeypatch.setattr("a2c.startup.build.can_capture", lambda device: True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # So the code takes a GPU's branches.
     return tracer
 
@@ -115,6 +118,14 @@ def test_a_graphed_run_that_is_stopped_and_resumed_equals_an_eager_one(tracer, t
     assert_same_run(graphed, train(tmp_path / "eager", **task, num_frames=400))
 
 
+def test_a_success_that_comes_after_the_capture_gets_a_new_graph(tracer):
+    with parts(**LATE_SUCCESS, cuda_graphs=True) as run, parts(**LATE_SUCCESS) as eager:
+        rows, weights = history(run, range(24))
+        assert (rows, weights) == history(eager, range(24))
+    assert "imitation_loss" not in rows[WARM_UP_CALLS] and "imitation_loss" in rows[-6]
+    assert tracer.traces == 5 and build.Recorder.call_count == 2  # Acting has its own stream.
+
+
 def test_a_parameter_that_is_frozen_later_gets_a_new_graph(tracer):
     with parts(**VECTORS, cuda_graphs=True) as run:
         history(run, range(5))
@@ -165,7 +176,8 @@ def test_no_capture_is_tried_that_would_fail_or_be_wrong(name, is_inferring, cap
 
 
 def test_a_wait_that_only_cuda_sees_keeps_it_eager(capsys):
-    recorder = SimpleNamespace(warm_up=lambda work: (work(), True))
+    """Some of torch's derivatives wait only while no one watches."""
+    recorder = SimpleNamespace(warm_up=lambda work: (work(), not is_in_torch_dispatch_mode()))
     graphed = Graphed("it", torch.neg, recorder)
     assert [graphed(torch.tensor(n)) for n in range(6)] == [0, -1, -2, -3, -4, -5]
     assert "waits for the GPU" in capsys.readouterr().err
