@@ -10,6 +10,7 @@ from a2c.errors import UsageError
 
 Overrides = dict[str, Any]
 Settings = Any  # A `Config`, whose module imports this one.
+USUAL_WIDTH = 32  # PPO's default rate suits actions of up to this many numbers.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Rules:
 
     def fitted(self, config: Settings, ranks: int = 1) -> Overrides:
         """Returns values for its own settings that suit one of `ranks` parts of the rollout."""
+        return {}
+
+    def defaults_for_actions(self, config: Settings, width: int) -> Overrides:
+        """Returns the defaults that suit actions of `width` numbers."""
         return {}
 
     def steps_in_memory(self, config: Settings) -> tuple[float, int]:
@@ -54,6 +59,10 @@ class PpoRules(Rules):
     def fitted(self, config: Settings, ranks: int = 1) -> Overrides:
         count = min(config.num_mini_batch, _most_minibatches(config)[0])
         return {"num_mini_batch": max(1, count // ranks)}
+
+    def defaults_for_actions(self, config: Settings, width: int) -> Overrides:
+        # A step's KL divergence grows with the width, and with the square of the rate.
+        return {"lr": config.lr * (USUAL_WIDTH / width) ** 0.5} if width > USUAL_WIDTH else {}
 
     def steps_in_memory(self, config: Settings) -> tuple[float, int]:
         steps = config.num_steps * config.num_processes

@@ -77,6 +77,8 @@ def resolve(
         spaces = look(spec)
     traits = {family or "no-emulator", *_traits(spaces)}
     config = _with_defaults(traits, chosen)
+    suited = rules_of(config).defaults_for_actions(config, spaces.actions.width)
+    config = replace(config, **{name: v for name, v in suited.items() if name not in chosen})
     check_combination(config, spaces)
     rules_of(config).check(config, ranks)
     for algo, rules in ALGORITHMS.items():
@@ -192,7 +194,7 @@ def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
         traits = traits | {"recurrent"}
     if "no-emulator" in traits and not preset:
         traits = traits | {"no-emulator-or-preset"}
-    if "image" in traits and is_own_class(asked.get("network", "")):
+    if "image" in traits and is_own_class(Config(**asked).network):
         traits = traits | {"image-for-own-encoder"}
     defaults = overrides_for(traits, FAMILY_DEFAULTS)
     for companions in companion_defaults(asked):

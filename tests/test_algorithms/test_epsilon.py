@@ -3,13 +3,14 @@ import torch
 
 from a2c.networks.distributions import FORBIDDEN_LOGIT, Categorical
 from tests.parts import parts
+from tests.policies import UNSCALED
 
 
 @pytest.mark.parametrize("epsilon", [0.3, 1.0])
 def test_sampled_frequencies_match_the_probabilities_in_the_loss(epsilon):
     policy = torch.tensor([0.9, 0.1, 1e-9])
     mixture = (1 - epsilon) * policy + epsilon / 3
-    with parts(env_name="Acrobot-v1", epsilon=epsilon, num_steps=500) as run:
+    with parts(env_name="Acrobot-v1", epsilon=epsilon, num_steps=500, **UNSCALED) as run:
         run.model.actor.linear.weight.data.zero_()
         run.model.actor.linear.bias.data.copy_(policy.log())
         rollout, _ = run.collector.collect(0)

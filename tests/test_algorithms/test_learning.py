@@ -8,7 +8,7 @@ from tests.running import TOY, rows, train
 @pytest.mark.slow
 def test_a_reward_for_ever_under_a_time_limit_is_worth_the_geometric_sum(tmp_path):
     settings = {"gamma": 0.9, "num_frames": 60_000, "lr": 3e-3, "lr_schedule": "linear"}
-    train(tmp_path, env_name=TOY + "PaysForEver-v0", **settings)
+    train(tmp_path, env_name=TOY + "PaysForEver-v0", **settings, normalize_rewards=False)
     assert rows(tmp_path)[-1]["mean_value"] == pytest.approx(1 / (1 - 0.9), abs=0.02)
 
 

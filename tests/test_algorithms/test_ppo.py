@@ -226,7 +226,8 @@ def test_it_learns(tmp_path, settings, target):
 def test_a_kl_that_runs_away_is_named_once_and_stays_finite(tmp_path, capsys):
     env = partial(Strict, gym.spaces.Box(-1, 1, (8,)), gym.spaces.Box(-1, 1, (9000,)))
     task = {"algo": "ppo", "num_steps": 64, "num_mini_batch": 4, "num_frames": 128, "lr": 0.003}
-    a2c.train(a2c.Config(**task, log_dir=tmp_path), env)
+    a2c.train(a2c.Config(**task, log_dir=tmp_path, vec_env="serial"), env)
+    assert a2c.resolve(a2c.Config(algo="ppo"), env).lr == pytest.approx(3e-4 * (32 / 9000) ** 0.5)
     assert all(1 < row["approx_kl"] < 1e9 for row in rows(tmp_path))
     assert capsys.readouterr().err.count("KL divergence has run away") == 1
     huge, zero = torch.tensor([200.0], requires_grad=True), torch.zeros(1)
