@@ -30,7 +30,10 @@ def flags(**settings):
     words = []
     for name, value in settings.items():
         text = json.dumps(value) if isinstance(value, dict) else str(value)
-        words += [f"--{name}"] if value is True else [f"--{name}", text]
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words += [f"--{name}", text]
     return words
 
 

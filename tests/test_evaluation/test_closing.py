@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import a2c
+from tests.policies import UNSCALED
 from tests.running import TOY, call, rows, saved, train
 from tests.test_evaluation.staged import Staged, result_of
 
@@ -19,7 +20,7 @@ def is_agent(agent, checkpoint):
 @pytest.fixture(scope="module")
 def collapsed_once(tmp_path_factory):
     """A run that learnt, and then was ruined by a huge learning rate. Also what `train` gave."""
-    task = {"env_name": "CartPole-v1", "score_window": 20, "normalize_rewards": False}
+    task = {"env_name": "CartPole-v1", "score_window": 20, **UNSCALED, "normalize_obs": True}
     run = train(tmp_path_factory.mktemp("collapsed"), **task, num_frames=12_000)
     ruin = {"lr": 1.0, "entropy_coef": 0, "num_frames": 16_000, "eval_episodes": 10}
     return run, a2c.train(a2c.Config(resume=run, **ruin))

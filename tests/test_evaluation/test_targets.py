@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import a2c
+from tests.policies import UNSCALED
 from tests.running import assert_same_run, call, rows, saved, train
 from tests.test_evaluation.staged import Staged, result_of
 
@@ -15,7 +16,7 @@ TARGET = {"target_score": 4, "score_window": 12}
 # The window reaches 40 by luck, well before the weights do.
 POLE = {"env_name": "CartPole-v1", "target_score": 40, "score_window": 2, "eval_episodes": 10}
 POLE |= {"num_frames": 100_000, "num_processes": 4, "lr": 0.002, "log_interval": 7}
-POLE |= {"normalize_obs": False, "normalize_rewards": False}
+POLE |= UNSCALED
 
 
 def checks(capsys):
