@@ -25,7 +25,7 @@ def after_updates(settings, count, comm=None):
             "metrics": metrics,
             "gradient": flat.grads.numpy(),
             "step": (flat.values - before).numpy(),
-            "buffers": [buffer.numpy() for buffer in buffers],
+            "buffers": [buffer.double().numpy() for buffer in buffers],
         }
 
 
