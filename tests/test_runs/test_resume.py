@@ -210,7 +210,9 @@ def test_a_setting_that_cannot_change_is_refused(half, change):
 def test_init_from_takes_the_weights_alone(half, tmp_path):
     run = train(tmp_path / "new", init_from=half, **CARTPOLE, lr=0, optimizer="adam", seed=9)
     assert rows(run)[0]["update"] == 1
-    torch.testing.assert_close(saved(run)["model"], saved(half)["model"], rtol=0, atol=0)
+    now, then = saved(run)["model"], saved(half)["model"]
+    assert now["normaliser.count"] > then["normaliser.count"]  # Its statistics go on from there.
+    assert all(now[name].equal(then[name]) for name in then if not name.startswith("normaliser."))
 
 
 def test_a_wrapper_whose_rewards_do_not_repeat_is_noticed(tmp_path, capsys):
