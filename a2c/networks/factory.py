@@ -54,7 +54,10 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
             if actions.nvec
             else GaussianHead(features, actions.width)
         )
-        critic = Dense(features, 1, gain=1.0)
+        # Normalized advantages magnify a random critic's noise, which can then fix the policy
+        # before a sparse reward is found. Those of a critic of 0 are 0 until the first reward.
+        starts_at_zero = config.normalizer == "robust" and config.normalize_advantages
+        critic = Dense(features, 1, gain=0.0 if starts_at_zero else 1.0)
     normalizer = _normalizer(config, spaces, obs_format, encoder) if config.normalize_obs else None
     return ActorCritic(
         encoder, core, actor, critic, frozen_encoder, normalizer, obs_format, config.num_stack

@@ -91,6 +91,7 @@ def test_a_time_limit_bootstraps_from_the_true_final_observation(recurrent, leng
     """At length 3 the step both terminates and meets the limit, and termination wins."""
     settings = {"env_name": TOY + "Counter-v0", "env_kwargs": {"length": length}, "num_stack": 2}
     settings |= {"num_processes": 2, "recurrent_policy": recurrent}
+    settings |= {"normalize_advantages": False}  # So that the critic starts at random.
     with parts(max_episode_length=3, **settings) as run:
         rollout, _ = run.collector.collect(0)
     with parts(**settings | {"env_kwargs": {"length": 9}}) as unlimited:
@@ -110,3 +111,9 @@ def test_clipping_changes_the_rewards_and_not_the_scores(clip, expected):
         rollout, stats = run.collector.collect(0)
     assert (rollout.rewards == expected).all()
     assert [game.score for game in stats.games] == [12, 12]
+
+
+def test_the_default_policy_stays_uniform_until_there_is_a_reward():
+    with parts(env_name=TOY + "Corridor-v0", max_episode_length=7) as run:
+        entropies = [run.update(number).means()["entropy"] for number in range(20)]
+    assert min(entropies) == pytest.approx(np.log(4), abs=2e-3)
