@@ -1,5 +1,6 @@
 """Finds what the trainer must know about an environment, by trying one."""
 
+import io
 import traceback
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from envs.registry import WrapperSpec, locate
 from envs.runner import action_mask, game_stat_names
 from envs.spec import EnvSpec
 from envs.vector.watchdog import Alarm, Watchdog
-from envs.wrapper_state.wrappers import StatefulWrappers
+from envs.wrapper_state.wrappers import StatefulWrappers, layers_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class EnvSpaces:
     description: str | None = field(default=None, compare=False)  # Of one that came from Python.
     # The `Layer.role` of each wrapper that has state.
     wrapper_roles: tuple[str, ...] = field(default=(), compare=False)
+    # The class of a wrapper, or of the environment, that writes a file from its beginning.
+    file_writer: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions
@@ -121,7 +124,27 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
             warnings=tuple({headline(warning): warning for warning in warnings}.values()),
             description=description,
             wrapper_roles=roles,
+            file_writer=_file_writer(env),
         )
+
+
+def _file_writer(env: gym.Env) -> str | None:
+    """Finds `RecordVideo`, or a layer that holds an open file, perhaps in a part of its own."""
+
+    def attributes(owner: Any) -> list[Any]:
+        return list(getattr(owner, "__dict__", {}).values())
+
+    def is_written_anew(value: Any) -> bool:
+        if not isinstance(value, io.IOBase) or "w" not in str(getattr(value, "mode", "")):
+            return False
+        return isinstance(name := getattr(value, "name", None), str) and Path(name).is_file()
+
+    for layer in (env, *(inner for _, inner in layers_of(env))):
+        parts = [part for part in attributes(layer) if not isinstance(part, gym.Env)]
+        values = [value for part in parts for value in (part, *attributes(part))]
+        if isinstance(layer, gym.wrappers.RecordVideo) or any(map(is_written_anew, values)):
+            return type(layer).__name__
+    return None
 
 
 def _try_step(name: str, env: gym.Env, action: Any) -> tuple[Any, ...] | None:

@@ -1,7 +1,7 @@
 """The closing evaluation, which chooses a finished run's agent by playing, and scores it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, sqrt
 from statistics import fmean, pvariance
 from typing import Any
@@ -15,6 +15,7 @@ from a2c.runs.checkpoint import Checkpoint, reading, without_replay
 from a2c.runs.folder import RunFolder
 from a2c.runs.result import remove_result, write_result
 from a2c.runtime.terminal import counted, log_info
+from a2c.settings.values import flag_of
 from envs.errors import EnvFailure, EnvInterrupted
 from envs.global_generators import may_use_global_generators
 
@@ -68,6 +69,12 @@ class Closing:
         if self.tracker.games_played < evaluator.episodes:
             return self._too_short(evaluator.episodes)
         last = self.read_last()
+        if evaluator.vec_spec.spaces.wrapper_roles and not last.wrapper_state.layers:
+            return self._skipped("the run is from a release that did not save its wrappers' state")
+        config = evaluator.policy.config
+        for name in ("env_kwargs", "env_wrapper", "max_episode_length"):
+            if getattr(config, name) != last.setting(name):
+                return self._skipped(f"the run was trained with another {flag_of(name)}")
         try:
             return self._play(evaluator, play, last)
         except EnvInterrupted:
@@ -120,6 +127,8 @@ class Closing:
 
         def add(saved: Checkpoint | None) -> None:
             if saved and saved.training and saved.update:  # Update 0 has learnt nothing.
+                if not saved.wrapper_state.layers:  # An earlier release saved none.
+                    saved = replace(saved, wrapper_state=last.wrapper_state)
                 found.setdefault(saved.update, saved)
 
         add(checkpoint.read_if_intact(self.folder.best))

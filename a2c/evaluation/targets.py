@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from a2c.evaluation.evaluator import TARGET_GAMES, Evaluator, Play
-from a2c.evaluation.scoring import Evaluation
+from a2c.evaluation.scoring import DEFAULT_CAP, Evaluation
 from a2c.metrics.episodes import EpisodeTracker, format_score
 from a2c.metrics.progress import Progress
 from a2c.runs.result import MetTarget, TargetRecord
@@ -152,6 +152,8 @@ class TargetChecks:
         reserve = 2 * cost if names else 0
         account.next_step = max((account.cost + reserve) * STEPS_PER_CHECK_STEP, steps + cost)
         why = "which vary too much to be sure" if names else "short of the target"
+        if cut_off := sum(game.truncated and game.length == DEFAULT_CAP for game in played.games):
+            why += f", with {cut_off} cut off at the default --max-episode-length"
         then = f"Training goes on, with no check before step {account.next_step:,}."
         return _Verdict(account, None, f"{summary}, {why}. {then}")
 

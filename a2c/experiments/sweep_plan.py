@@ -16,6 +16,7 @@ from a2c.runs.result import last_row_of, read_result, read_target_record
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.signals import StopRequest
 from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_settings
+from a2c.settings.presets import SCALING_SETTINGS
 from a2c.settings.unknown import usage_error
 from a2c.settings.values import flag_of
 from a2c.startup.compatibility import why_no_separate_games
@@ -144,7 +145,9 @@ def _sweep_run(
     memory = host_bytes(plan.config, plan.vec_spec, workers) + learner_bytes(
         plan.config, plan.vec_spec
     )
-    plays = bool(plan.config.eval_episodes) and not why_no_separate_games(plan.vec_spec.spec)
+    plays = bool(plan.config.eval_episodes) and not why_no_separate_games(
+        plan.vec_spec.spec, plan.vec_spec.spaces
+    )
     return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256, plays)
 
 
@@ -175,6 +178,9 @@ def _conflict(folder: RunFolder, run: SweepRun, any_is_new: bool) -> str | None:
         )
     before, now = curve_settings(saved), curve_settings(run.resolved)
     names = [name for name in SETTINGS if name in before and name in now]
+    if not any_is_new and saved["normalizer"] != run.resolved["normalizer"]:
+        # The runs are older than today's scaling defaults, and a resume keeps the ones they had.
+        names = [name for name in names if name in run.chosen or name not in SCALING_SETTINGS]
     if folder.path == run.folder.path:
         names.append("seed")
     # What --load-from-previous-stage finds today matters only to a run that has yet to start.

@@ -111,7 +111,6 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
         "init_encoder_only": ("--init-from", config.init_from or config.load_from_previous_stage),
         "alpha": ("an RMSprop --optimizer", config.optimizer.startswith("rmsprop")),
         "eps": ("an --optimizer other than kfac", config.optimizer != "kfac"),
-        "frontier_penalties": ("--frontier-steps", config.frontier_steps),
         "curiosity_eta": ("--curiosity", config.curiosity),
         "curiosity_beta": ("--curiosity", config.curiosity),
         "curiosity_lambda": ("--curiosity", config.curiosity),

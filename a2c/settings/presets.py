@@ -24,6 +24,8 @@ FAMILY_DEFAULTS: dict[str, Overrides] = {
     "mario": {"action_type": "simple", "mario_emulator": "nes-py", "gamma": 0.9},
 }
 
+SCALING_SETTINGS = {*FAMILY_DEFAULTS["no-emulator"], *FAMILY_DEFAULTS["no-emulator-or-preset"]}
+
 # The defaults that come with one value of another setting.
 COMPANION_DEFAULTS: dict[tuple[str, str], Overrides] = {
     # A ratio of singular values is far steeper than their difference.

@@ -164,7 +164,9 @@ def _build_evaluator(
         episodes=episodes,
         levels=games_to_play(plan.vec_spec, 1),
         deterministic=config.eval_deterministic,
-        obstacle=None if config.eval_interval else why_no_separate_games(vec_spec.spec),
+        obstacle=None
+        if config.eval_interval
+        else why_no_separate_games(vec_spec.spec, vec_spec.spaces),
         envs=open_envs() if config.eval_interval and plan.comm.is_main else None,
     )
     exit_stack.callback(evaluator.close)

@@ -38,6 +38,9 @@ def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     if is_own_class(chosen.get("network", source.setting("network"))):
         names.append("network_kwargs")
     inherited = {name: source.setting(name) for name in names}
+    if chosen.get("preset") or chosen.get("algo", "a2c") != "a2c":
+        # Such a recipe may rely on scaled rewards.
+        inherited = {k: v for k, v in inherited.items() if k != "normalize_rewards" or v}
     # Without one, the source was of another family, and this run's own default applies.
     return {k: v for k, v in inherited.items() if k != "action_type" or v is not None}
 
@@ -116,13 +119,13 @@ def check_wrappers_write_nothing(wrappers: tuple[str, ...]) -> None:
             )
 
 
-def why_no_separate_games(spec: EnvSpec) -> str | None:
+def why_no_separate_games(spec: EnvSpec, spaces: EnvSpaces) -> str | None:
     """Returns what keeps a run from making more environments to evaluate in, if it is known."""
     if spec.is_vector:
         return "a vector environment from Python cannot be made again"
-    for wrapper in map(WrapperSpec.parse, spec.wrappers):
-        if _writes_files(wrapper):
-            return f"another {wrapper.name} would write over this run's files"
+    writers = [each.name for each in map(WrapperSpec.parse, spec.wrappers) if _writes_files(each)]
+    if writer := next(iter(writers), spaces.file_writer):
+        return f"another {writer} would write over this run's files"
     return None
 
 

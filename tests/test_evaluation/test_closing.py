@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import gymnasium as gym
 import pytest
 import torch
+from stable_baselines3.common.monitor import Monitor
 
 import a2c
 from tests.policies import UNSCALED
@@ -172,3 +174,45 @@ def test_a_sweep_skips_a_run_once_its_target_is_met_and_its_agent_is_scored(tmp_
     (tmp_path / "seed=1" / "result.json").unlink()
     assert call("sweep", **sweep) == 0
     assert "its agent has a mean score of 12" in capsys.readouterr().err
+
+
+class OwnLog(gym.Wrapper):
+    def __init__(self, env, path):
+        super().__init__(env)
+        self.file = open(path, "w")  # noqa: SIM115
+
+    def reset(self, **arguments):
+        print("a game", file=self.file, flush=True)
+        return super().reset(**arguments)
+
+    def close(self):
+        self.file.close()
+
+
+@pytest.mark.parametrize("wrapper", [Monitor, OwnLog])
+def test_a_file_that_the_environment_writes_is_not_written_over(wrapper, tmp_path, capsys):
+    path, run = tmp_path / "own.monitor.csv", tmp_path / "run"
+    config = a2c.Config(num_processes=1, num_frames=1200, eval_episodes=2, log_dir=run)
+    a2c.train(config, lambda: wrapper(gym.make("CartPole-v1"), str(path)))
+    assert len(path.read_text().splitlines()) > rows(run)[-1]["episodes"] > 10
+    assert f"another {wrapper.__name__} would write over" in capsys.readouterr().err
+
+
+def test_a_finished_run_is_not_scored_in_other_games_than_its_own(tmp_path, capsys):
+    run = train(tmp_path, env_name="CartPole-v1", num_frames=2000)
+    assert call(resume=run, eval_episodes=2, max_episode_length=3) == 0
+    assert "another --max-episode-length" in capsys.readouterr().err
+    assert not (run / "result.json").exists()
+    assert call(resume=run, eval_episodes=2) == 0 and min(result_of(run)["lengths"]) > 3
+
+
+def test_checkpoints_from_before_wrappers_were_saved_get_no_false_score(tmp_path, capsys):
+    wrapper = "gymnasium.wrappers:NormalizeObservation"
+    run = train(tmp_path, env_name="CartPole-v1", env_wrapper=wrapper, num_frames=8000)
+    for name in ("latest", "best"):
+        del (content := saved(run, name))["wrappers"], content["training"]["collector"]["wrappers"]
+        torch.save(content, run / "checkpoints" / f"{name}.pt")
+    assert call(resume=run, eval_episodes=2) == 0 and not (run / "result.json").exists()
+    assert "did not save its wrappers' state" in capsys.readouterr().err
+    assert call(resume=run, eval_episodes=10, num_frames=12_000, lr=3.0, entropy_coef=0) == 0
+    assert result_of(run)["frames"] <= 8000 and saved(run, "agent")["wrappers"]

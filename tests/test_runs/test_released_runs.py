@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import a2c
-from tests.running import ROOT, call, rows, saved
+from tests.policies import UNSCALED
+from tests.running import ROOT, call, flags, rows, saved
 
 FIXTURES = ROOT / "tests" / "fixtures"
 FOLDERS = [*sorted(FIXTURES.glob("b67b843/*")), *sorted(FIXTURES.glob("0572a1d/*"))]
@@ -61,3 +62,11 @@ def test_a_best_pt_that_holds_a_replay_buffer_resumes_with_it(tmp_path, capsys):
     assert "starts empty" not in capsys.readouterr().err
     kept = saved(tmp_path / "run")["training"]["collector"]["replay"]
     assert kept["steps_added"] == best["collector"]["replay"]["steps_added"] + 5
+
+
+def test_a_sweep_goes_on_with_runs_from_before_the_scaling_defaults(tmp_path, capsys):
+    sweep = ["sweep", "--env-name", "CartPole-v1", "--log-dir", tmp_path, "--num-frames", 160]
+    as_before = flags(**UNSCALED, normalizer="classic", action_scale="bounds")
+    assert call(*sweep, "--seeds", 1, *as_before) == 0
+    assert call(*sweep, "--seeds", 1) == 0
+    assert call(*sweep, "--seeds", 2) == 2 and "--normalizer classic" in capsys.readouterr().err

@@ -2,7 +2,6 @@ import json
 import shutil
 
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import a2c
