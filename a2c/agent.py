@@ -39,7 +39,7 @@ class Agent:
     def __init__(self, policy: InferencePolicy) -> None:
         self._policy, spaces = policy, policy.spaces
         self._observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
-        self._actions = ActionMapper(spaces.action_space, policy.config.action_scale == "auto")
+        self._actions = ActionMapper(spaces.action_space, policy.config.action_scale)
         self._intake = ObservationIntake(
             policy.wrapper_state, lambda warning: log_info(f"Warning: {warning}")
         )

@@ -16,9 +16,8 @@ MOST_ACTIONS = 2**20
 
 # Environments write "no limit" as the largest number about as often as they write infinity.
 UNBOUNDED = 1e18
-# People write "any size" as a power of ten, or as its nines. Real limits are seldom so round.
-ROUND_BOUNDS = (99, 100, 999, 1000, 9999, 10_000)
-LOOSE_RANGE = 99_999
+# Bounds around 0 may mean only "any size" from the first width on, and surely do from the second.
+WIDE_RANGE, LOOSE_RANGE = 20, 99_999
 LARGEST_EXPONENT = 30
 _SUPPORTED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
@@ -57,12 +56,13 @@ class ActionFormat:
 class ActionMapper:
     """Turns the policy's rows, which `format` describes, into members of one action space.
 
-    A real number u goes from [-1, 1] onto its bounds, whatever their units. If they look loose,
-    and `allows_loose_bounds`, it becomes sinh(u) instead. That explores by about 1, and since it
-    grows exponentially, large actions are still within reach.
+    A real number u goes from [-1, 1] onto its bounds, whatever their units. If they are loose, it
+    becomes sinh(u) instead. That explores by about 1, and since it grows exponentially, large
+    actions are still within reach. By `scale`, no bounds are loose ("bounds"), infinite and huge
+    ones are ("auto"), or all wide ones are too ("loose").
     """
 
-    def __init__(self, space: spaces.Space, allows_loose_bounds: bool = False) -> None:
+    def __init__(self, space: spaces.Space, scale: str = "bounds") -> None:
         check_is_gymnasiums(space)
         if not isinstance(space, _SUPPORTED):
             raise EnvSetupError(
@@ -75,7 +75,8 @@ class ActionMapper:
         if isinstance(space, spaces.Box):
             low, high = space.low.astype(np.float64), space.high.astype(np.float64)
             bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-            loose = (~bounded | _look_loose(low, high)) & allows_loose_bounds
+            loose = ~bounded | _spans(low, high, WIDE_RANGE if scale == "loose" else LOOSE_RANGE)
+            loose &= scale != "bounds"
             self._loose = loose.astype(np.float64) if loose.any() else None
             low, high = np.where(bounded & ~loose, low, -1), np.where(bounded & ~loose, high, 1)
             self._half_range = (high - low) / 2
@@ -119,13 +120,19 @@ class ActionMapper:
         return actions.clip(as_array(space.low), as_array(space.high))
 
 
-def _look_loose(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Returns which bounds seem to say only "any size", as ±100 and 0 to 1e6 do."""
+def may_be_loose(space: spaces.Space) -> bool:
+    """Returns whether the space has wide bounds that could be either real or loose."""
+    if not isinstance(space, spaces.Box):
+        return False
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    return bool((_spans(low, high, WIDE_RANGE) & ~_spans(low, high, LOOSE_RANGE)).any())
+
+
+def _spans(low: np.ndarray, high: np.ndarray, width: float) -> np.ndarray:
+    """Returns which bounds are at least `width` apart, and hold 0 or begin near it."""
     low, high = low.clip(-UNBOUNDED, UNBOUNDED), high.clip(-UNBOUNDED, UNBOUNDED)
-    is_round = (low == -high) & np.isin(high, ROUND_BOUNDS)
     begins_near_zero = np.abs(np.clip(0, low, high)) <= (high - low) / 1000
-    is_wide = (high - low >= LOOSE_RANGE) & begins_near_zero
-    return np.asarray(is_round | is_wide)
+    return np.asarray((high - low >= width) & begins_near_zero)
 
 
 def _check_num_actions(count: int) -> None:

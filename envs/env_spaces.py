@@ -106,7 +106,7 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
     with closing(make_env(spec)) as env:
         description = None if spec.given is None else describe(env)
         preprocessor = ObsPreprocessor(env.observation_space, spec.frame_size)
-        mapper = ActionMapper(env.action_space, spec.allows_loose_bounds)
+        mapper = ActionMapper(env.action_space, spec.action_scale)
         contract.check_reset(spec.name, first := env.reset(seed=0))
         roles = tuple(layer.role for layer in StatefulWrappers(env).read())
         warnings = _wrapper_warnings(spec)

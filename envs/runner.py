@@ -96,7 +96,7 @@ class EnvRunner:
         self._wrappers_at_start: Layers = ()
         self._set_turn = getattr(getattr(self.env, "unwrapped", None), "set_game_turn", None)
         self._preprocessor = ObsPreprocessor(self.env.observation_space, spec.frame_size)
-        self._to_env = ActionMapper(self.env.action_space, spec.allows_loose_bounds).to_env
+        self._to_env = ActionMapper(self.env.action_space, spec.action_scale).to_env
         self._stats = GameStatsReader(game_stat_names(spec, self.env), warn)
         self._max_length = spec.max_episode_length or float("inf")
         self._seed, self._number, self._out, self._row = seed, number, out, row

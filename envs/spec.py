@@ -35,7 +35,7 @@ class EnvSpec:
     # Is applied last to each environment, to give it a trained agent's wrapper state.
     restore: Callable[[Any], Any] | None = None
     frontier_penalties: bool = False  # For `FrontierStarts`.
-    allows_loose_bounds: bool = False  # For `ActionMapper`.
+    action_scale: str = "bounds"  # For `ActionMapper`.
 
     @property
     def is_vector(self) -> bool:

@@ -46,7 +46,10 @@ POLICIES = {
     "deep mlp, normalised advantages": VECTORS | {"hidden_layers": 3, "normalize_advantages": True},
     "ppo": IMAGES | PPO | {"network": "small"},
     "ppo, lstm, continuous": REALS | SCALED | PPO | {"recurrent_policy": True},
-    "ppo, masks, curiosity": SMALL | PPO | {"env_name": "Taxi-v4", "curiosity": True},
+    "ppo, masks, curiosity": SMALL
+    | PPO
+    | {"env_name": "Taxi-v4", "curiosity": True}
+    | {"normalizer": "classic"},  # With a critic of 0, rounding decides its equal advantages.
     "replay": IMAGES
     | {"replay_ratio": 2, "network": "small", "num_stack": 2, "normalize_obs": True},
     "replay, continuous, curiosity": REALS

@@ -32,7 +32,7 @@ class _OneStep(nn.Module):
         super().__init__()
         self.model = policy.model
         self._space = policy.spaces.action_space
-        self._actions = ActionMapper(self._space, policy.config.action_scale == "auto")
+        self._actions = ActionMapper(self._space, policy.config.action_scale)
         self._rescale = ObsPreprocessor(policy.spaces.observation_space).rescale
         layer = policy.wrapper_state.normalizer
         self.normalizer = StackNormalizer(policy, layer) if layer else nn.Identity()

@@ -92,8 +92,9 @@ class Config:
         "classic", ENV, "robust leaves flags and ids alone, and suits any units; robust outside "
         "the emulators", choices=("classic", "robust"), fixed=True)
     action_scale: str = _setting(
-        "bounds", ENV, "what sets the size of continuous actions: their bounds, or only those that "
-        "do not look loose; auto outside the emulators", choices=("bounds", "auto"), fixed=True)
+        "bounds", ENV, "which bounds of continuous actions are loose: none, huge ones (auto), or all "
+        "wide ones; outside the emulators, a trial chooses auto or loose",
+        choices=("bounds", "auto", "loose"), fixed=True)
 
     world: int | None = _setting(
         None, MARIO, "play a stage of this world, in place of --env-name", least=1, most=8,

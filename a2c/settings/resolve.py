@@ -24,6 +24,7 @@ from envs.class_names import ClassName
 from envs.class_spec import split_arguments
 from envs.env_spaces import EnvSpaces, probe
 from envs.families import emulator_family
+from envs.loose_bounds import has_loose_bounds
 from envs.mario.ids import MarioId
 from envs.registry import locate
 from envs.spec import FROM_PYTHON, EnvSpec, is_vector_env
@@ -80,6 +81,11 @@ def resolve(
     suited = rules_of(config).defaults_for_actions(config, spaces.actions.width)
     config = replace(config, **{name: v for name, v in suited.items() if name not in chosen})
     check_combination(config, spaces)
+    is_open = config.action_scale == "auto" and "action_scale" not in chosen
+    if is_open and has_loose_bounds(
+        replace(spec, frontier_steps=0), spaces.action_space, config.env_timeout
+    ):
+        config, spec = replace(config, action_scale="loose"), replace(spec, action_scale="loose")
     rules_of(config).check(config, ranks)
     for algo, rules in ALGORITHMS.items():
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
@@ -107,7 +113,7 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
             info_keys=config.info_keys,
             frontier_steps=config.frontier_steps,
             frontier_penalties=config.frontier_penalties,
-            allows_loose_bounds=config.action_scale == "auto",
+            action_scale=config.action_scale,
             records_successes=config.self_imitation_coef > 0,
         )
     )

@@ -281,7 +281,7 @@ def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
     if config.mario_emulator == "nes-py" and plan.sources.resumed is None:
         log_info("nes-py will slow this run. --mario-emulator retro is several times as fast.")
     action_space = plan.vec_spec.spaces.action_space
-    if ActionMapper(action_space, plan.vec_spec.spec.allows_loose_bounds).has_loose_bounds:
+    if ActionMapper(action_space, plan.vec_spec.spec.action_scale).has_loose_bounds:
         log_info(
             "The actions' bounds look loose, so exploration starts at a size of about 1. If they "
             "are real, give --action-scale bounds."

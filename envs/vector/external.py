@@ -64,7 +64,7 @@ class ExternalVecEnv:
         self._preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
         self._checker = ObservationChecker(self._preprocessor, vec_spec.warn, spaces.wrapper_roles)
         self._callers_generators, self._generators = CallersGenerators(), GlobalGenerators(seed=0)
-        self._to_env = ActionMapper(spaces.action_space, vec_spec.spec.allows_loose_bounds).to_env
+        self._to_env = ActionMapper(spaces.action_space, vec_spec.spec.action_scale).to_env
         self._stats = GameStatsReader(spaces.game_stats, vec_spec.warn)
         self._calls = np.zeros(1, int)  # The whole vector is one call, which has no time limit.
         self._alarm = Alarm(Watchdog(vec_spec.spec.name, None, self._calls, vec_spec.first))

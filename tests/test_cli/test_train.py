@@ -52,7 +52,7 @@ def test_help_is_grouped_and_needs_no_torch():
         ("--env-name no_such_module:Id-v0", "cannot import 'no_such_module'"),
         ("--env-name this:Id-v0", "cannot hold an environment"),
         ("--env-wrapper torch:save", "not a subclass of gymnasium.Wrapper"),
-        ('--env-kwargs {"shade":1}', "unexpected keyword argument 'shade'"),
+        ('--env-kwargs {"shade":1}', "remove shade from --env-kwargs"),
         ("--env-kwargs [1]", "JSON object"),
         ("CartPole-v1", "--env-name"),
         ("--lr", "expected one argument"),

@@ -41,7 +41,7 @@ def is_near(found, expected, tolerance):
 @pytest.mark.parametrize("name", POLICIES)
 def test_two_ranks_update_as_one_process_does_on_the_joined_batch(name, on_ranks):
     # SOAP's first bases have free directions, which rounding decides.
-    settings, count = POLICIES[name], 1 if name == "soap" else 3
+    settings, count = POLICIES[name], 1 if "soap" in name else 3
     first, second = (each.value for each in on_ranks(lambda: on_process_group(settings, count)))
     np.testing.assert_equal(first, second)
     alone = after_updates(settings, count)

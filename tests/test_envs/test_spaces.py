@@ -143,7 +143,7 @@ def test_the_limit_on_actions_is_stated():
     [(-100, 100, 0), (-1e6, 1e6, 0), (-np.inf, np.inf, 0), (0, 1e6, 0), (5, np.inf, 5)],
 )
 def test_loose_bounds_do_not_set_the_size_of_actions(low, high, origin):
-    to_env = ActionMapper(Box(low, high, (3,)), allows_loose_bounds=True).to_env
+    to_env = ActionMapper(Box(low, high, (3,)), "loose").to_env
     expected = [origin, origin + np.sinh(1), min(high, origin + np.sinh(20))]
     assert to_env([0, 1, 20]) == pytest.approx(expected)
     assert np.isfinite(to_env([-1e9, 0, 1e9])).all()
@@ -153,8 +153,8 @@ def test_loose_bounds_do_not_set_the_size_of_actions(low, high, origin):
     ("low", "high"), [(-2, 2), (0, 400), (-500, 500), (-40, 125), (88e6, 108e6)]
 )
 def test_real_bounds_do_even_beside_loose_ones(low, high):
-    space = Box(np.float32([low, low, -100]), np.float32([high, high, 100]))
-    assert ActionMapper(space, allows_loose_bounds=True).to_env([-1, 1, 0]).tolist() == [
+    space = Box(np.float32([low, low, -1e6]), np.float32([high, high, 1e6]))
+    assert ActionMapper(space, "auto").to_env([-1, 1, 0]).tolist() == [
         low,
         high,
         0,

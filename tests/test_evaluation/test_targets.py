@@ -61,7 +61,9 @@ def test_luck_does_not_pass_a_noisy_game(tmp_path, capsys):
     assert any("vary too much" in line for line in made)
 
 
-def test_a_signal_in_a_check_leaves_it_to_the_resume(tmp_path, capsys):
+def test_a_signal_in_a_check_leaves_it_to_the_resume(tmp_path, capsys, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     Staged(lambda env, action: 1).train(tmp_path / "whole", **TARGET)
     interrupt = Staged(lambda env, action: stop_once() or 1)
     sent = []

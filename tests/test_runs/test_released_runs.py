@@ -40,6 +40,7 @@ def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
     assert {name: rows(run)[-1][name] for name in row} == pytest.approx(row, rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.slow
 @each_folder
 def test_its_exported_agents_act_as_it_does(folder, tmp_path):
     for name in ("agent.pt", "agent.onnx"):

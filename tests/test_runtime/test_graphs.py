@@ -25,6 +25,14 @@ from tests.running import assert_same_run, train
 # By the first of these, each shape of batch has come often enough to be traced.
 UPDATES_TO_TRACE, UPDATES_TO_REPLAY = 14, 50
 CASES = POLICIES | {"amp": IMAGES | {"amp": True}}
+SLOW = (
+    "impala",
+    "kfac",
+    "curiosity",
+    "ppo",
+    "ppo, masks, curiosity",
+    "replay, curiosity, two steps",
+)
 
 
 def tensors_in(value):
@@ -72,7 +80,9 @@ def history(run, numbers):
     return rows, run.parameters.values.tolist()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_a_trace_replayed_for_50_updates_gives_the_eager_run(name, tracer, monkeypatch, capsys):
     monkeypatch.setattr(graphs, "SOLVERS", ())  # A trace can hold them, though CUDA cannot.
     settings = CASES[name]

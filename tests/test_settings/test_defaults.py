@@ -73,7 +73,7 @@ def test_replace_chooses_a_value_that_equals_the_default(change):
 class Echo(Toy):
     """Pays its action, in a game of one step."""
 
-    action_space = Box(-100, 100, (1,))
+    action_space = Box(-1e6, 1e6, (1,))
 
     def play(self, action):
         return float(action[0]), True
@@ -116,9 +116,9 @@ def test_actions_are_mapped_alike_wherever_they_are_played(old_run, tmp_path, is
     assert spread(run) > 50 if is_old else spread(run) < 3
     content = saved(run)
     content["model"]["actor.linear.weight"].zero_()
-    content["model"]["actor.linear.bias"].fill_(0.75)
+    content["model"]["actor.linear.bias"].fill_(0.750_000)
     torch.save(content, file := tmp_path / "agent.pt")
-    expected, observation = pytest.approx(75 if is_old else np.sinh(0.75)), Toy().observe()
+    expected, observation = pytest.approx(750_000 if is_old else np.sinh(0.75)), Toy().observe()
     assert a2c.load(file).predict(observation, deterministic=True)[0].item() == expected
     assert a2c.evaluate(file, 1, deterministic=True)["mean"] == expected
     assert call("export", file, out=tmp_path / "agent.onnx") == 0
@@ -146,3 +146,31 @@ def test_no_default_changes_a_released_config_json():
     assert changed - released.keys() <= set(NEWER_DEFAULTS)
     oldest = json.loads((FIXTURES / "format-1" / "config.json").read_text())
     assert len(oldest) == SETTINGS_OF_A_RUN
+
+
+class Slider(Toy):
+    """Pushes a point towards 0. Useful actions have the size `unit`."""
+
+    def __init__(self, low, high, unit, pay):
+        self.action_space, self.unit, self.pay = Box(low, high, (1,)), unit, pay
+
+    def play(self, action):
+        if self.t == 1:
+            self.place = self.np_random.uniform(-2, 2)
+        self.place += 0.2 * float(action[0]) / self.unit
+        return self.pay(self.place, float(action[0]) / self.unit), self.t == 30
+
+
+PAYS = {
+    "cost": lambda place, push: -(place**2),
+    "bounded": lambda place, push: float(np.exp(-abs(place))),
+    "effort": lambda place, push: -abs(place) - push**2,
+}
+
+
+@pytest.mark.parametrize("pay", PAYS)
+@pytest.mark.parametrize("bound", [50, 100, 500, 3000])
+def test_playing_tells_loose_bounds_from_real_ones_of_the_same_size(bound, pay):
+    for unit, expected in [(1, "loose"), (bound, "auto")]:
+        env = partial(Slider, -bound, bound, unit, PAYS[pay])
+        assert a2c.resolve(a2c.Config(), env).action_scale == expected
