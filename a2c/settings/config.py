@@ -92,8 +92,8 @@ class Config:
         "classic", ENV, "robust leaves flags and ids alone, and suits any units; robust outside "
         "the emulators", choices=("classic", "robust"), fixed=True)
     action_scale: str = _setting(
-        "bounds", ENV, "which bounds of continuous actions are loose: none, huge ones (auto), or all "
-        "wide ones; outside the emulators, a trial chooses auto or loose",
+        "bounds", ENV, "which bounds of continuous actions are loose: none, huge ones (auto), "
+        "or all wide ones; outside the emulators, a trial chooses auto or loose",
         choices=("bounds", "auto", "loose"), fixed=True)
 
     world: int | None = _setting(
