@@ -16,6 +16,7 @@ PIXEL_VARIANCE_FLOOR = 0.1
 # The robust normalizers' floors: a variance that is small in any unit, and the share of a number
 # below which its changes may be only float32's rounding.
 LEAST_VARIANCE, RESOLUTION = 1e-30, 1e-6
+CENTER_MEMORY = 100  # Rollouts.
 
 
 class RunningMoments(nn.Module):
@@ -145,3 +146,31 @@ class RewardNormalizer(nn.Module):
             # An overflow must stop the run, and not turn every reward into 0.
             variance = variance.nan_to_num(nan=torch.nan, posinf=torch.nan)
         return (rewards * variance.rsqrt()).clamp_(-CLIP, CLIP)
+
+
+class RewardCenterer(nn.Module):
+    """Shifts all values by a constant c, so that rewards [T, N] average 0.
+
+    This is shaping by a constant potential (Ng et al. 1999), which changes no policy's rank:
+
+        r <- r - c * (1 - discount),   where the discount is gamma, or 0 at a terminal step
+
+    A critic that shares its features with the actor would wreck them to learn a large constant.
+    """
+
+    means: Tensor  # Of the rewards, and of 1 - discount.
+    count: Tensor
+
+    def __init__(self, shard: Shard, gamma: float) -> None:
+        super().__init__()
+        self._shard, self._gamma = shard, gamma
+        self.register_buffer("means", torch.zeros(2))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, rewards: Tensor, terminated: Tensor) -> Tensor:
+        lost = 1 - self._gamma * ~terminated
+        self.count += 1
+        means = self._shard.average(torch.stack([rewards.mean(), lost.mean()]))
+        self.means.lerp_(means, 1 / self.count.clamp(max=CENTER_MEMORY))
+        # The floor is for a gamma of 1, before any episode has ended.
+        return rewards - self.means[0] / self.means[1].clamp(min=1e-3) * lost

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic
-from a2c.networks.normalizers import RewardNormalizer
+from a2c.networks.normalizers import RewardCenterer, RewardNormalizer
 from a2c.rollouts.buffer import Rollout, allocate_raw_observations
 from a2c.runtime.devices import on_device, upload
 from a2c.runtime.seeding import RandomStreams, Stream
@@ -81,6 +81,12 @@ class Actor:
         if config.normalize_rewards:
             scaler = RewardNormalizer(shard, config.gamma, is_robust=config.normalizer == "robust")
             self._reward_normalizer = scaler.to(model.device)
+        self._centerer = None
+        # Replayed rewards would have been shifted by other constants.
+        is_shared = not model.encoder.has_towers and not config.replay_ratio
+        if config.normalize_rewards and config.normalizer == "robust" and is_shared:
+            self._centerer = RewardCenterer(shard, config.gamma).to(model.device)
+        self._terminated = np.zeros((config.num_steps, shard.size), bool)
         self._generator = streams.generator(Stream.ACTIONS, model.device)
         self._core_state = model.initial_state(shard.size)
         newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)
@@ -143,6 +149,7 @@ class Actor:
     def observe(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
         """Takes in the part's result of step t. `ended` [n] says whose episode ended."""
         if np.count_nonzero(ended):
+            self._terminated[t, part.rows] = step.terminated
             self._note_endings(part, t, step, ended)
         if part.rollout.autoreset is not None:
             upload(step.autoreset, part.rollout.autoreset[t])
@@ -167,6 +174,7 @@ class Actor:
             array[0] = array[-1]
         self.rollout.first_state.copy_(self._core_state)
         self.rollout.truncation_values.zero_()
+        self._terminated.fill(False)
         self._streams.reseed(update)
         self._noise.copy_(self._draw_noise())
 
@@ -176,6 +184,9 @@ class Actor:
         upload(rewards, rollout.rewards)
         if self._reward_normalizer is not None:
             rollout.rewards.copy_(self._reward_normalizer(rollout.rewards, rollout.starts[1:]))
+        if self._centerer is not None:
+            terminated = on_device(self._terminated, self.model.device)
+            rollout.rewards.copy_(self._centerer(rollout.rewards, terminated))
         if normalizer is not None and self._raw_observations is not None:
             normalizer.update(self._raw_observations.flatten(0, 1), self._shard)
 
@@ -190,12 +201,16 @@ class Actor:
         state: dict[str, Any] = self._shard.all_gather(self._per_env_state())
         if self._reward_normalizer is not None:
             state["return_moments"] = self._reward_normalizer.moments.state_dict()
+        if self._centerer is not None:
+            state["reward_center"] = self._centerer.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any], *, same_games: bool) -> None:
         """Restores the state. The part that belongs to the games is left out unless they go on."""
         if self._reward_normalizer is not None:
             self._reward_normalizer.moments.load_state_dict(state["return_moments"])
+        if self._centerer is not None and "reward_center" in state:
+            self._centerer.load_state_dict(state["reward_center"])
         if same_games:
             ours, rows = self._per_env_state(), self._shard.rows
             for name, tensor in ours.pop("carried").items():

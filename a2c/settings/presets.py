@@ -13,6 +13,8 @@ FAMILY_DEFAULTS: dict[str, Overrides] = {
     },
     # Without it, a critic that is wrong everywhere can drive the policy to one action.
     "no-emulator-or-preset": {"normalize_advantages": True},
+    # Without it, a critic on unbounded features can chase its own estimates upwards.
+    "convolutions-without-emulator-or-preset": {"layer_norm": True},
     "image-for-own-encoder": {"normalize_obs": False},  # It may be pretrained on plain pixels.
     "vector": {"network": "mlp", "hidden_size": 64, "num_stack": 1},
     "nested-image": {"network": "small", "hidden_size": 256, "num_stack": 1},
@@ -24,7 +26,8 @@ FAMILY_DEFAULTS: dict[str, Overrides] = {
     "mario": {"action_type": "simple", "mario_emulator": "nes-py", "gamma": 0.9},
 }
 
-SCALING_SETTINGS = {*FAMILY_DEFAULTS["no-emulator"], *FAMILY_DEFAULTS["no-emulator-or-preset"]}
+# What a run outside the emulators gets by default, and one of an earlier release did not.
+SCALING_SETTINGS = {*FAMILY_DEFAULTS["no-emulator"], "normalize_advantages", "layer_norm"}
 
 # The defaults that come with one value of another setting.
 COMPANION_DEFAULTS: dict[tuple[str, str], Overrides] = {

@@ -198,9 +198,12 @@ def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
         asked.pop("frontier_steps", None)
     if asked.get("recurrent_policy"):
         traits = traits | {"recurrent"}
+    network = Config(**asked).network
     if "no-emulator" in traits and not preset:
         traits = traits | {"no-emulator-or-preset"}
-    if "image" in traits and is_own_class(Config(**asked).network):
+        if "vector" not in traits and network != "mlp" and not is_own_class(network):
+            traits = traits | {"convolutions-without-emulator-or-preset"}
+    if "image" in traits and is_own_class(network):
         traits = traits | {"image-for-own-encoder"}
     defaults = overrides_for(traits, FAMILY_DEFAULTS)
     for companions in companion_defaults(asked):

@@ -30,3 +30,10 @@ def test_only_the_lstm_remembers_a_cue(tmp_path, recurrent, least, most):
     settings = {"recurrent_policy": recurrent, "score_window": 500, "num_frames": 30_000}
     train(tmp_path, env_name=TOY + "Recall-v0", **settings)
     assert least <= rows(tmp_path)[-1]["mean_score"] <= most
+
+
+@pytest.mark.slow
+def test_a_cost_at_every_step_does_not_wreck_a_shared_encoder(tmp_path):
+    """Random play scores -585, and the best -50."""
+    run = train(tmp_path, env_name="benchmarks.awkward_envs:HotSpot-v0", num_frames=24_000)
+    assert rows(run)[-1]["mean_score"] > -200

@@ -13,7 +13,7 @@ from a2c.algorithms.metrics import explained_variance
 from a2c.algorithms.returns import generalized_advantages
 from a2c.networks.distributions import Categorical, Gaussian
 from a2c.networks.heads import CategoricalHead
-from a2c.networks.normalizers import RewardNormalizer, RunningMoments
+from a2c.networks.normalizers import RewardCenterer, RewardNormalizer, RunningMoments
 from a2c.rollouts.actor import push_onto_stacks
 from tests.parts import alone
 
@@ -137,3 +137,17 @@ def test_rewards_are_scaled_by_the_deviation_of_the_discounted_sums():
     rewards, ended = torch.tensor([[1.0], [2], [4]]), torch.tensor([[False], [True], [False]])
     scaled = RewardNormalizer(alone(1), gamma=0.5)(rewards, ended)
     torch.testing.assert_close(scaled, rewards / np.std([1, 2.5, 4]))
+
+
+def test_centering_the_rewards_shifts_every_return_by_one_constant():
+    generator = torch.Generator().manual_seed(0)
+    rewards = torch.rand(30, 4, generator=generator) - 5
+    terminated = torch.rand(30, 4, generator=generator) < 0.1
+    terminated[-1] = True
+    centered = RewardCenterer(alone(4), gamma=0.9)(rewards, terminated)
+    plain, shifted = (
+        generalized_advantages(each, 0.9 * ~terminated, torch.zeros(30, 4), torch.zeros(4), 1.0)
+        for each in (rewards, centered)
+    )
+    assert abs(centered.mean()) < 1e-5 and (shifted - plain).min() > 10
+    assert (shifted - plain).std() < 1e-4
