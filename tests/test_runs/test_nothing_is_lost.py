@@ -120,7 +120,8 @@ class RunFolderMachine(RuleBasedStateMachine):
             file.write_bytes(spoilt)
 
     @precondition(lambda self: self.intact())
-    @rule(data=strategies.data(), writes=strategies.sampled_from([99, *range(1, 7)]))
+    # A branch begins with its second write, the checkpoint. Its history comes before that.
+    @rule(data=strategies.data(), writes=strategies.sampled_from([99, *range(2, 8)]))
     def branch(self, data, writes):
         name = data.draw(strategies.sampled_from(sorted(self.intact())))
         start = self.intact()[name]["training"]["progress"]["update"]
