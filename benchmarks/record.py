@@ -83,7 +83,7 @@ def output_of(*command: object) -> str:
 def current_commit() -> str:
     """Returns the commit, marked as dirty if a tracked file outside results/ has changed."""
     changes = output_of("git", "diff", "HEAD", "--name-only", "--", ":!results")
-    return output_of("git", "describe", "--always") + "-dirty" * bool(changes)
+    return output_of("git", "describe", "--always") + ("-dirty" if changes else "")
 
 
 def main() -> None:
@@ -100,7 +100,7 @@ def main() -> None:
         shutil.copytree(kept, run)
     this_leg = {
         "commit": current_commit(),
-        "hardware": hardware() + ", shared with other work" * options.shared,
+        "hardware": hardware() + (", shared with other work" if options.shared else ""),
     }
     is_finished = train(options.flags, run, this_leg)
     legs = rows_of(run / "legs.jsonl")
