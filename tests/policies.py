@@ -63,7 +63,9 @@ POLICIES = {
     | {"preset": "turbo", "replay_ratio": 3, "eps": 1e-3},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},
+    # CartPole's equal rewards would all be centred to 0, and rounding would decide the advantages.
     "own network and objective": VECTORS
+    | {"normalizer": "classic"}
     | SCALED
     | {"network": OWN + "Plain", "objective": OWN + "Predictor"},
 }

@@ -197,7 +197,8 @@ def test_a_bad_network_is_named_before_any_worker_starts(settings, message, tmp_
 
 def test_the_impala_network_is_the_papers():
     with parts(
-        **IMAGES | {"network": "impala", "env_kwargs": {"side": 84}, "hidden_size": 256}
+        **IMAGES
+        | {"network": "impala", "layer_norm": False, "env_kwargs": {"side": 84}, "hidden_size": 256}
     ) as run:
         encoder = run.model.encoder
     convs = [each for each in encoder.modules() if isinstance(each, nn.Conv2d)]
