@@ -28,5 +28,5 @@ def test_a_collapse_is_named_once_with_its_cure(tmp_path, capsys, settings, cure
 @pytest.mark.slow
 def test_a_policy_that_has_solved_its_task_is_no_collapse(tmp_path, capsys):
     task = {"env_name": TOY + "BrightSide-v0", "num_frames": 20_000, "target_score": 9.8}
-    assert rows(train(tmp_path, **task, hidden_size=32))[-1]["mean_score"] >= 9.8
+    assert rows(train(tmp_path, **task, hidden_size=32, layer_norm=False))[-1]["mean_score"] >= 9.8
     assert "collapsed" not in capsys.readouterr().err
