@@ -109,6 +109,8 @@ class Algorithm(ABC):
         parameters.average_over_ranks(self.shard)
         self.timer.lap("ranks")
         grad_norm = parameters.clip_grad_norm(self.config.max_grad_norm)
+        if self.config.weight_decay:
+            parameters.shrink(1 - self.config.weight_decay * self.optimizer.lr)
         self.optimizer.step()
         scalars = {name: value.detach() for name, value in metrics.scalars.items()}
         return replace(metrics, scalars=scalars | {"grad_norm": grad_norm}), parameters.unused

@@ -16,6 +16,7 @@ from a2c.networks.encoders import Encoder
 from a2c.networks.heads import PolicyHead
 from a2c.networks.layers import Dense
 from a2c.networks.normalizers import ObsNormalizer
+from a2c.networks.q_critic import QCritic
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,11 @@ class ActorCritic(nn.Module):
         normalizer: ObsNormalizer | None,
         input_format: ObsFormat,
         num_stack: int,
+        q_critic: QCritic | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.core, self.actor, self.critic = encoder, core, actor, critic
+        self.q_critic = q_critic  # Only the mean actor-critic's loss uses it.
         # These two are registered under the names that checkpoints have for them.
         self.add_module("coder", frozen_encoder)
         self.add_module("normaliser", normalizer)
@@ -120,6 +123,10 @@ class ActorCritic(nn.Module):
         features, state = self.core.step(encoded, state, starts)
         distribution = self.actor.forward(features, action_masks).mixed_with_uniform(epsilon)
         return distribution.mode() if noise is None else distribution.sample(noise), state
+
+    def critic_features(self, features: Tensor) -> Tensor:
+        """Returns the part of `PolicyOutput.features` that a critic reads."""
+        return features.chunk(2, -1)[1] if self._has_towers else features
 
     def initial_state(self, num_envs: int) -> Tensor:
         """Returns the LSTM's state [N, S] at the start of an episode."""

@@ -20,8 +20,12 @@ from a2c.networks.encoders import Encoder, MlpEncoder, NestedEncoder, image_enco
 from a2c.networks.heads import policy_head
 from a2c.networks.layers import Dense
 from a2c.networks.normalizers import ObsNormalizer, RobustObsNormalizer
+from a2c.networks.q_critic import QCritic
 from a2c.runtime.seeding import seeded_init
 from a2c.settings.config import Config, is_own_class
+
+# These bound the Q critic's values. A wider range would make its bins coarse.
+LARGEST_RAW_REWARD, SHORTEST_HORIZON, LONGEST_HORIZON = 1000, 100, 1000
 
 
 def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
@@ -54,10 +58,18 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
         # before a sparse reward is found. Those of a critic of 0 are 0 until the first reward.
         starts_at_zero = config.normalizer == "robust" and config.normalize_advantages
         critic = Dense(features, 1, gain=0.0 if starts_at_zero else 1.0)
+        q_critic = None
+        if config.replay_method == "mac":
+            q_critic = QCritic(features, spaces.actions.nvec, _largest_value(config))
     normalizer = _normalizer(config, spaces, obs_format, encoder) if config.normalize_obs else None
-    return ActorCritic(
-        encoder, core, actor, critic, frozen_encoder, normalizer, obs_format, config.num_stack
-    ).eval()
+    parts = encoder, core, actor, critic, frozen_encoder, normalizer
+    return ActorCritic(*parts, obs_format, config.num_stack, q_critic).eval()
+
+
+def _largest_value(config: Config) -> float:
+    """Returns the value of the largest reward at every step."""
+    reward = 1 if config.clip_rewards or config.normalize_rewards else LARGEST_RAW_REWARD
+    return reward * max(1 / max(1 - config.gamma, 1 / LONGEST_HORIZON), SHORTEST_HORIZON)
 
 
 def _normalizer(

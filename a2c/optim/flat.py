@@ -158,6 +158,12 @@ class FlatParameters:
             self.grads.mul_((max_norm / (norm + 1e-6)).clamp_(max=1.0))
         return norm
 
+    def shrink(self, factor: Tensor) -> None:
+        """Multiplies the weights that the last loss used by `factor`."""
+        used = [part for name, part in self.slices.items() if name not in self.unused]
+        for part in used if self.unused else [slice(None)]:
+            self.values[part].mul_(factor)
+
     def _take_back_moved_parameters(self) -> None:
         """Otherwise `weight.data = ...` or an RNN's `flatten_parameters` would end its training."""
         for parameter, view in zip(self._parameters, self._value_views, strict=True):

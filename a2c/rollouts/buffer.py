@@ -85,6 +85,12 @@ class Rollout:
         views: Any = {name: x[rows] if name in PER_ENV else x[:, rows] for name, x in arrays}
         return replace(self, **views)
 
+    def first_step(self) -> "Rollout":
+        """Returns a view of step 0, without the observation that it led to."""
+        arrays = self.arrays().items()
+        views: Any = {name: x[:1] for name, x in arrays if name not in PER_ENV}
+        return replace(self, **views)
+
     def mask_autoresets(self, per_step: Tensor) -> Tensor:
         """Returns `per_step` [T, N] with zeros at the autoreset steps, which are no transitions."""
         return per_step if self.autoreset is None else per_step.masked_fill(self.autoreset, 0)
@@ -93,7 +99,7 @@ class Rollout:
         """Returns `returns` [T, N], but `values` at the autoreset steps, so they have no error."""
         return returns if self.autoreset is None else torch.where(self.autoreset, values, returns)
 
-    def masks_at(self, steps: slice) -> Tensor | None:
+    def masks_at(self, steps: slice | int) -> Tensor | None:
         """Returns the action masks of these steps, if the environment has any."""
         return None if self.action_masks is None else self.action_masks[steps]
 

@@ -4,14 +4,19 @@ These stand apart from each algorithm's code, so that a run is checked before to
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 from a2c.errors import UsageError
+
+if TYPE_CHECKING:
+    from a2c.envs.env_spaces import EnvSpaces
 
 Overrides = dict[str, Any]
 Settings = Any  # A `Config`, whose module imports this one.
 USUAL_WIDTH = 32  # PPO's default rate suits actions of up to this many numbers.
 SHORT_ROLLOUT, LEAST_ROLLOUTS_KEPT = 32, 4
+MOST_REPLAYED_NUMBERS = 300_000 * 42 * 42  # Larger images get a shorter buffer by default.
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,8 @@ class Rules:
         """Returns values for its own settings that suit one of `ranks` parts of the rollout."""
         return {}
 
-    def defaults_for_actions(self, config: Settings, width: int) -> Overrides:
-        """Returns the defaults that suit actions of `width` numbers."""
+    def defaults_for_spaces(self, config: Settings, spaces: "EnvSpaces") -> Overrides:
+        """Returns the defaults that suit the environment's observations and actions."""
         return {}
 
     def defaults_for_simulator(self, config: Settings) -> Overrides:
@@ -65,7 +70,8 @@ class PpoRules(Rules):
         count = min(config.num_mini_batch, _most_minibatches(config)[0])
         return {"num_mini_batch": max(1, count // ranks)}
 
-    def defaults_for_actions(self, config: Settings, width: int) -> Overrides:
+    def defaults_for_spaces(self, config: Settings, spaces: "EnvSpaces") -> Overrides:
+        width = spaces.actions.width
         # A step's KL divergence grows with the width, and with the square of the rate.
         return {"lr": config.lr * (USUAL_WIDTH / width) ** 0.5} if width > USUAL_WIDTH else {}
 
@@ -130,6 +136,12 @@ class ReplayRules(Rules):
         return rollouts * config.num_steps * config.num_processes, config.replay_size
 
 
+class MacRules(ReplayRules):
+    def defaults_for_spaces(self, config: Settings, spaces: "EnvSpaces") -> Overrides:
+        fitting = MOST_REPLAYED_NUMBERS // prod(spaces.observations.shape)
+        return {"replay_size": min(config.replay_size, fitting)}
+
+
 # These are from OpenAI Baselines' ppo2, for Atari and for MuJoCo. For vectors the rate stays
 # constant, as in Stable-Baselines3.
 PPO_DEFAULTS: dict[str, Overrides] = {
@@ -167,15 +179,17 @@ ALGORITHMS = {
         "a2c.algorithms.ppo:PPO", ("ppo_epoch", "num_mini_batch", "clip_param"), PPO_DEFAULTS
     ),
 }
-# --replay-ratio turns A2C into this one.
-REPLAY = ReplayRules(
-    "a2c.algorithms.replay:ReplayA2C", ("replay_size", "gradient_steps", "kl_coef")
-)
+# --replay-ratio turns A2C into one of these, by --replay-method.
+REPLAY_SETTINGS = ("replay_size", "gradient_steps", "kl_coef", "replay_method")
+REPLAY_METHODS = {
+    "v-trace": ReplayRules("a2c.algorithms.replay:ReplayA2C"),
+    "mac": MacRules("a2c.algorithms.mean_actor_critic:MeanActorCritic"),
+}
 
 
 def rules_of(config: Settings) -> Rules:
     """Returns the entry of the algorithm that resolved settings ask for."""
-    return REPLAY if config.replay_ratio else ALGORITHMS[config.algo]
+    return REPLAY_METHODS[config.replay_method] if config.replay_ratio else ALGORITHMS[config.algo]
 
 
 def algorithm_defaults(name: str) -> dict[str, Overrides]:

@@ -2,7 +2,7 @@
 
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.errors import UsageError
-from a2c.settings.algorithms import ALGORITHMS, REPLAY
+from a2c.settings.algorithms import ALGORITHMS, REPLAY_SETTINGS
 from a2c.settings.config import SETTINGS, Config, is_own_class
 from a2c.settings.protocols import argument_name
 
@@ -39,6 +39,11 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
     if config.epsilon and not spaces.actions.nvec:
         raise UsageError(
             f"--epsilon needs discrete actions, and those of {config.env_name} are continuous."
+        )
+    if config.replay_method == "mac" and spaces.actions.reals:
+        raise UsageError(
+            f"--replay-method mac needs discrete actions, and {config.env_name} has continuous "
+            "ones. Use --replay-method v-trace."
         )
     if config.observation_mask and not spaces.mask_part:
         raise UsageError(
@@ -108,13 +113,16 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
     `inherited` has the values of the preset or the resumed run, which nobody asked for now.
     """
     has_mlp = config.network == "mlp" or (config.encoder_from and not is_own_class(config.network))
+    is_mac = config.replay_ratio and config.replay_method == "mac"
     needs = {
         **{
             name: (f"--algo {algo}", config.algo == algo)
             for algo, rules in ALGORITHMS.items()
             for name in rules.own_settings
         },
-        **dict.fromkeys(REPLAY.own_settings, ("--replay-ratio", config.replay_ratio)),
+        **dict.fromkeys(REPLAY_SETTINGS, ("--replay-ratio", config.replay_ratio)),
+        "target_tau": ("--replay-method mac", is_mac),
+        "normalize_advantages": ("--replay-method v-trace", not is_mac),
         "layer_norm": ("a built-in --network", not is_own_class(config.network)),
         "hidden_layers": ("--network mlp", has_mlp),
         "frozen_network": ("--encoder-from", config.encoder_from),

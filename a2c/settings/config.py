@@ -167,6 +167,12 @@ class Config:
         1, LEARN, "batches that replay splits each update's steps into", least=1, most=1001)
     kl_coef: float = _setting(
         0.0, LEARN, "weight of replay's penalty for leaving the policies that played", least=0)
+    replay_method: str = _setting(
+        "v-trace", LEARN, "how replay learns from old steps; mac is the mean actor-critic",
+        choices=("v-trace", "mac"), fixed=True)
+    target_tau: float = _setting(
+        0.03, LEARN, "how far mac's target network moves to the weights at each gradient step",
+        above=0, most=1)
     optimizer: str = _setting(
         "rmsprop", LEARN, "the optimiser", fixed=True,
         choices=("rmsprop", "rmsprop-tf", "adam", "soap", "kfac"))
@@ -179,6 +185,9 @@ class Config:
         1e-5, LEARN, "the optimiser's epsilon", least=1e-30, most=1e30)
     alpha: float = _setting(
         0.99, LEARN, "RMSprop's smoothing constant", least=0, below=1)
+    weight_decay: float = _setting(
+        0.0, LEARN, "each gradient step shrinks the weights by this times the rate, as in AdamW",
+        least=0)
     max_grad_norm: float = _setting(
         0.5, LEARN, "clip the gradient to this norm; 0 turns clipping off", least=0)
     epsilon: float = _setting(

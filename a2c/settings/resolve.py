@@ -82,7 +82,7 @@ def resolve(
     traits = {family or "no-emulator", *_traits(spaces)}
     config = _with_defaults(traits, chosen)
     spec = replace(spec, observation_mask=config.observation_mask)
-    suited = rules_of(config).defaults_for_actions(config, spaces.actions.width)
+    suited = rules_of(config).defaults_for_spaces(config, spaces)
     if device := spaces.simulator_device:
         suited |= rules_of(config).defaults_for_simulator(config)
         if device.startswith("cuda") and not config.no_cuda and ranks == 1:
@@ -203,11 +203,15 @@ def _traits(spaces: EnvSpaces) -> set[str]:
 
 
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
+    if "image" in traits and traits & {"atari", "retro"}:
+        traits = traits | {"arcade-screen"}
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.
         from_preset = {k: v for k, v in from_preset.items() if k not in ("frame_size", "crop")}
     asked = from_preset | chosen
+    if not asked.get("replay_ratio") and "replay_method" not in chosen:
+        asked.pop("replay_method", None)
     emulator = asked.get("env_kwargs", {}).get("mario_emulator", asked.get("mario_emulator"))
     if emulator == "nes-py" and "frontier_steps" not in chosen:  # It can save only one state.
         asked.pop("frontier_steps", None)

@@ -2,6 +2,7 @@
 
 import pkgutil
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
@@ -68,8 +69,14 @@ def build_policy(
 
 def _first_model(config: Config, spaces: EnvSpaces, sources: Sources) -> ActorCritic:
     init = sources.init_checkpoint
-    if source := sources.resumed or (None if config.init_encoder_only else init):
-        return rebuild_model(config, spaces, source)
+    if sources.resumed:
+        return rebuild_model(config, spaces, sources.resumed)
+    if init and not config.init_encoder_only:
+        as_saved = replace(config, replay_method=init.setting("replay_method"))
+        model = rebuild_model(as_saved, spaces, init)
+        if as_saved.replay_method != config.replay_method:
+            model.q_critic = build_model(config, spaces).q_critic
+        return model
     model = build_model(config, spaces)
     if init:  # The normalizer starts afresh, since another game looks different.
         with reading(init.path):
