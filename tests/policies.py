@@ -23,6 +23,8 @@ PPO = {"algo": "ppo", "ppo_epoch": 2, "num_mini_batch": 3, "lr": 1e-4}
 PPO |= {"normalize_advantages": True}
 TURBO = {"preset": "turbo", "optimizer": "rmsprop", "eps": 1e-3, "lr": 1e-4}  # SOAP has a row.
 TURBO |= {"normalize_advantages": True}
+MAC = {"replay_method": "mac", "replay_ratio": 2, "gradient_steps": 2, "replay_size": 100}
+MAC |= {"clip_rewards": True}
 
 # A new feature that computes belongs in this table. Devices, graphs and ranks all go through it.
 POLICIES = {
@@ -67,6 +69,9 @@ POLICIES = {
     "replay, soap, imitation": TIGHTROPE
     | SCALED
     | {"preset": "turbo", "replay_ratio": 3, "eps": 1e-3},
+    "mac, masks, weight decay": SMALL
+    | MAC
+    | {"env_name": "Taxi-v4", "num_stack": 2, "weight_decay": 0.1},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},
     # CartPole's equal rewards would all be centred to 0, and rounding would decide the advantages.

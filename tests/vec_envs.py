@@ -3,7 +3,6 @@
 from contextlib import closing
 
 import pytest
-
 from a2c.envs.env_spaces import probe
 from a2c.envs.registry import locate
 from a2c.envs.spec import EnvSpec

@@ -139,7 +139,11 @@ class ReplayRules(Rules):
 class MacRules(ReplayRules):
     def defaults_for_spaces(self, config: Settings, spaces: "EnvSpaces") -> Overrides:
         fitting = MOST_REPLAYED_NUMBERS // prod(spaces.observations.shape)
-        return {"replay_size": min(config.replay_size, fitting)}
+        return {
+            "replay_size": min(config.replay_size, fitting),
+            # The critic's bins are fine only for small values.
+            "normalize_rewards": config.normalize_rewards or not config.clip_rewards,
+        }
 
 
 # These are from OpenAI Baselines' ppo2, for Atari and for MuJoCo. For vectors the rate stays

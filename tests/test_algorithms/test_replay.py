@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from a2c.envs.wrapper_state.saved import WrapperState
 from hypothesis import given, strategies
 
 import a2c
 from a2c.algorithms.replay import kl_estimate
 from a2c.algorithms.returns import generalized_advantages, vtrace_advantages
-from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.runs.checkpointer import Checkpointer
 from a2c.runs.folder import RunFolder
 from tests.own_parts import OWN
@@ -290,7 +290,7 @@ def test_best_pt_holds_no_buffer_and_resumes_with_an_empty_one(tmp_path, capsys)
 
 
 def test_a_buffer_that_was_saved_in_many_pieces_resumes_exactly(tmp_path, monkeypatch):
-    monkeypatch.setattr("a2c.algorithms.replay.PIECE_BYTES", 250)
+    monkeypatch.setattr("a2c.rollouts.replay_buffer.PIECE_BYTES", 250)
     task = VECTORS | {"replay_ratio": 2, "replay_size": 85}
     stopped = train(tmp_path / "stopped", **task, num_frames=100)
     pieces = saved(stopped)["training"]["collector"]["replay"]["arrays"]["observations"]

@@ -1,7 +1,6 @@
 import cv2
 import numpy as np
 import pytest
-
 from a2c.envs.observations import resize
 from a2c.envs.screens import WarpFrame
 

@@ -11,7 +11,8 @@ from torch import nn
 from a2c.optim.flat import FlatParameters
 from a2c.optim.optimizers import Adam, RmsProp
 from a2c.optim.soap import Soap
-from tests.parts import step_at
+from tests.parts import parts, step_at
+from tests.policies import VECTORS
 
 
 @pytest.mark.parametrize("like_tf", [False, True])
@@ -102,3 +103,19 @@ def test_a_dead_weight_leaves_no_denormal_in_the_state(make):
         step_at(optimizer, 1e-3)
         state = [part["weight"] for key, part in optimizer.state_dict().items() if "mean" in key]
         assert not any(((part > 0) & (part < torch.finfo().tiny)).any() for part in state)
+
+
+@pytest.mark.parametrize("frozen", [None, "critic.weight"])
+def test_weight_decay_is_adamws_and_spares_a_frozen_parameter(frozen):
+    with parts(**VECTORS, optimizer="adam", weight_decay=2.0, lr=0.01, normalizer="classic") as run:
+        ours, flat = dict(run.model.named_parameters()), run.parameters
+        theirs = {name: nn.Parameter(x.detach().clone()) for name, x in ours.items()}
+        reference = torch.optim.AdamW(theirs.values(), lr=0.01, eps=1e-5, weight_decay=2.0)
+        if frozen:
+            ours[frozen].requires_grad_(False)
+        for update in range(3):
+            run.update(update)
+            for name, grad in flat.views(flat.grads).items():
+                theirs[name].grad = None if name == frozen else grad.clone()
+            reference.step()
+    torch.testing.assert_close(ours, theirs)

@@ -10,6 +10,7 @@ from a2c.rollouts import action_log
 from a2c.settings.config import SETTINGS
 from tests.action_envs import ACTING
 from tests.own_parts import OWN
+from tests.policies import MAC
 from tests.running import TOY, assert_same_run, call, games, rows, same_weights, saved, train
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_processes": 4, "num_frames": 1000}
@@ -54,6 +55,7 @@ RUNS = {
     | {"env_name": "Taxi-v4", "max_episode_length": 60, "replay_ratio": 1, "normalize_obs": True}
     | {"network": OWN + "Noisy", "objective": OWN + "NoisyPredictor", "replay_size": 400},
     "turbo": CARTPOLE | {"preset": "turbo", "replay_ratio": 3, "replay_size": 130},
+    "mac": CARTPOLE | MAC | {"optimizer": "adam", "weight_decay": 0.1, "num_stack": 2},
     "overlap": CARTPOLE | {"overlap": True, "recurrent_policy": True, "normalize_obs": True},
     "ppo": CARTPOLE | {"algo": "ppo", "num_steps": 10, "num_mini_batch": 2, "ppo_epoch": 2},
     "ppo, lstm, objective": CARTPOLE

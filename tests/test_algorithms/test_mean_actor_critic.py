@@ -1,0 +1,181 @@
+"""The mean actor-critic, with its Q critic, its priorities and its target network."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+
+import a2c
+from a2c.algorithms.mean_actor_critic import priority_sample
+from a2c.networks.q_critic import QCritic
+from tests.parts import parts
+from tests.policies import IMAGES, MAC, REALS, SMALL, UNSCALED, VECTORS
+from tests.running import TOY, saved, train
+from tests.test_algorithms.test_replay import Chain
+
+
+def test_a_histogram_is_a_gaussian_cut_into_bins():
+    critic = QCritic(1, (2,), largest=100)
+    edges = critic.edges.numpy()
+    for value in (-7.0, 0.0, 0.3, 40.0):
+        normal = scipy.stats.norm(np.arcsinh(value), 0.75 * (edges[1] - edges[0]))
+        found = critic.histograms(torch.tensor(value))
+        assert found.tolist() == pytest.approx(np.diff(normal.cdf(edges)), abs=1e-5)
+
+
+@pytest.mark.parametrize("largest", [100, 1e6])
+def test_a_histograms_mean_is_its_return_up_to_the_largest(largest):
+    """Bootstrapping would compound a bias of even 1%."""
+    critic = QCritic(1, (2,), largest)
+    returns = torch.tensor([-largest / 3, -2.5, -0.01, 0, 0.4, 1, 17, largest / 3])
+    found = critic.means(critic.histograms(returns).log())
+    assert found.tolist() == pytest.approx(returns.tolist(), rel=1e-3, abs=1e-4)
+    beyond = critic.means(critic.histograms(torch.tensor(1e9)).log())
+    assert beyond.item() == pytest.approx(largest, rel=0.03)
+
+
+def test_priority_sampling_favours_large_priorities_and_its_weights_undo_that():
+    trials, generator = 40_000, torch.Generator().manual_seed(0)
+    priorities = torch.tensor([1.0, 1, 1, 2, 2, 4, 8, 100])[:, None].expand(-1, trials)
+    rows, weights = priority_sample(priorities, 1 - torch.rand(8, trials, generator=generator), 3)
+    counts = rows.flatten().bincount()
+    assert counts[0] < counts[3] < counts[5] < counts[6] < counts[7] <= trials
+    shares = rows.flatten().bincount(weights.flatten()) / (3 * trials)
+    assert shares.tolist() == pytest.approx([1 / 8] * 8, abs=0.005)
+
+
+def q_and_policy(model, stack, mask):
+    """Returns each choice's histogram logits, action values and probabilities in one state."""
+    output = model(stack[None], action_masks=None if mask is None else mask[None])
+    logits = model.q_critic(model.critic_features(output.features))[0]
+    return logits, model.q_critic.means(logits), output.distribution.probs[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        IMAGES | {"network": "small", "num_stack": 2},
+        SMALL | {"env_name": TOY + "Masked-v0", "num_stack": 3},
+        SMALL | {"env_name": TOY + "Nested-v0"},
+    ],
+    ids=["images", "masks", "ragged choices"],
+)
+def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
+    task = settings | MAC | {"replay_size": 500, "entropy_coef": 0.1, "gamma": 0.8}
+    with parts(**task, value_loss_coef=0.7) as run:
+        algorithm, model, played = run.algorithm, run.model, []
+        generator, weights = torch.Generator().manual_seed(0), run.parameters.values
+        weights += 0.2 * torch.randn(len(weights), generator=generator)
+        algorithm.load_state_dict(algorithm.state_dict() | {"target": None})
+        target = deepcopy(model)
+        weights += 0.1 * torch.randn(len(weights), generator=generator)
+        for update in range(7):
+            rollout, _ = run.collector.collect(update)
+            played.append({name: x[:4].clone() for name, x in rollout.arrays().items()})
+            if update < 6:  # The seventh supplies only the last observation.
+                algorithm.buffer.add(rollout)
+        places, importance = algorithm.draw(2)
+        loss, _ = algorithm.loss_at(places, importance)
+        firsts = places[model.num_stack]
+        errors = algorithm.buffer.at("errors", firsts)
+    history = {name: torch.cat([each[name] for each in played]) for name in played[0]}
+
+    def seen_by(network, t, env):
+        mask = history["action_masks"][t, env] if "action_masks" in history else None
+        return q_and_policy(network, history["observations"][t, env], mask)
+
+    expected = []
+    for place, weight, error in zip(firsts.tolist(), importance, errors, strict=True):
+        t, env = divmod(place, 5)
+        total = 0
+        for k in range(4):
+            cut_off = 0.8 * history["truncation_values"][t + k, env]
+            total += 0.8**k * (history["rewards"][t + k, env] + cut_off)
+            if history["starts"][t + k + 1, env]:
+                break
+        else:
+            _, q, probs = seen_by(target, t + 4, env)
+            total += 0.8**4 * (probs * q).sum(-1).mean().detach()
+        logits, q, probs = seen_by(model, t, env)
+        taken = torch.arange(len(q)), history["actions"][t, env]
+        wanted = model.q_critic.histograms(total).expand(len(q), -1)
+        value_loss = torch.nn.functional.cross_entropy(logits[taken], wanted)
+        values = (probs * q.detach()).sum(-1)
+        entropy = torch.distributions.Categorical(probs).entropy().sum()
+        features = model(history["observations"][t, env][None]).features.detach()
+        lag = model.critic(model.critic_features(features)).squeeze() - values.mean().detach()
+        expected.append(0.7 * weight * value_loss - values.sum() - 0.1 * entropy + lag**2 / 2)
+        assert error.item() == pytest.approx((total - q[taken].mean()).abs().item(), abs=1e-3)
+    gradients = []
+    for each in (loss, torch.stack(expected).mean()):
+        run.parameters.backward(each)
+        gradients.append(run.parameters.grads.clone())
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * gradients[1].abs().max().item())
+
+
+def test_it_learns_the_best_policy_and_its_known_values_from_random_play():
+    task = UNSCALED | MAC | {"num_steps": 1, "num_processes": 32, "epsilon": 1.0, "gamma": 0.9}
+    task |= {"optimizer": "adam", "target_tau": 0.2, "entropy_coef": 0, "replay_size": 10_000}
+    with parts(env=Chain, **task) as run:
+        for update in range(250):
+            run.update(update, lr=0.01 * (1 - update / 250))
+        _, q, probs = zip(*(q_and_policy(run.model, x, None) for x in torch.eye(4)), strict=True)
+        plain_values = run.model(torch.eye(4)).values
+    best = [0.9 ** (3 - cell) for cell in range(4)]
+    assert torch.cat(probs)[:, 1].min() > 0.99
+    assert torch.cat(q).T.tolist() == [pytest.approx(x, abs=0.03) for x in ([0] * 4, best)]
+    assert plain_values.tolist() == pytest.approx(best, abs=0.05)
+
+
+def test_the_target_network_moves_a_share_of_the_way_at_each_step():
+    with parts(**VECTORS | MAC | {"gradient_steps": 1, "target_tau": 0.25}) as run:
+        expected = deepcopy(dict(run.model.named_parameters()))
+        for update in range(3):
+            run.update(update)
+            now = dict(run.model.named_parameters())
+            expected = {name: 0.75 * x + 0.25 * now[name] for name, x in expected.items()}
+    torch.testing.assert_close(run.algorithm.target, expected)
+
+
+def test_init_from_keeps_a_q_critic_and_can_add_or_drop_one(tmp_path):
+    task = VECTORS | {"num_frames": 40}
+    plain, mac = train(tmp_path / "plain", **task), train(tmp_path / "mac", **task | MAC)
+    for number, (source, settings) in enumerate([(plain, MAC), (mac, {}), (mac, MAC)]):
+        run = train(tmp_path / str(number), **task | settings | {"lr": 0.0}, init_from=source)
+        before, after = saved(source)["model"], saved(run)["model"]
+        assert ("q_critic.edges" in after) == bool(settings)
+        assert all(before[name].equal(after[name]) for name in before.keys() & after.keys())
+
+
+def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
+    run = train(tmp_path, **VECTORS | MAC, num_frames=60)
+    for steps, ratio in [(120, 0), (180, 2)]:
+        a2c.train(a2c.Config(resume=run, num_frames=steps, replay_ratio=ratio))
+        assert ("target" in saved(run)["training"]) == bool(ratio)
+
+
+def test_turbo_uses_it_for_the_screens_of_arcade_games_and_fits_the_buffer_to_them():
+    def turbo(**settings):
+        return a2c.resolve(a2c.Config(preset="turbo", no_cuda=True, **settings))
+
+    assert (turbo().replay_method, turbo().replay_size) == ("mac", 300_000)
+    assert turbo(frame_size=84).replay_size == 75_000
+    assert turbo(clip_rewards=False).normalize_rewards and not turbo().normalize_rewards
+    for other in ({"obs_type": "ram"}, {"replay_ratio": 0, "recurrent_policy": True}):
+        assert turbo(**other).replay_method == "v-trace"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (REALS | MAC, "mac needs discrete actions"),
+        (VECTORS | {"replay_method": "mac"}, "does nothing without --replay-ratio"),
+        (VECTORS | {"replay_ratio": 1, "target_tau": 1}, "without --replay-method mac"),
+        ({"preset": "turbo", "normalize_advantages": True}, "without --replay-method v-trace"),
+    ],
+)
+def test_a_setting_that_it_cannot_use_is_refused(settings, message):
+    with pytest.raises(a2c.UsageError, match=message):
+        a2c.resolve(a2c.Config(**settings))
