@@ -18,13 +18,14 @@ Old steps are drawn one by one, and more often where |R_t - Q(s_t, a_t)| was lar
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from a2c.algorithms.metrics import BatchMetrics
 from a2c.algorithms.replay import ReplayA2C, kl_estimate
 from a2c.algorithms.returns import generalized_advantages
-from a2c.networks.actor_critic import PolicyOutput
+from a2c.networks.actor_critic import ActorCritic, PolicyOutput
+from a2c.networks.q_critic import QCritic
 from a2c.objectives.objective import Contribution
 from a2c.rollouts.buffer import Rollout
 from a2c.runtime.devices import on_device
@@ -56,9 +57,8 @@ class MeanActorCritic(ReplayA2C):
         self._target = flat.values.clone()
         views = flat.views(self._target).items()
         self.target = {name: x for name, x in views if not name.startswith("objectives.")}
-        self._critic_target = {
-            name: self.target[f"q_critic.{name}"] for name, _ in self.critic.named_parameters()
-        }
+        own = {flat.by_name[name]: weights for name, weights in self.target.items()}
+        self._weights_for = {part: _by_path(part, own) for part in (self.model, self.critic)}
 
     def draw(self, count: int) -> tuple[Tensor, ...]:
         """Returns the places of single steps, with their importance weights [B]."""
@@ -149,9 +149,9 @@ class MeanActorCritic(ReplayA2C):
         masks = None if action_masks is None else action_masks.flatten(0, -2)
         arguments = stacks.flatten(0, len(batch) - 1), None, None, masks
         with self.train_mode(False):
-            output = functional_call(self.model, self.target, arguments)
+            output = self._call_target(self.model, *arguments)
         features = self.model.critic_features(output.features)
-        logits = functional_call(self.critic, self._critic_target, features)
+        logits = self._call_target(self.critic, features)
         return self._values_by_choice(output, logits).mean(-1).view(batch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -164,6 +164,22 @@ class MeanActorCritic(ReplayA2C):
         for name, weights in self.target.items():
             weights.copy_(saved[name].detach())
 
+    def _call_target(self, module: ActorCritic | QCritic, *arguments: Any) -> Any:
+        return functional_call(module, self._weights_for[module], arguments, tie_weights=False)
+
     def _values_by_choice(self, output: PolicyOutput, logits: Tensor) -> Tensor:
         probs: Tensor = output.distribution.probs  # type: ignore[attr-defined]
         return (probs * self.critic.means(logits)).sum(-1)
+
+
+def _by_path(module: nn.Module, stand_ins: dict[nn.Parameter, Tensor]) -> dict[str, Tensor]:
+    """Names the stand-ins for `functional_call`, once for each layer that holds a parameter.
+
+    Its own `tie_weights` swaps a layer that has two names twice, and leaves the stand-in there.
+    """
+    return {
+        path: stand_ins[parameter]
+        for prefix, layer in module.named_modules()
+        for path, parameter in layer.named_parameters(prefix, False, remove_duplicate=False)
+        if parameter in stand_ins
+    }

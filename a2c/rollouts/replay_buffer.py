@@ -68,7 +68,7 @@ class ReplayBuffer:
     def at(self, name: str, places: Tensor) -> Tensor:
         """Returns what is stored under `name` at `places`."""
         rows = self._arrays[name].flatten(0, 1)
-        return rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+        return rows.index_select(0, places.flatten()).view(*places.shape, *rows.shape[1:])
 
     def draw(self, per_env: int) -> Tensor | None:
         """Returns the places [K + T, B] of `per_env` random sequences of each environment.

@@ -120,16 +120,15 @@ class ReplayRules(Rules):
                 f"replay, which --preset turbo also uses, cannot go with {obstacle}. To learn "
                 "without replay, give --replay-ratio 0."
             )
-        least = (config.num_steps + config.num_stack) * config.num_processes
-        if config.replay_size < least:
+        if config.replay_size < (least := _least_replay_size(config)):
             raise UsageError(
                 f"--replay-size {config.replay_size} is too small. It must hold --num-steps + "
                 f"--num-stack steps of each environment, which is {least}."
             )
 
     def defaults_for_simulator(self, config: Settings) -> Overrides:
-        rollout = (config.num_steps + config.num_stack) * config.num_processes
-        return {"replay_size": max(config.replay_size, LEAST_ROLLOUTS_KEPT * rollout)}
+        least = LEAST_ROLLOUTS_KEPT * _least_replay_size(config)
+        return {"replay_size": max(config.replay_size, least)}
 
     def steps_in_memory(self, config: Settings) -> tuple[float, int]:
         rollouts = max(1, (1 + config.replay_ratio) / config.gradient_steps)
@@ -138,12 +137,17 @@ class ReplayRules(Rules):
 
 class MacRules(ReplayRules):
     def defaults_for_spaces(self, config: Settings, spaces: "EnvSpaces") -> Overrides:
+        least = LEAST_ROLLOUTS_KEPT * _least_replay_size(config)
         fitting = MOST_REPLAYED_NUMBERS // prod(spaces.observations.shape)
         return {
-            "replay_size": min(config.replay_size, fitting),
+            "replay_size": max(min(config.replay_size, fitting), least),
             # The critic's bins are fine only for small values.
             "normalize_rewards": config.normalize_rewards or not config.clip_rewards,
         }
+
+
+def _least_replay_size(config: Settings) -> int:
+    return int((config.num_steps + config.num_stack) * config.num_processes)
 
 
 # These are from OpenAI Baselines' ppo2, for Atari and for MuJoCo. For vectors the rate stays

@@ -77,7 +77,7 @@ TURBO: dict[str, Overrides] = {
         "value_loss_coef": 5.0,
         "max_grad_norm": 5.0,
     },
-    "arcade-screen": {
+    "arcade-screen-with-mac": {
         "replay_method": "mac",
         "replay_ratio": 9.0,
         "replay_size": 300_000,

@@ -96,7 +96,8 @@ def resolve(
     for algo, rules in ALGORITHMS.items():
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
             raise UsageError(f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}.")
-    unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
+    recipe = {name: getattr(config, name) for name in ("preset", "algo", "replay_ratio")}
+    unasked = resumed or recipe | (inherited or {})
     check_nothing_is_ignored(config, _with_defaults(traits, unasked))
     return config, spec, spaces
 
@@ -203,15 +204,14 @@ def _traits(spaces: EnvSpaces) -> set[str]:
 
 
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
-    if "image" in traits and traits & {"atari", "retro"}:
-        traits = traits | {"arcade-screen"}
+    allows_mac = chosen.get("replay_ratio") != 0 and chosen.get("replay_method") != "v-trace"
+    if allows_mac and "image" in traits and traits & {"atari", "retro"}:
+        traits = traits | {"arcade-screen-with-mac"}
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.
         from_preset = {k: v for k, v in from_preset.items() if k not in ("frame_size", "crop")}
     asked = from_preset | chosen
-    if not asked.get("replay_ratio") and "replay_method" not in chosen:
-        asked.pop("replay_method", None)
     emulator = asked.get("env_kwargs", {}).get("mario_emulator", asked.get("mario_emulator"))
     if emulator == "nes-py" and "frontier_steps" not in chosen:  # It can save only one state.
         asked.pop("frontier_steps", None)

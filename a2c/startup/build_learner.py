@@ -74,8 +74,8 @@ def _first_model(config: Config, spaces: EnvSpaces, sources: Sources) -> ActorCr
     if init and not config.init_encoder_only:
         as_saved = replace(config, replay_method=init.setting("replay_method"))
         model = rebuild_model(as_saved, spaces, init)
-        if as_saved.replay_method != config.replay_method:
-            model.q_critic = build_model(config, spaces).q_critic
+        if config.replay_method != "mac":
+            model.q_critic = None
         return model
     model = build_model(config, spaces)
     if init:  # The normalizer starts afresh, since another game looks different.

@@ -44,6 +44,8 @@ def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     if is_own_class(chosen.get("network", source.setting("network"))):
         names.append("network_kwargs")
     inherited = {name: source.setting(name) for name in names}
+    if not chosen.get("init_encoder_only") and source.setting("replay_method") != "mac":
+        inherited["replay_method"] = "v-trace"
     if chosen.get("preset") or chosen.get("algo", "a2c") != "a2c":
         # Such a recipe may rely on scaled rewards.
         inherited = {k: v for k, v in inherited.items() if k != "normalize_rewards" or v}
@@ -86,6 +88,11 @@ def check_init_checkpoint(
             raise UsageError(f"{error}{hint}") from None
     if not config.init_encoder_only:
         check_has_wrappers(source.wrapper_state.layers, spaces.wrapper_roles, is_changed=True)
+        if config.replay_method == "mac" != source.setting("replay_method"):
+            raise UsageError(
+                f"{source.path} has no Q critic, and its policy would be lost in following a new "
+                "one. Drop --replay-method mac, or add --init-encoder-only."
+            )
     names = list(NETWORK_SETTINGS)
     if is_own_class(source.setting("network")) and is_own_class(config.network):
         # Loading the weights shows whether the rest fits.

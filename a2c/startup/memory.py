@@ -21,6 +21,7 @@ BYTES_PER_SHARED_NUMBER = 8  # The back end holds each observation, and a final 
 # Bytes for each number that passes through the network, with its copies and its gradient.
 BYTES_PER_ACTIVATION = 12
 BYTES_PER_WEIGHT = 20  # With two copies of its gradient, and the optimizer's state.
+NUMBERS_PER_Q_VALUE, OUTPUTS_PER_Q_VALUE = 60, 8  # Its bins and its rank; and that rank.
 MANY_ACTIONS = 100_000
 
 
@@ -59,10 +60,12 @@ def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
         4 * inputs if config.normalize_obs else config.num_stack * _observation_bytes(vec_spec)
     )
     rollout = (config.num_steps + 1) * config.num_processes * (stack_bytes + 4 * outputs)
-    batch = rules_of(config).steps_in_memory(config)[0] * (inputs + hidden + outputs)
+    q_values = len(actions.nvec) * max(actions.nvec) if config.replay_method == "mac" else 0
+    numbers = inputs + hidden + outputs + q_values * NUMBERS_PER_Q_VALUE
+    batch = rules_of(config).steps_in_memory(config)[0] * numbers
     steps = rollout + batch * BYTES_PER_ACTIVATION + _replay_bytes(config, vec_spec)
     features = inputs + hidden * config.hidden_layers if config.network == "mlp" else inputs // 8
-    weights = hidden * (features + outputs)
+    weights = hidden * (features + outputs + q_values * OUTPUTS_PER_Q_VALUE)
     return int(steps * vec_spec.size / config.num_processes) + weights * BYTES_PER_WEIGHT
 
 

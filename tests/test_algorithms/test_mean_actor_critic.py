@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from torch import nn
 
 import a2c
 from a2c.algorithms.mean_actor_critic import priority_sample
 from a2c.networks.q_critic import QCritic
 from tests.parts import parts
 from tests.policies import IMAGES, MAC, REALS, SMALL, UNSCALED, VECTORS
-from tests.running import TOY, saved, train
+from tests.running import ROOT, TOY, saved, train
 from tests.test_algorithms.test_replay import Chain
 
 
@@ -139,14 +140,43 @@ def test_the_target_network_moves_a_share_of_the_way_at_each_step():
     torch.testing.assert_close(run.algorithm.target, expected)
 
 
-def test_init_from_keeps_a_q_critic_and_can_add_or_drop_one(tmp_path):
+def test_init_from_keeps_or_drops_a_q_critic_and_never_starts_a_new_one(tmp_path):
     task = VECTORS | {"num_frames": 40}
     plain, mac = train(tmp_path / "plain", **task), train(tmp_path / "mac", **task | MAC)
-    for number, (source, settings) in enumerate([(plain, MAC), (mac, {}), (mac, MAC)]):
-        run = train(tmp_path / str(number), **task | settings | {"lr": 0.0}, init_from=source)
-        before, after = saved(source)["model"], saved(run)["model"]
+    for number, settings in enumerate([{}, MAC]):
+        run = train(tmp_path / str(number), **task | settings | {"lr": 0.0}, init_from=mac)
+        before, after = saved(mac)["model"], saved(run)["model"]
         assert ("q_critic.edges" in after) == bool(settings)
-        assert all(before[name].equal(after[name]) for name in before.keys() & after.keys())
+        assert all(before[name].equal(after[name]) for name in after)
+    with pytest.raises(a2c.UsageError, match="has no Q critic"):
+        a2c.resolve(a2c.Config(**task | MAC, init_from=plain))
+    agent = ROOT / "results" / "pong-fast" / "agent.pt"
+    assert a2c.resolve(a2c.Config(preset="turbo", init_from=agent)).replay_method == "v-trace"
+
+
+class Shared(nn.Module):
+    """One layer has two names, and another has that layer's weight."""
+
+    def __init__(self, observation_space):
+        super().__init__()
+        self.first, self.twin = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.twin.weight = self.first.weight
+        self.body = nn.Sequential(self.first, nn.Tanh(), self.twin)
+
+    def forward(self, observations):
+        return self.body(observations)
+
+
+def test_the_target_network_stands_in_for_shared_layers_and_leaves_them_training():
+    with parts(**VECTORS | MAC, network=Shared) as run:
+        run.update(0)
+        assert not run.parameters.unused
+        run.update(1)
+        assert not run.parameters.unused
+        stacks = torch.ones(1, 4)
+        before = run.algorithm.target_values(stacks, None)
+        run.parameters.values.add_(1)
+        assert run.algorithm.target_values(stacks, None).equal(before)
 
 
 def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
@@ -163,14 +193,15 @@ def test_turbo_uses_it_for_the_screens_of_arcade_games_and_fits_the_buffer_to_th
     assert (turbo().replay_method, turbo().replay_size) == ("mac", 300_000)
     assert turbo(frame_size=84).replay_size == 75_000
     assert turbo(clip_rewards=False).normalize_rewards and not turbo().normalize_rewards
-    for other in ({"obs_type": "ram"}, {"replay_ratio": 0, "recurrent_policy": True}):
-        assert turbo(**other).replay_method == "v-trace"
+    for other in ({"obs_type": "ram"}, {"replay_ratio": 0}, {"replay_method": "v-trace"}):
+        assert (turbo(**other).replay_method, turbo(**other).weight_decay) == ("v-trace", 0)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         (REALS | MAC, "mac needs discrete actions"),
+        (VECTORS | MAC | {"replay_size": 10**10}, "GB of memory"),
         (VECTORS | {"replay_method": "mac"}, "does nothing without --replay-ratio"),
         (VECTORS | {"replay_ratio": 1, "target_tau": 1}, "without --replay-method mac"),
         ({"preset": "turbo", "normalize_advantages": True}, "without --replay-method v-trace"),
