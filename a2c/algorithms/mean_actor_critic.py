@@ -12,7 +12,7 @@ after each gradient step. The fresh rollout's steps learn from lambda-returns of
 an action is several choices, each has a Q of its own.
 
 Old steps are drawn one by one, and more often where |R_t - Q(s_t, a_t)| was large (Schaul et al.
-2016, arXiv:1511.05952). Importance weights on the value loss undo that bias.
+2016, arXiv:1511.05952). Importance weights on the value loss undo a part of that bias.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ from a2c.rollouts.buffer import Rollout
 from a2c.runtime.devices import on_device
 
 CANDIDATES = 4  # A batch is chosen by priority from this many times as many uniform draws.
-LEAST_ERROR, PRIORITY_EXPONENT = 0.01, 0.7
+LEAST_ERROR, PRIORITY_EXPONENT, WEIGHT_EXPONENT = 0.01, 0.7, 0.5
 
 
 def priority_sample(priorities: Tensor, uniform: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,7 @@ class MeanActorCritic(ReplayA2C):
             on_device(uniform[:, shard.rows].copy(), self.model.device),
             count,
         )
-        return places.take_along_dim(rows[None], 1).flatten(1), weights.flatten()
+        return places.take_along_dim(rows[None], 1).flatten(1), weights.flatten() ** WEIGHT_EXPONENT
 
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
         result = super().learn(rollout, *batch)
