@@ -141,6 +141,7 @@ class MacRules(ReplayRules):
         fitting = MOST_REPLAYED_NUMBERS // prod(spaces.observations.shape)
         return {
             "replay_size": max(min(config.replay_size, fitting), least),
+            "normalize_advantages": False,
             # The critic's bins are fine only for small values.
             "normalize_rewards": config.normalize_rewards or not config.clip_rewards,
         }

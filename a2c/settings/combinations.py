@@ -45,6 +45,8 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
             f"--replay-method mac needs discrete actions, and {config.env_name} has continuous "
             "ones. Use --replay-method v-trace."
         )
+    if config.replay_method == "mac" and config.normalize_advantages:
+        raise UsageError("--replay-method mac has no advantages for --normalize-advantages.")
     if config.observation_mask and not spaces.mask_part:
         raise UsageError(
             f"--observation-mask needs a part of the observation called action_mask that fits the "
@@ -122,7 +124,6 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
         },
         **dict.fromkeys(REPLAY_SETTINGS, ("--replay-ratio", config.replay_ratio)),
         "target_tau": ("--replay-method mac", is_mac),
-        "normalize_advantages": ("--replay-method v-trace", not is_mac),
         "layer_norm": ("a built-in --network", not is_own_class(config.network)),
         "hidden_layers": ("--network mlp", has_mlp),
         "frozen_network": ("--encoder-from", config.encoder_from),

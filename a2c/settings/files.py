@@ -24,7 +24,6 @@ NEWER_DEFAULTS = (
     "frontier_penalties",
     "normalize_advantages",
     "self_imitation_coef",
-    "replay_method",
     "weight_decay",
 )
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}

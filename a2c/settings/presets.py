@@ -77,13 +77,11 @@ TURBO: dict[str, Overrides] = {
         "value_loss_coef": 5.0,
         "max_grad_norm": 5.0,
     },
-    "arcade-screen-with-mac": {
-        "replay_method": "mac",
+    "mac": {
         "replay_ratio": 9.0,
         "replay_size": 300_000,
         "gradient_steps": 3,
         "kl_coef": 0.0,
-        "normalize_advantages": False,
         "entropy_coef": 0.01,
         "value_loss_coef": 1.0,
         "max_grad_norm": 10.0,

@@ -96,8 +96,7 @@ def resolve(
     for algo, rules in ALGORITHMS.items():
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
             raise UsageError(f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}.")
-    recipe = {name: getattr(config, name) for name in ("preset", "algo", "replay_ratio")}
-    unasked = resumed or recipe | (inherited or {})
+    unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
     check_nothing_is_ignored(config, _with_defaults(traits, unasked))
     return config, spec, spaces
 
@@ -204,9 +203,8 @@ def _traits(spaces: EnvSpaces) -> set[str]:
 
 
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
-    allows_mac = chosen.get("replay_ratio") != 0 and chosen.get("replay_method") != "v-trace"
-    if allows_mac and "image" in traits and traits & {"atari", "retro"}:
-        traits = traits | {"arcade-screen-with-mac"}
+    if chosen.get("replay_method") == "mac":
+        traits = traits | {"mac"}
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.

@@ -44,8 +44,6 @@ def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     if is_own_class(chosen.get("network", source.setting("network"))):
         names.append("network_kwargs")
     inherited = {name: source.setting(name) for name in names}
-    if not chosen.get("init_encoder_only") and source.setting("replay_method") != "mac":
-        inherited["replay_method"] = "v-trace"
     if chosen.get("preset") or chosen.get("algo", "a2c") != "a2c":
         # Such a recipe may rely on scaled rewards.
         inherited = {k: v for k, v in inherited.items() if k != "normalize_rewards" or v}

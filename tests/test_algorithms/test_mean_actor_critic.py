@@ -13,7 +13,7 @@ from a2c.algorithms.mean_actor_critic import priority_sample
 from a2c.networks.q_critic import QCritic
 from tests.parts import parts
 from tests.policies import IMAGES, MAC, REALS, SMALL, UNSCALED, VECTORS
-from tests.running import ROOT, TOY, saved, train
+from tests.running import TOY, saved, train
 from tests.test_algorithms.test_replay import Chain
 
 
@@ -150,8 +150,6 @@ def test_init_from_keeps_or_drops_a_q_critic_and_never_starts_a_new_one(tmp_path
         assert all(before[name].equal(after[name]) for name in after)
     with pytest.raises(a2c.UsageError, match="has no Q critic"):
         a2c.resolve(a2c.Config(**task | MAC, init_from=plain))
-    agent = ROOT / "results" / "pong-fast" / "agent.pt"
-    assert a2c.resolve(a2c.Config(preset="turbo", init_from=agent)).replay_method == "v-trace"
 
 
 class Shared(nn.Module):
@@ -186,15 +184,13 @@ def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
         assert ("target" in saved(run)["training"]) == bool(ratio)
 
 
-def test_turbo_uses_it_for_the_screens_of_arcade_games_and_fits_the_buffer_to_them():
+def test_turbo_has_a_recipe_for_it_and_fits_the_buffer_to_the_images():
     def turbo(**settings):
-        return a2c.resolve(a2c.Config(preset="turbo", no_cuda=True, **settings))
+        return a2c.resolve(a2c.Config(preset="turbo", replay_method="mac", **settings))
 
-    assert (turbo().replay_method, turbo().replay_size) == ("mac", 300_000)
+    assert (turbo().replay_size, turbo().normalize_advantages) == (300_000, False)
     assert turbo(frame_size=84).replay_size == 75_000
     assert turbo(clip_rewards=False).normalize_rewards and not turbo().normalize_rewards
-    for other in ({"obs_type": "ram"}, {"replay_ratio": 0}, {"replay_method": "v-trace"}):
-        assert (turbo(**other).replay_method, turbo(**other).weight_decay) == ("v-trace", 0)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +200,7 @@ def test_turbo_uses_it_for_the_screens_of_arcade_games_and_fits_the_buffer_to_th
         (VECTORS | MAC | {"replay_size": 10**10}, "GB of memory"),
         (VECTORS | {"replay_method": "mac"}, "does nothing without --replay-ratio"),
         (VECTORS | {"replay_ratio": 1, "target_tau": 1}, "without --replay-method mac"),
-        ({"preset": "turbo", "normalize_advantages": True}, "without --replay-method v-trace"),
+        (VECTORS | MAC | {"normalize_advantages": True}, "has no advantages"),
     ],
 )
 def test_a_setting_that_it_cannot_use_is_refused(settings, message):
