@@ -13,9 +13,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common import atari_wrappers as sb3
+
 from a2c.envs.make import make_env
 from a2c.envs.spec import EnvSpec
-from stable_baselines3.common import atari_wrappers as sb3
 
 NOOPS = 7
 ROUNDING = 1  # Grey levels.

@@ -18,7 +18,6 @@ def ours(**settings: object) -> Stepper:
     from a2c.envs.runner import ResumePoint
     from a2c.envs.vector.protocol import VecEnvSpec
     from a2c.envs.vector.subproc import SubprocVecEnv
-
     from a2c.runtime.machine import usable_cores
     from a2c.settings.resolve import resolve
 

@@ -3,11 +3,10 @@
 from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
-from a2c.envs.vector.protocol import VecEnvSpec
-from a2c.envs.wrapper_state.saved import WrapperState
-
 from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
+from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.metrics.timer import Timer
 from a2c.networks.factory import build_model
 from a2c.settings.resolve import resolve

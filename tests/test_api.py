@@ -11,13 +11,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from a2c.envs.atari import AtariEnv
 from gymnasium.spaces import Box
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 import a2c
+from a2c.envs.atari import AtariEnv
 from tests.running import ROOT, TOY, call, rows, saved, train
 from tests.toy_envs import Counter, Nested, Strict
 

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+
 from a2c.envs.env_spaces import probe
 from a2c.envs.registry import locate
 from a2c.envs.spec import EnvSpec

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from a2c.envs.wrapper_state.saved import WrapperState
 from hypothesis import given, strategies
 
 import a2c
 from a2c.algorithms.replay import kl_estimate
 from a2c.algorithms.returns import generalized_advantages, vtrace_advantages
+from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.runs.checkpointer import Checkpointer
 from a2c.runs.folder import RunFolder
 from tests.own_parts import OWN

@@ -3,17 +3,17 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
+from stable_baselines3.common import atari_wrappers as sb3
+from stable_baselines3.common.monitor import Monitor
+
 from a2c.envs.atari import AtariEnv
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
 from a2c.envs.registry import locate
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import FROM_PYTHON, EnvSpec
-from ale_py.vector_env import AtariVectorEnv
-from gymnasium.wrappers.vector import DictInfoToList
-from stable_baselines3.common import atari_wrappers as sb3
-from stable_baselines3.common.monitor import Monitor
-
 from benchmarks.atari_frames import differences
 from tests.vec_envs import opened
 

@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+
 from a2c.envs.errors import EnvFailure, EnvInterrupted
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import FROM_PYTHON
 from a2c.envs.vector import watchdog
 from a2c.envs.vector.choose import best_back_end
 from a2c.envs.vector.watchdog import STOP_SIGNALS, stop_requested
-
 from tests.toy_envs import Counter, Faulty
 from tests.vec_envs import SB3, SPINNING, every_back_end, opened, vec_spec_of
 

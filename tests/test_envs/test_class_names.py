@@ -6,9 +6,9 @@ import sys
 import cloudpickle
 import gymnasium as gym
 import pytest
+
 from a2c.envs.class_names import find_class, name_of
 from a2c.envs.errors import EnvSetupError
-
 from tests.toy_envs import Fading
 
 

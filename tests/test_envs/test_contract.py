@@ -3,12 +3,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
 from a2c.envs.env_spaces import probe
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import FROM_PYTHON, EnvSpec
-from gymnasium.spaces import Box, Dict, Discrete
-
 from tests.toy_envs import Toy
 from tests.vec_envs import every_back_end, opened, vec_spec_of
 

@@ -7,6 +7,8 @@ from itertools import chain, repeat
 import gymnasium as gym
 import numpy as np
 import pytest
+
+import a2c
 from a2c.envs.frontier import (
     LONGEST_HOLD,
     LONGEST_SEARCH,
@@ -16,8 +18,6 @@ from a2c.envs.frontier import (
 )
 from a2c.envs.make import make_env
 from a2c.envs.spec import EnvSpec
-
-import a2c
 from a2c.errors import UsageError
 from a2c.settings.resolve import resolve
 from tests.running import TOY, assert_same_run, call, games, rows, same_weights, train

@@ -5,14 +5,14 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import FROM_PYTHON
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from a2c.envs.runner import ResumePoint
+from a2c.envs.spec import FROM_PYTHON
 from tests.toy_envs import Counter, Reporter
 from tests.vec_envs import every_back_end, opened
 

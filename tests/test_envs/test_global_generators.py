@@ -5,6 +5,7 @@ import random
 import gymnasium as gym
 import numpy as np
 import pytest
+
 from a2c.envs.global_generators import (
     CallersGenerators,
     GlobalGenerators,
@@ -13,7 +14,6 @@ from a2c.envs.global_generators import (
 from a2c.envs.registry import locate
 from a2c.envs.runner import ResumePoint, game_seed
 from a2c.envs.spec import FROM_PYTHON, EnvSpec
-
 from tests.toy_envs import Gambler
 from tests.vec_envs import SB3, opened
 

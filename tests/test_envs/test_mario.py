@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+
 from a2c.envs.make import make_env
 from a2c.envs.mario.game import GroundCovered, frame_reward
 from a2c.envs.mario.ids import STAGES, MarioId
@@ -12,7 +13,6 @@ from a2c.envs.mario.ram import WORLD, Status, read_status
 from a2c.envs.retro.slot import retro_module_name
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import EnvSpec
-
 from tests.vec_envs import opened
 
 NEEDS_RETRO = pytest.mark.skipif(not retro_module_name(), reason="stable-retro is not installed")

@@ -5,10 +5,10 @@ from math import isnan
 
 import imageio_ffmpeg
 import pytest
-from a2c.envs.errors import EnvSetupError
-from a2c.envs.mario.ids import STAGES, MarioId, read_stages
 
 import a2c
+from a2c.envs.errors import EnvSetupError
+from a2c.envs.mario.ids import STAGES, MarioId, read_stages
 from a2c.errors import UsageError
 from tests.running import assert_same_run, call, games, rows, train
 from tests.test_envs.test_mario import EMULATORS, NEEDS_RETRO, RUN_RIGHT, mario, play

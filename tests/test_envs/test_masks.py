@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.vector import SyncVectorEnv
+
 from a2c.envs.actions import ActionMapper
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.masks import MaskFlattener, MaskPart, ObservationMask
 from a2c.envs.observations import ObsPreprocessor
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from gymnasium.vector import SyncVectorEnv
-
 from tests.action_envs import Crane
 
 REAL = Box(-1, 1, (2,))

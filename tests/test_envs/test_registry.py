@@ -3,11 +3,11 @@
 import sys
 
 import pytest
+
+from a2c.envs import registry
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.registry import locate
 from a2c.envs.spec import EnvSpec
-
-from a2c.envs import registry
 
 REGISTERS = "import gymnasium\n{}gymnasium.register('{}', 'tests.toy_envs:Counter')\n"
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from ale_py import roms
+
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
 from a2c.envs.retro.catalogue import RetroGame
 from a2c.envs.retro.slot import import_retro
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import EnvSpec
-from ale_py import roms
-
 from tests.vec_envs import opened
 
 GAME = "Airstriker-Genesis"

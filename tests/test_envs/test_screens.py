@@ -1,6 +1,7 @@
 import cv2
 import numpy as np
 import pytest
+
 from a2c.envs.observations import resize
 from a2c.envs.screens import WarpFrame
 

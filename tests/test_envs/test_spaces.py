@@ -5,15 +5,15 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from a2c.envs.actions import ActionMapper
-from a2c.envs.env_spaces import EnvSpaces
-from a2c.envs.errors import EnvSetupError
-from a2c.envs.observations import ObsPreprocessor
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space, iterate
 
 from a2c.envs import space_json
+from a2c.envs.actions import ActionMapper
+from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.errors import EnvSetupError
+from a2c.envs.observations import ObsPreprocessor
 
 
 def pixels(*shape):

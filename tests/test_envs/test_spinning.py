@@ -9,13 +9,13 @@ from unittest.mock import create_autospec
 import numpy as np
 import psutil
 import pytest
+
 from a2c.envs.errors import EnvFailure
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import FROM_PYTHON
 from a2c.envs.vector import spinning
 from a2c.envs.vector.protocol import halves
 from a2c.envs.vector.subproc import SubprocVecEnv
-
 from tests.toy_envs import Counter, Inspector
 from tests.vec_envs import opened, vec_spec_of
 

@@ -7,7 +7,6 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from a2c.envs.runner import FIRST_EVALUATION_GAME, game_seed
 from gymnasium.utils import seeding
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import A2C
@@ -17,6 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import a2c
+from a2c.envs.runner import FIRST_EVALUATION_GAME, game_seed
 from tests.running import ROOT, TOY, train
 from tests.test_envs.test_mario import NEEDS_RETRO
 

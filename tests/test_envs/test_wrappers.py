@@ -5,12 +5,12 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
+
 from a2c.envs.env_spaces import probe
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import FROM_PYTHON, EnvSpec
-
 from tests.toy_envs import Counter
 from tests.vec_envs import every_back_end, opened
 

@@ -7,11 +7,11 @@ from functools import partial
 
 import gymnasium as gym
 import pytest
-from a2c.envs.description import describe
 from gymnasium.envs.classic_control import CartPoleEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 import a2c
+from a2c.envs.description import describe
 from tests.running import TOY, call, train
 
 SMALL = {"num_processes": 2, "num_frames": 100, "no_cuda": True}

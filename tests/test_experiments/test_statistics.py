@@ -2,10 +2,10 @@ from itertools import product
 
 import numpy as np
 import pytest
-from a2c.envs.registry import locate
-from a2c.envs.spec import EnvSpec
 from ale_py import roms
 
+from a2c.envs.registry import locate
+from a2c.envs.spec import EnvSpec
 from a2c.experiments.statistics import (
     interquartile_mean,
     interquartile_mean_interval,

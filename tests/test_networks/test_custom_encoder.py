@@ -6,13 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from a2c.envs.wrapper_state.saved import WrapperState
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from torch import nn
 
 import a2c
+from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.evaluation.policy import InferencePolicy
 from tests.own_parts import OWN, Noisy, Plain, Spy
 from tests.parts import parts

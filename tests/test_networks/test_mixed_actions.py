@@ -1,8 +1,8 @@
 import pytest
 import torch
-from a2c.envs.actions import ActionFormat
 from torch.distributions import Categorical, Normal
 
+from a2c.envs.actions import ActionFormat
 from a2c.networks import heads
 
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from a2c.envs.env_spaces import EnvSpaces
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from a2c import Config
+from a2c.envs.env_spaces import EnvSpaces
 from a2c.networks import layers
 from a2c.networks.cores import Lstm
 from a2c.networks.encoders import ConvEncoder

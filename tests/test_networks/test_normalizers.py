@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from a2c.envs.observations import ObsFormat
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import a2c
+from a2c.envs.observations import ObsFormat
 from a2c.networks.normalizers import CLIP, RewardNormalizer, RobustObsNormalizer
 from tests.own_parts import Spy
 from tests.parts import alone

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+
+import a2c
+from a2c.envs import successes
 from a2c.envs.make import make_env
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import EnvSpec
 from a2c.envs.successes import Success
 from a2c.envs.vector.choose import open_back_end
 from a2c.envs.vector.protocol import VecEnvSpec
-
-import a2c
-from a2c.envs import successes
 from a2c.errors import UsageError
 from a2c.objectives.self_imitation import UPDATES_TO_LEARN
 from a2c.settings.resolve import resolve

@@ -9,7 +9,6 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from a2c.envs.wrapper_state.saved import OWN, Layer, plain_copy
 from gymnasium import wrappers
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -17,6 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 import a2c
+from a2c.envs.wrapper_state.saved import OWN, Layer, plain_copy
 from a2c.runs import torch_file
 from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train

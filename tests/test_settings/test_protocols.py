@@ -6,12 +6,12 @@ from contextlib import closing
 import gymnasium as gym
 import numpy as np
 import pytest
-from a2c.envs.make import make_env
-from a2c.envs.spec import EnvSpec
 
 import a2c
 from a2c import UsageError
 from a2c.cli.flags import parse_training_flags
+from a2c.envs.make import make_env
+from a2c.envs.spec import EnvSpec
 from a2c.settings.config import chosen_settings, saved_settings
 from a2c.settings.protocols import describe_atari
 from a2c.settings.resolve import resolve

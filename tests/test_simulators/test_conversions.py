@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector.utils import batch_space, iterate
+
 from a2c.envs.actions import ActionMapper
 from a2c.envs.observations import ObsPreprocessor
 from a2c.envs.tensors import to_tensors
-from gymnasium.vector.utils import batch_space, iterate
-
 from a2c.simulators.conversions import Constants, TensorActions, TensorObservations
 from tests.test_startup.test_own_environments import SPACES
 

@@ -9,12 +9,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from a2c.envs.tensors import to_arrays
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 import a2c
+from a2c.envs.tensors import to_arrays
 from tests.parts import parts
 from tests.policies import UNSCALED
 from tests.running import call, games, rows, same_weights, saved

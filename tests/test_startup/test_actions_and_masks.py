@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
-from a2c.envs.observations import ObsPreprocessor
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.vector.utils import iterate
@@ -17,6 +16,7 @@ from gymnasium.wrappers import FrameStackObservation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import a2c
+from a2c.envs.observations import ObsPreprocessor
 from a2c.networks.heads import MIXED_LOG_STD
 from tests.action_envs import ACTING, Aim, Crane, Seats
 from tests.running import ROOT, call, games, rows, same_weights, saved, train
