@@ -104,6 +104,7 @@ TURBO: dict[str, Overrides] = {
         "replay_ratio": 15.0,
         "replay_size": 50_000,
         "gradient_steps": 4,
+        "gamma": 0.997,  # A fall must count against the steps that led to it, hundreds earlier.
         "gae_lambda": 0.95,
         "entropy_coef": 0.0,
         "value_loss_coef": 0.5,
