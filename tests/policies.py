@@ -59,7 +59,8 @@ POLICIES = {
     | {"env_name": "Taxi-v4", "curiosity": True}
     | {"normalizer": "classic"},  # With a critic of 0, rounding decides its equal advantages.
     "replay": IMAGES
-    | {"replay_ratio": 2, "network": "small", "num_stack": 2, "normalize_obs": True},
+    | {"replay_ratio": 2, "network": "small-impala", "num_stack": 2, "normalize_obs": True}
+    | {"random_shift": 2},
     "replay, continuous, curiosity": REALS
     | {"replay_ratio": 1, "curiosity": True, "replay_size": 35},
     "replay, curiosity, two steps": VECTORS

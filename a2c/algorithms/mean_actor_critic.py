@@ -74,7 +74,8 @@ class MeanActorCritic(ReplayA2C):
             on_device(uniform[:, shard.rows].copy(), self.model.device),
             count,
         )
-        return places.take_along_dim(rows[None], 1).flatten(1), weights.flatten() ** WEIGHT_EXPONENT
+        places = places.take_along_dim(rows[None], 1).flatten(1)
+        return places, weights.flatten() ** WEIGHT_EXPONENT, *self.draw_shifts(count)
 
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
         result = super().learn(rollout, *batch)
@@ -98,8 +99,8 @@ class MeanActorCritic(ReplayA2C):
         return contribution.added_to(loss), metrics, contribution
 
     def loss_at(self, *drawn: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        places, weights = drawn
-        steps, bonuses = self.buffer.sequences(places, only_ends=True)
+        places, weights, *shifts = drawn
+        steps, bonuses = self.sequences(places, *shifts, only_ends=True)
         with torch.no_grad():
             returns = self.target_values(steps.observations[-1], steps.masks_at(-1))
             rewards, discounts = self.rewards(steps, bonuses), self.config.gamma * ~steps.starts[1:]

@@ -25,7 +25,8 @@ from a2c.algorithms.a2c import A2C, a2c_loss
 from a2c.algorithms.metrics import BatchMetrics
 from a2c.algorithms.returns import vtrace_advantages
 from a2c.rollouts.buffer import Rollout, allocate_raw_observations
-from a2c.rollouts.replay_buffer import ReplayBuffer
+from a2c.rollouts.replay_buffer import ReplayBuffer, shifted
+from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream
 
 # Where mu all but ruled an action out, rho is huge, and one such step would swamp the batch.
@@ -75,7 +76,26 @@ class ReplayA2C(A2C):
     def draw(self, count: int) -> tuple[Tensor, ...]:
         """Returns the arguments of `loss_at` for `count` rollouts' worth of old steps, if any."""
         places = self.buffer.draw(count)
-        return () if places is None else (places,)
+        return () if places is None else (places, *self.draw_shifts(count))
+
+    def draw_shifts(self, per_env: int) -> tuple[Tensor, ...]:
+        """Returns the further argument of `sequences` that --random-shift needs, if it is on."""
+        if not (most := self.config.random_shift):
+            return ()
+        # Every rank draws for all environments, so the number of ranks changes no shift.
+        shape = 2, per_env, self.shard.total
+        corners = torch.randint(2 * most + 1, shape, generator=self.generator).numpy()
+        return (on_device(corners[..., self.shard.rows].reshape(2, -1), self.model.device),)
+
+    def sequences(
+        self, places: Tensor, corners: Tensor | None = None, *, only_ends: bool = False
+    ) -> tuple[Rollout, Tensor]:
+        """Returns the buffer's sequences and bonuses. All images of a sequence move alike."""
+        steps, bonuses = self.buffer.sequences(places, only_ends=only_ends)
+        if corners is not None:
+            moved = shifted(steps.observations, corners, self.config.random_shift)
+            steps = replace(steps, observations=moved)
+        return steps, bonuses
 
     def loss(
         self, rollout: Rollout, with_rollout: bool = True, count: int = 0, *drawn: Tensor
@@ -99,7 +119,7 @@ class ReplayA2C(A2C):
 
     def loss_at(self, *drawn: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the loss of the old steps that `draw` chose, and the numbers to log of it."""
-        return self.replay_loss(*self.buffer.sequences(*drawn))
+        return self.replay_loss(*self.sequences(*drawn))
 
     def replay_loss(self, sequences: Rollout, bonuses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns V-trace's loss on replayed sequences, and the numbers to log of it."""

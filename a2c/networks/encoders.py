@@ -89,14 +89,15 @@ def _small_plan(height: int, width: int) -> ConvPlan:
 
 
 class ImpalaEncoder(Encoder):
-    """The residual network of IMPALA (Espeholt et al. 2018, arXiv:1802.01561).
+    """The residual network of IMPALA (Espeholt et al. 2018, arXiv:1802.01561), or a small one.
 
-    Each of three stages has a convolution, a max-pool that halves the image, and two residual
-    blocks. The arguments are those of `ConvEncoder`.
+    In the paper's, each of three stages has a convolution, a max-pool that halves the image, and
+    two residual blocks. The arguments are those of `ConvEncoder`.
     """
 
     def __init__(
         self,
+        network: str,
         shape: tuple[int, ...],
         hidden_size: int | None,
         input_scale: float,
@@ -105,20 +106,37 @@ class ImpalaEncoder(Encoder):
     ) -> None:
         super().__init__()
         self._after_dense = normalized_relu if layer_norm else torch.relu
-        height, width, channels = shape
-        self.stages = nn.Sequential()
-        for filters in IMPALA_FILTERS:
-            conv = _same_size_conv(channels, filters, gain=1.0, input_scale=input_scale)
-            pool = nn.MaxPool2d(3, stride=2, padding=1)
-            self.stages.append(nn.Sequential(conv, pool, _Residual(filters), _Residual(filters)))
-            height, width, channels, input_scale = (height + 1) // 2, (width + 1) // 2, filters, 1.0
-        self.features = hidden_size or height * width * channels
-        self.dense = Dense(height * width * channels, hidden_size) if hidden_size else None
+        stages = _impala_stages if network == "impala" else _small_impala_stages
+        self.stages, size = stages(shape, input_scale)
+        self.features = hidden_size or size
+        self.dense = Dense(size, hidden_size) if hidden_size else None
 
     def forward(self, observations: Tensor) -> Tensor:
         x: Tensor = self.stages(observations.float().permute(0, 3, 1, 2)).relu()
         x = x.permute(0, 2, 3, 1).flatten(1)
         return x if self.dense is None else self._after_dense(self.dense(x))
+
+
+def _impala_stages(shape: tuple[int, ...], input_scale: float) -> tuple[nn.Sequential, int]:
+    """Returns the layers, and how many numbers they make of an image."""
+    (height, width, channels), stages = shape, nn.Sequential()
+    for filters in IMPALA_FILTERS:
+        conv = _same_size_conv(channels, filters, gain=1.0, input_scale=input_scale)
+        pool = nn.MaxPool2d(3, stride=2, padding=1)
+        stages.append(nn.Sequential(conv, pool, _Residual(filters), _Residual(filters)))
+        height, width, channels, input_scale = (height + 1) // 2, (width + 1) // 2, filters, 1.0
+    return stages, height * width * channels
+
+
+def _small_impala_stages(shape: tuple[int, ...], input_scale: float) -> tuple[nn.Sequential, int]:
+    """Starts with a stride, since a convolution at full size would cost more than all the rest."""
+    (height, width, channels), filters = shape, IMPALA_FILTERS[-1]
+    stages = nn.Sequential(Conv(channels, filters, 4, 2, 0, input_scale))
+    sides = [(side - 2) // 2 for side in (height, width)]
+    for kernel in (2, 4):
+        stages.extend([nn.MaxPool2d(kernel, stride=2, ceil_mode=True), _Residual(filters)])
+        sides = [(side - kernel + 3) // 2 for side in sides]
+    return stages, prod(sides) * filters
 
 
 class _Residual(nn.Module):
@@ -148,9 +166,8 @@ def image_encoder(
     layer_norm: bool = False,
 ) -> Encoder:
     """Returns the built-in encoder that --network names, for images of `shape` [H, W, C]."""
-    if network == "impala":
-        return ImpalaEncoder(shape, hidden_size, input_scale, layer_norm=layer_norm)
-    return ConvEncoder(network, shape, hidden_size, input_scale, layer_norm=layer_norm)
+    kind = ImpalaEncoder if network in ("impala", "small-impala") else ConvEncoder
+    return kind(network, shape, hidden_size, input_scale, layer_norm=layer_norm)
 
 
 class MlpEncoder(Encoder):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic
@@ -14,6 +15,18 @@ from a2c.runtime.devices import on_device, upload
 
 # The buffer is saved in pieces of this size, so that no step of a save needs a copy of it all.
 PIECE_BYTES = 2**22
+
+
+def shifted(images: Tensor, corners: Tensor, most: int) -> Tensor:
+    """Moves images [T, B, H, W, C] by up to `most` pixels, as DrQ does (Kostrikov et al. 2020).
+
+    It pads them with zeros, and crops each of the B columns at its entry of `corners` [2, B].
+    """
+    height, width = images.shape[2:4]
+    padded = pad(images, (0, 0, most, most, most, most))
+    crops = padded.unfold(2, height, 1).unfold(3, width, 1).movedim(4, -1)
+    columns = torch.arange(images.shape[1], device=images.device)
+    return crops[:, columns, corners[0], corners[1]].contiguous()
 
 
 class ReplayBuffer:

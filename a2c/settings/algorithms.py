@@ -189,7 +189,7 @@ ALGORITHMS = {
     ),
 }
 # --replay-ratio turns A2C into one of these, by --replay-method.
-REPLAY_SETTINGS = ("replay_size", "gradient_steps", "kl_coef", "replay_method")
+REPLAY_SETTINGS = ("replay_size", "gradient_steps", "kl_coef", "random_shift", "replay_method")
 REPLAY_METHODS = {
     "v-trace": ReplayRules("a2c.algorithms.replay:ReplayA2C"),
     "mac": MacRules("a2c.algorithms.mean_actor_critic:MeanActorCritic"),

@@ -6,7 +6,7 @@ from a2c.settings.algorithms import ALGORITHMS, REPLAY_SETTINGS
 from a2c.settings.config import SETTINGS, Config, is_own_class
 from a2c.settings.protocols import argument_name
 
-SMALLEST_SIDE_FOR_NATURE = 36
+SMALLEST_SIDES = {"nature": 36, "small-impala": 18}
 
 
 def check_family_settings(config: Config, family: str | None) -> None:
@@ -66,11 +66,20 @@ def _check_network(config: Config, spaces: EnvSpaces) -> None:
         )
     if not images and config.frame_size is not None:
         raise UsageError(f"--frame-size needs images, and {config.env_name} gives vectors.")
-    if config.network == "nature" and any(min(s[:2]) < SMALLEST_SIDE_FOR_NATURE for s in images):
+    least = SMALLEST_SIDES.get(config.network, 0)
+    if any(min(shape[:2]) < least for shape in images):
         raise UsageError(
-            f"--network nature needs images of {SMALLEST_SIDE_FOR_NATURE} pixels a side or more. "
+            f"--network {config.network} needs images of {least} pixels a side or more. "
             "Use --network small."
         )
+    if config.random_shift and config.replay_ratio:
+        if not obs_format.is_image or config.encoder_from:
+            raise UsageError(
+                "--random-shift needs observations that are one image, and no --encoder-from. "
+                "Give --random-shift 0."
+            )
+        if 2 * config.random_shift >= min(obs_format.shape[:2]):
+            raise UsageError("--random-shift must be less than half of the image's side.")
     if config.encoder_from and (not obs_format.is_image or config.network == "mlp"):
         raise UsageError(
             "--encoder-from needs observations that are one image, and a convolutional --network."

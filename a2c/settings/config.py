@@ -167,6 +167,9 @@ class Config:
         1, LEARN, "batches that replay splits each update's steps into", least=1, most=1001)
     kl_coef: float = _setting(
         0.0, LEARN, "weight of replay's penalty for leaving the policies that played", least=0)
+    random_shift: int = _setting(
+        0, LEARN, "move each replayed image by up to this many pixels each way", least=0, most=64,
+        metavar="PIXELS")
     replay_method: str = _setting(
         "v-trace", LEARN, "how replay learns from old steps; mac is the mean actor-critic",
         choices=("v-trace", "mac"), fixed=True)
@@ -197,10 +200,10 @@ class Config:
         fixed=True)
 
     network: str = _setting(
-        "nature", NET, "the encoder: nature, small, a3c-elu, a3c-relu, impala, mlp or your own "
-        "module:Class; small for images under 36 pixels, mlp for vectors",
-        choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "mlp"), metavar="NAME",
-        fixed=True, takes_classes=True)
+        "nature", NET, "the encoder: nature, small, a3c-elu, a3c-relu, impala, small-impala, mlp "
+        "or your own module:Class; small for images under 36 pixels, mlp for vectors",
+        choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "small-impala", "mlp"),
+        metavar="NAME", fixed=True, takes_classes=True)
     network_kwargs: Mapping[str, Any] = _setting(
         {}, NET, "keyword arguments for an encoder class of your own", metavar="JSON", fixed=True)
     hidden_size: int = _setting(
@@ -250,7 +253,7 @@ class Config:
         fixed=True)
     frozen_network: str | None = _setting(
         None, ADD_ONS, "that encoder's network, which its file gives if --network is your own",
-        choices=("nature", "small", "a3c-elu", "a3c-relu", "impala"), fixed=True)
+        choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "small-impala"), fixed=True)
 
     log_dir: PathLike | None = _setting(
         None, RUN, "the run folder; a new one under results/runs/ if left out", metavar="DIR",

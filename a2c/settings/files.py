@@ -25,6 +25,7 @@ NEWER_DEFAULTS = (
     "normalize_advantages",
     "self_imitation_coef",
     "weight_decay",
+    "random_shift",
 )
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
 JSON_START = re.compile(r"(?:\s|(?:#|//).*+|/\*(?s:.*?)\*/)*+\{")

@@ -36,6 +36,7 @@ COMPANION_DEFAULTS: dict[tuple[str, str], Overrides] = {
     # A ratio of singular values is far steeper than their difference.
     ("rank_reg_type", "maxdividemin"): {"rank_reg_coef": 1e-6},
     ("network", "impala"): {"hidden_size": 256},
+    ("network", "small-impala"): {"hidden_size": 256},
 }
 
 FAST: dict[str, Overrides] = {

@@ -16,7 +16,7 @@ from a2c.envs.spec import FROM_PYTHON, EnvSpec, inner_attribute, is_vector_env
 from a2c.errors import UsageError
 from a2c.settings.algorithms import ALGORITHMS, Overrides, algorithm_defaults, rules_of
 from a2c.settings.combinations import (
-    SMALLEST_SIDE_FOR_NATURE,
+    SMALLEST_SIDES,
     check_combination,
     check_family_settings,
     check_nothing_is_ignored,
@@ -195,7 +195,7 @@ def _traits(spaces: EnvSpaces) -> set[str]:
         traits.add("mask-in-observation")
     if not obs_format.is_image:
         return traits | {"nested-image" if obs_format.inner_images else "vector"}
-    if min(obs_format.shape[:2]) < SMALLEST_SIDE_FOR_NATURE:
+    if min(obs_format.shape[:2]) < SMALLEST_SIDES["nature"]:
         traits.add("tiny-image")
     if obs_format.shape[2] > 3 and obs_format.dtype == "uint8":
         traits.add("stacked-image")

@@ -25,6 +25,7 @@ NETWORK_SETTINGS = (
     "normalize_obs",
     "normalizer",
 )
+WITH_DENSE_LAYER = ("nature", "small", "impala", "small-impala")
 IMAGE_SETTINGS = ("frame_size", "colour", "crop")
 # These give the outputs of the actor and the critic their meaning.
 HEAD_SETTINGS = (
@@ -95,7 +96,7 @@ def check_init_checkpoint(
     if is_own_class(source.setting("network")) and is_own_class(config.network):
         # Loading the weights shows whether the rest fits.
         names = ["num_stack", "normalize_obs", "normalizer"]
-    elif config.init_encoder_only and config.network in ("nature", "small", "impala"):
+    elif config.init_encoder_only and config.network in WITH_DENSE_LAYER:
         names.remove("recurrent_policy")  # The other encoders change with it.
     _check_same(source, {name: source.setting(name) for name in names}, config)
     if encoder and not source.frozen_encoder:

@@ -2,11 +2,13 @@
 
 import re
 import sys
+from itertools import product
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.stats
 import torch
 from hypothesis import given, strategies
@@ -331,3 +333,30 @@ def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(a2c.UsageError, match=message):
         a2c.resolve(a2c.Config(env_name="CartPole-v1", replay_ratio=1, no_cuda=True, **settings))
+
+
+def test_a_shift_moves_all_images_of_a_sequence_alike_and_pads_them_with_zeros():
+    with parts(**IMAGES, replay_ratio=1, random_shift=2) as run:
+        for update in range(4):
+            play(run, update)
+        places, corners = run.algorithm.draw(100)
+        plain = run.algorithm.buffer.sequences(places)[0].observations.numpy()
+        moved = run.algorithm.sequences(places, corners)[0].observations.numpy()
+    offsets = (2 - corners.T).tolist()
+    assert set(map(tuple, offsets)) == set(product(range(-2, 3), repeat=2))
+    for column, (down, right) in enumerate(offsets[:20]):
+        expected = scipy.ndimage.shift(plain[:, column], (0, down, right, 0), order=0)
+        assert plain[:, column].any() and (moved[:, column] == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (VECTORS | {"replay_ratio": 1, "random_shift": 1}, "needs observations that are one image"),
+        (IMAGES | {"replay_ratio": 1, "random_shift": 64}, "less than half"),
+        (IMAGES | {"random_shift": 1}, "does nothing without --replay-ratio"),
+    ],
+)
+def test_a_shift_that_cannot_work_is_refused(settings, message):
+    with pytest.raises(a2c.UsageError, match=message):
+        a2c.resolve(a2c.Config(**settings))

@@ -14,6 +14,7 @@ from torch import nn
 import a2c
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.evaluation.policy import InferencePolicy
+from a2c.networks.encoders import image_encoder
 from tests.own_parts import OWN, Noisy, Plain, Spy
 from tests.parts import parts
 from tests.policies import IMAGES, VECTORS
@@ -193,6 +194,17 @@ def test_a_bad_network_is_named_before_any_worker_starts(settings, message, tmp_
     with pytest.raises(a2c.UsageError, match=message):
         train(tmp_path / "run", **SHORT, **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("shape", [(18, 18, 1), (21, 47, 3), (42, 42, 4), (84, 84, 4)])
+def test_the_small_impala_network_sees_the_last_pixels_of_any_image(shape):
+    encoder = image_encoder("small-impala", shape, 8, 1.0)
+    for block in encoder.stages[2::2]:  # So that only the first convolution and the pools are left.
+        nn.init.zeros_(block.second.weight)
+    images = torch.randn(32, *shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    encoder(images).sum().backward()
+    even_part = images.grad[:, : shape[0] // 2 * 2, : shape[1] // 2 * 2]
+    assert even_part.abs().sum((0, 3)).all()
 
 
 def test_the_impala_network_is_the_papers():
