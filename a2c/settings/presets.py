@@ -98,8 +98,9 @@ TURBO: dict[str, Overrides] = {
         "gamma": 0.97,
         "entropy_coef": 0.05,
     },
-    "continuous": {"entropy_coef": 0.0, "kl_coef": 0.3},
+    "continuous": {"entropy_coef": 0.0, "kl_coef": 0.15},
     "vector": {
+        "hidden_size": 128,
         "num_processes": 8,
         "num_steps": 16,
         "replay_ratio": 15.0,
