@@ -63,7 +63,6 @@ class Trainer:
             if collected is None:
                 break
             rollout, stats = collected
-            self.algorithm.objectives.after_rollout(stats)
             metrics = unlogged = self.algorithm.update(rollout, self.learning_rate(progress.steps))
             self.timer.lap("learn")
             progress.count_update()

@@ -49,9 +49,8 @@ def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
     with exactly(), parts(**settings) as cpu, parts(device, **settings, amp=amp) as other:
         ours, theirs = other.parameters, cpu.parameters
         for number in range(1 if amp else COMPARED_UPDATES):
-            rollout, stats = cpu.collector.collect(number)
+            rollout, _ = cpu.collector.collect(number)
             other.collector.collect(number)  # This seeds the draws of its batches.
-            cpu.algorithm.objectives.after_rollout(stats)
             other.model.load_state_dict(cpu.model.state_dict())
             other.algorithm.load_state_dict(to_cpu(cpu.algorithm.state_dict()))
             if (raw := cpu.algorithm.raw_observations) is not None:

@@ -11,16 +11,12 @@ import gymnasium as gym
 
 from .errors import EnvSetupError
 from .families import emulator_family, make_emulated
-from .frontier import FrontierStarts
 from .registry import WrapperSpec, locate
 from .spec import EnvSpec
 
 
 def make_env(spec: EnvSpec) -> gym.Env:
-    """Returns a new environment inside its wrappers, of which the first is the innermost.
-
-    With `spec.frontier_steps`, `FrontierStarts` lies between the environment and those wrappers.
-    """
+    """Returns a new environment inside its wrappers, of which the first is the innermost."""
     spec = locate(spec)
     wrappers = [WrapperSpec.parse(wrapper) for wrapper in spec.wrappers]
     if spec.kwargs.get("render_mode") == "rgb_array":
@@ -33,13 +29,10 @@ def make_env(spec: EnvSpec) -> gym.Env:
     else:
         env = _make_registered(spec)
     try:
-        frontier = None
-        if spec.frontier_steps:
-            env = frontier = FrontierStarts(env, spec.frontier_steps, spec.frontier_penalties)
+        if spec.runner:
+            env = spec.runner.wrap(env)
         for wrapper in wrappers:
             env = wrapper.wrap(env)
-        if frontier and not spec.observation_mask:
-            frontier.allow_held_actions(env)
         if spec.restore:
             env = spec.restore(env)
     except EnvSetupError:

@@ -7,8 +7,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from .frontier import FrontierStarts
-
 ResetResult = tuple[Any, dict[str, Any]]
 
 
@@ -20,7 +18,7 @@ class Resetter:
     """
 
     def __init__(self, env: gym.Env) -> None:
-        self._env, self._bare = env, _bare(env)
+        self._env, self._bare = env, getattr(env, "unwrapped", env)
         is_wrapped = self._bare is not env
         self._relays_seed = is_wrapped and _takes(self._bare.reset, "seed")
         self._relays_options = is_wrapped and _takes(self._bare.reset, "options")
@@ -71,14 +69,6 @@ class Resetter:
             return self._env.reset(**arguments)
         finally:
             step_aside()
-
-
-def _bare(env: gym.Env) -> gym.Env:
-    """Returns the environment inside the user's wrappers."""
-    layer = env
-    while isinstance(layer, gym.Wrapper) and not isinstance(layer, FrontierStarts):
-        layer = layer.env
-    return layer if isinstance(layer, FrontierStarts) else getattr(env, "unwrapped", env)
 
 
 def _add_continue_game(arguments: dict[str, Any]) -> None:

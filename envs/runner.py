@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,6 @@ from .observations import ObsPreprocessor
 from .own_rewards import insert_tally
 from .resets import ResetResult, Resetter
 from .spec import EnvSpec
-from .successes import SuccessRecorder
 from .tensors import in_arrays
 from .vector.step import VecStep
 from .wrapper_state.saved import Layers, Snapshot
@@ -41,6 +40,18 @@ class ResumePoint:
     actions: np.ndarray | None = None
     wrappers: Layers = ()
     frozen: bool = False
+    start: Any = None  # For a spec's own runner, where a game may begin at a saved state.
+
+
+class Outcome(NamedTuple):
+    """What a step returns, and its reward from before any wrapper normalized it."""
+
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+    own_reward: float
 
 
 def game_seed(run_seed: int, env_index: int, game: int) -> int:
@@ -60,8 +71,8 @@ class EnvRunner:
     An environment with lives says `game_continues` in the info of a step that ends only a life,
     and is then reset with the option `continue_game`. One whose score is not the sum of its
     rewards gives `game_score`. `metadata["game_stats"]` names any other numbers to log, which the
-    info of a game's last step holds. Steps that say `from_frontier` are no part of any of these.
-    One that plays several levels in turn has `set_game_turn`, which is called before each game.
+    info of a game's last step holds. One that plays several levels in turn has `set_game_turn`,
+    which is called before each game.
 
     `number` counts over all ranks' environments, and goes into the seeds. The caller installs any
     `generators` around each call, and each game seeds them.
@@ -96,8 +107,6 @@ class EnvRunner:
         self._monitor_agrees = True  # Any monitor inside has ended its games where we have.
         self._game = self._length = 0
         self._score = self._tallied = 0.0
-        self._scored_info: dict[str, Any] = {}
-        self.recorder = SuccessRecorder(number) if spec.records_successes else None
 
     def start(self, point: ResumePoint) -> None:
         """Starts the game of this resume point, without playing its actions."""
@@ -112,19 +121,7 @@ class EnvRunner:
     def step(self, action: list[Any], *, rebuilding: bool = False) -> None:
         """Plays one row of the policy's output, and writes the outcome into `out`."""
         out, row = self._out, self._row
-        observation, reward, terminated, truncated, info = self._step_env(self._to_env(action))
-        reward = reward if type(reward) is float else reward_as_float(reward)
-        if self.recorder:
-            self.recorder.add(out.observations[row], action, info)
-        own_reward = self._tally.take() if self._tally else reward
-        if not info.get("from_frontier"):
-            self._tallied += own_reward
-            self._score = info.get("game_score", self._score + reward)
-            self._length += 1
-            self._scored_info = info
-        terminated = bool(terminated)
-        # A limit lowered since these actions were played takes effect at the next real step.
-        truncated = bool(truncated) or (self._length >= self._max_length and not rebuilding)
+        observation, reward, terminated, truncated, info, _ = self._play(action, rebuilding)
         game_over = truncated or (terminated and not info.get("game_continues", False))
         out.rewards[row] = reward
         out.terminated[row] = terminated
@@ -136,13 +133,22 @@ class EnvRunner:
             self._write_observation(observation, info)
             return
         out.final_observations[row] = self._preprocessor.preprocess(observation)
-        if self.recorder:
-            self.recorder.end_episode(info)
         if game_over:
-            self._finish_game(self._scored_info, terminated)
+            self._finish_game(info, terminated)
             self._new_game(self._game + 1)
         else:
-            self._start_episode(self._resetter.next_life(), is_new_game=False)
+            self._start_episode(self._resetter.next_life())
+
+    def _play(self, action: list[Any], rebuilding: bool) -> Outcome:
+        observation, reward, terminated, truncated, info = self._step_env(self._to_env(action))
+        reward = reward if type(reward) is float else reward_as_float(reward)
+        own_reward = self._tally.take() if self._tally else reward
+        self._tallied += own_reward
+        self._score = info.get("game_score", self._score + reward)
+        self._length += 1
+        # A limit lowered since these actions were played takes effect at the next real step.
+        truncated = bool(truncated) or (self._length >= self._max_length and not rebuilding)
+        return Outcome(observation, reward, bool(terminated), truncated, info, own_reward)
 
     def _finish_game(self, info: dict[str, Any], terminated: bool) -> None:
         self._out.game_stats[self._row] = self._stats.read(info)
@@ -164,12 +170,10 @@ class EnvRunner:
             self._generators.seed(seed)
         if self._set_turn:  # It plays several levels in turn.
             self._set_turn(self._number + game % FIRST_EVALUATION_GAME)
-        self._start_episode(self._resetter.new_game(seed), is_new_game=True)
+        self._start_episode(self._resetter.new_game(seed))
 
-    def _start_episode(self, first: ResetResult, *, is_new_game: bool) -> None:
+    def _start_episode(self, first: ResetResult) -> None:
         self._step_env, (observation, info) = in_arrays(self.env.step, first)
-        if self.recorder:
-            self.recorder.start_episode(info, is_new_game=is_new_game)
         self._write_observation(observation, info)
 
     def _write_observation(self, observation: Any, info: dict[str, Any]) -> None:

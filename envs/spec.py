@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from gymnasium import Wrapper
+from gymnasium import Env, Wrapper
 from gymnasium.envs.registration import EnvSpec as Registration
 
 # The name of an environment that the caller hands over, and that no id could rebuild.
@@ -32,6 +32,16 @@ def core_of(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
+class RunnerMaker(Protocol):
+    """Has a subclass of `EnvRunner` play the environments."""
+
+    def wrap(self, env: Env) -> Env:
+        """Adds any wrapper that the subclass needs inside the user's."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Makes the subclass from the arguments of `EnvRunner`."""
+
+
 @dataclass(frozen=True)
 class EnvSpec:
     """Says how to make an environment: by the id `name`, or from what a caller has `given`."""
@@ -47,11 +57,9 @@ class EnvSpec:
     registration: Registration | None = None
     given: Any = None  # In place of an id: a factory, or a vector environment.
     info_keys: tuple[str, ...] = ()  # Numbers to log from the `info` of each game's last step.
-    frontier_steps: int = 0  # For `FrontierStarts`, which is only for training.
-    records_successes: bool = False  # For self-imitation, which is also only for training.
+    runner: RunnerMaker | None = None  # For the archive, which is only for training.
     # Is applied last to each environment, to give it a trained agent's wrapper state.
     restore: Callable[[Any], Any] | None = None
-    frontier_penalties: bool = False  # For `FrontierStarts`.
     action_scale: str = "bounds"  # For `ActionMapper`.
     observation_mask: bool = False  # A part of the observation called `action_mask` is the mask.
 
@@ -59,3 +67,14 @@ class EnvSpec:
     def is_vector(self) -> bool:
         """Whether the caller has given a whole vector environment."""
         return is_vector_env(self.given)
+
+    @property
+    def module(self) -> str | None:
+        """The name of the module that holds the environment's class or factory."""
+        maker = self.given or (self.registration and self.registration.entry_point)
+        maker = getattr(maker, "func", maker)  # Inside a `partial`.
+        return (
+            maker.partition(":")[0]
+            if isinstance(maker, str)
+            else getattr(maker, "__module__", None)
+        )

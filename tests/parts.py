@@ -38,9 +38,7 @@ def parts(on="cpu", comm=None, env=None, **settings):
         collector.start()
 
         def update(number, lr=config.lr):
-            rollout, stats = collector.collect(number)
-            algorithm.objectives.after_rollout(stats)
-            return algorithm.update(rollout, lr)
+            return algorithm.update(collector.collect(number)[0], lr)
 
         run = SimpleNamespace(
             config=config,

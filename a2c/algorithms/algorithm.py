@@ -74,6 +74,10 @@ class Algorithm(ABC):
         """
         yield ()
 
+    def calls_objectives(self, *batch: Any) -> bool:
+        """Returns whether the loss of this batch has the objectives' terms."""
+        return True
+
     @abstractmethod
     def loss(self, rollout: Rollout, *batch: Any, **kwargs: Any) -> tuple[Tensor, BatchMetrics]:
         """Returns the loss of one batch, and its metrics. It must keep to the rule of `learn`.
@@ -87,12 +91,14 @@ class Algorithm(ABC):
         metrics = UpdateMetrics(lr)
         self.optimizer.lr.fill_(lr)
         for batch in self.batches(rollout):
-            self.objectives.before_step()
+            if self.calls_objectives(*batch):
+                self.objectives.before_step()
             batch_metrics, unused = self.learn(rollout, *batch)
             self.optimizer.after_step(unused)
             self._after_step_of_user_modules()
             metrics.add(batch_metrics)
             self.timer.lap("optimise")
+        self.objectives.after_update()
         return metrics
 
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:

@@ -73,6 +73,9 @@ class ReplayA2C(A2C):
             if drawn := self.draw(count):
                 yield False, count, *drawn
 
+    def calls_objectives(self, *batch: Any) -> bool:
+        return bool(batch[0])
+
     def draw(self, count: int) -> tuple[Tensor, ...]:
         """Returns the arguments of `loss_at` for `count` rollouts' worth of old steps, if any."""
         places = self.buffer.draw(count)

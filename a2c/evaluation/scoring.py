@@ -124,7 +124,7 @@ def capped(spec: EnvSpec) -> EnvSpec:
 
 def evaluation_spec(vec_spec: VecEnvSpec, episodes: int) -> VecEnvSpec:
     """Describes the environments in which `episodes` games are to be played, from the start."""
-    spec = replace(capped(vec_spec.spec), frontier_steps=0, records_successes=False)
+    spec = replace(capped(vec_spec.spec), runner=None)
     return replace(vec_spec, spec=spec, size=min(episodes, MOST_AT_ONCE))
 
 

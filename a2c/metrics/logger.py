@@ -19,7 +19,7 @@ from a2c.metrics.episodes import stat_labels
 from a2c.metrics.trackers import Trackers
 from a2c.metrics.writers import JsonLines, Listener, Row, Writer, evaluation_row, scalars
 from a2c.rollouts.stats import Games
-from a2c.runs.atomic import LineLog, writing
+from a2c.runs.atomic import LineLog, open_atomically, writing
 from a2c.runs.folder import RunFolder
 from a2c.runs.result import last_row_of
 from a2c.runtime.terminal import log_info
@@ -76,13 +76,15 @@ class FolderLogger(Logger):
         self._last_step = state.get("last_step", 0)
         self._last_row = last_row_of(folder.progress)
         files["progress"] = LineLog(folder.progress, state.get("progress"))
+        columns = _csv_header(["r", "l", "t", *self._game_stats])
+        _add_new_columns(folder.monitor, columns)
         files["monitor"] = LineLog(folder.monitor, state.get("monitor"))
         if files["monitor"].lines < 2:  # The header is that of Stable-Baselines3's Monitor.
             files["monitor"].close()
             monitor = files["monitor"] = LineLog(folder.monitor)
             header = {"t_start": time.time(), "env_id": self._settings["env_name"]}
             monitor.append("#" + json.dumps(header))
-            monitor.append(_csv_header(["r", "l", "t", *self._game_stats]))
+            monitor.append(columns)
         if self._settings["eval_interval"] or state.get("evaluations"):
             files["evaluations"] = LineLog(folder.evaluations, state.get("evaluations"))
         settings, first_step = self._settings, self._last_step + 1
@@ -173,6 +175,18 @@ class TensorBoard:
         with writing(self._path):
             self._records.write(Event(wall_time=time.time(), **event).SerializeToString())
             self._records.flush()
+
+
+def _add_new_columns(monitor: Path, columns: str) -> None:
+    """A game may report more than it did when its run began. Its earlier rows then get NaN."""
+    with suppress(FileNotFoundError), monitor.open("rb") as old:
+        comment, header = old.readline(), old.readline().rstrip()
+        if header and (new := columns.encode()).startswith(header + b","):
+            padding = b",nan" * new[len(header) :].count(b",") + b"\n"
+            rows = [row[:-1] + padding for row in old if row.endswith(b"\n")]
+            old.close()  # Windows cannot replace an open file.
+            with open_atomically(monitor) as file:
+                file.writelines([comment, new + b"\n", *rows])
 
 
 def _csv_header(names: list[str]) -> str:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.rollouts.buffer import Rollout
-from a2c.rollouts.stats import RolloutStats
 
 
 @dataclass(frozen=True)
@@ -75,11 +74,11 @@ class AddOn(Objective):
     can_be_captured = True
     log_keys: tuple[str, ...] = ()  # Scalars that it logs only later in a run.
 
-    def after_rollout(self, stats: RolloutStats) -> None:
-        """Is given the statistics of all ranks' rollouts, before each update."""
-
     def before_step(self) -> None:
         """Is called before each gradient step, to fill the tensors that `forward` reads."""
+
+    def after_update(self) -> None:
+        """Is called after an update's last step, where waiting for the device costs nothing."""
 
     def variant(self) -> Hashable:
         """Returns all that decides the operations of `forward`, apart from its arguments."""
@@ -110,10 +109,6 @@ class Objectives(nn.ModuleDict):
         """Returns the built-in ones."""
         return [each for each in self.values() if isinstance(each, AddOn)]
 
-    def after_rollout(self, stats: RolloutStats) -> None:
-        for each in self.add_ons():
-            each.after_rollout(stats)
-
     def before_step(self) -> None:
         for each in self.add_ons():
             each.before_step()
@@ -121,6 +116,10 @@ class Objectives(nn.ModuleDict):
     def after_step(self) -> None:
         for each in self.children():
             cast(Objective, each).after_step()
+
+    def after_update(self) -> None:
+        for each in self.add_ons():
+            each.after_update()
 
     def variant(self) -> Hashable:
         return tuple(each.variant() for each in self.add_ons())

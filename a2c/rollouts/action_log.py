@@ -10,7 +10,6 @@ from a2c.distributed.shard import Shard
 from a2c.envs.actions import ActionFormat
 from a2c.envs.runner import ResumePoint
 from a2c.envs.vector.step import VecStep
-from a2c.rollouts.stats import RolloutStats
 
 # Keeps memory and checkpoints flat where games never end. An Atari game has 27,000 at most.
 MOST_STEPS = 100_000
@@ -32,11 +31,11 @@ class ActionLog:
         self._longest_bytes = self.most_steps * step_bytes
         self._latest: dict[str, np.ndarray] = {}
 
-    def add(self, stats: RolloutStats) -> None:
-        """Appends a rollout's actions, and drops those of the games that it finished."""
-        by_env = stats.actions.transpose(1, 0, 2).astype(self._dtype, order="C")
+    def add(self, actions: np.ndarray, game_over: np.ndarray) -> None:
+        """Appends a rollout's actions [T, N, A], and drops those of the games that it finished."""
+        by_env = actions.transpose(1, 0, 2).astype(self._dtype, order="C")
         first_kept = [0] * len(self._games)
-        for t, env in np.argwhere(stats.game_over).tolist():
+        for t, env in np.argwhere(game_over).tolist():
             self._games[env] += 1
             self._played[env] = bytearray()
             first_kept[env] = t + 1

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from a2c.archive.archive import Archive
 from a2c.distributed.shard import Shard
 from a2c.envs.errors import EnvFailure, EnvInterrupted
 from a2c.envs.runner import ResumePoint
@@ -44,6 +45,7 @@ class Collector:
         shard: Shard,
         timer: Timer,
         wrapper_state: WrapperState,
+        archive: Archive | None,
         *,
         clip_rewards: bool,
         shares_cores: bool,
@@ -54,7 +56,8 @@ class Collector:
         self._num_steps = len(actor.rollout.actions)
         self._action_log = ActionLog(shard, vec_spec.spaces.actions)
         self._pinning = ExitStack()
-        self._wrapper_state = wrapper_state
+        self._wrapper_state, self.archive = wrapper_state, archive
+        self._game_over = np.zeros((self._num_steps, shard.size), bool)  # Unscored games too.
         self._snapshots: list[Snapshot] = []  # Of all ranks, as the last whole rollout left them.
 
     @torch.inference_mode()
@@ -64,6 +67,8 @@ class Collector:
         self._comm.barrier()
         self._keep(self._shard.all_gather(self._read_snapshots()))
         self._actor.reset(step)
+        if self.archive:
+            self.archive.forget_games()
 
     @torch.inference_mode()
     def collect(self, update: int, *, stop: bool = False) -> tuple[Rollout, RolloutStats] | None:
@@ -75,7 +80,7 @@ class Collector:
         self._actor.begin_rollout(update)
         try:
             with self._comm.sharing_errors():
-                stats, last_step = (None, None) if stop else self._play_rollout()
+                stats, last_step = (None, None) if stop else self._play_rollout(update)
             self._timer.lap("act")
             gathered = self._comm.all_gather_object(stats)
             self._timer.lap("ranks")
@@ -88,6 +93,8 @@ class Collector:
             return None
         self._end_rollout(stats, last_step)
         self._keep((whole := RolloutStats.concatenate(rank_stats)).snapshots)
+        if self.archive:
+            self.archive.add(whole.reports)
         self._timer.lap("act")
         return self._actor.rollout, whole
 
@@ -96,13 +103,16 @@ class Collector:
         state = self._actor.state_dict() | {"journal": self._journal()}
         if self._snapshots:
             state["wrappers"] = [list(map(layers_to_entry, each)) for each in self._snapshots]
-        return state
+        return state | ({"archive": self.archive.state_dict()} if self.archive else {})
 
     def resume(self, state: dict[str, Any]) -> str | None:
         """Continues the saved games. If it has to start fresh ones instead, it returns why."""
         saved = [Snapshot(*map(layers_from_entry, each)) for each in state.get("wrappers", ())]
         self._snapshots = saved if len(saved) == self._shard.total else []
-        if obstacle := self._rebuild_games(state["journal"]):
+        obstacle = (
+            self.archive.load_state_dict(state.pop("archive", None)) if self.archive else None
+        )
+        if obstacle := obstacle or self._rebuild_games(state["journal"]):
             self.start(first_game=max(state["journal"]["games"]) + 1)
         self._actor.load_state_dict(state, same_games=obstacle is None)
         return obstacle
@@ -112,7 +122,7 @@ class Collector:
         self._pinning.close()
 
     def _read_snapshots(self) -> list[Snapshot]:
-        return self._envs.snapshots() if self._vec_spec.spaces.wrapper_roles else []
+        return self._envs.call("snapshot") if self._vec_spec.spaces.wrapper_roles else []
 
     def _keep(self, snapshots: list[Snapshot]) -> None:
         """A save takes these, so it need not ask environments that may have died since."""
@@ -145,11 +155,13 @@ class Collector:
             for point, layers in zip(points, ours, strict=True)
         ]
 
-    def _play_rollout(self) -> tuple[RolloutStats, VecStep]:
+    def _play_rollout(self, update: int) -> tuple[RolloutStats, VecStep]:
         """With two parts, each one acts while the other's environments step."""
         vec_spec, parts = self._vec_spec, self._actor.parts
         stats = RolloutStats.allocate(self._num_steps, vec_spec.size, vec_spec.spaces.actions)
         self._deadline: float | None = None
+        if self.archive:
+            self._envs.call("offer", self.archive.offers(update)[self._shard.rows])
         with using_threads(1) if len(parts) > 1 else nullcontext():  # The workers need the cores.
             for part in parts:
                 self._start_step(0, part, stats)
@@ -159,13 +171,14 @@ class Collector:
                     step = self._finish_step(t, part, stats)
                     if t + 1 < self._num_steps:
                         self._start_step(t + 1, part, stats)
-        stats.successes.extend(self._envs.take_successes())
+        if self.archive:
+            stats.reports.extend(self._envs.call("take_report"))
         stats.snapshots.extend(self._read_snapshots())
         return stats, step
 
     def _end_rollout(self, stats: RolloutStats, last_step: VecStep) -> None:
         self._actor.end_rollout(stats.rewards)
-        self._action_log.add(stats)
+        self._action_log.add(stats.actions, self._game_over)
         self._action_log.note_latest(last_step)
 
     def _journal(self) -> dict[str, Any]:
@@ -190,10 +203,13 @@ class Collector:
         self._check_finite(step.observations, "observation", step, rows.start)
         stats.rewards[t, rows] = np.sign(step.rewards) if self._clip_rewards else step.rewards
         stats.ended[t, rows] = ended = step.terminated | step.truncated
-        stats.game_over[t, rows] = step.game_over
+        self._game_over[t, rows] = is_scored = step.game_over
+        if self.archive:
+            is_scored = is_scored & (step.lengths > 0)
+        stats.game_over[t, rows] = is_scored
         if np.count_nonzero(ended):
             self._check_finite(step.final_observations, "final observation", step, rows.start)
-        for row in step.game_over.nonzero()[0].tolist():
+        for row in is_scored.nonzero()[0].tolist():
             stats.games.append(finished_game(step, row))
         self._actor.observe(part, t, step, ended)
         return whole
@@ -214,6 +230,9 @@ class Collector:
         resume_points = self._action_log.resume_points()
         if self._comm.any(resume_points is None) or resume_points is None:
             return f"a game is over {self._action_log.most_steps:,} steps long, too long to rebuild"
+        if self.archive:
+            pairs = zip(resume_points, self.archive.starts()[self._shard.rows], strict=True)
+            resume_points = [replace(point, start=start) for point, start in pairs]
         at_start = [each.at_start for each in self._snapshots]
         self._action_log.note_latest(self._start_envs(resume_points, at_start))
         if self._action_log.fingerprint() != saved["fingerprint"]:

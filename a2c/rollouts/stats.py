@@ -1,4 +1,4 @@
-"""The host's copy of what happened in a rollout, for scores, the action log and self-imitation."""
+"""The host's copy of what happened in a rollout, for scores, the action log and the archive."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from a2c.archive.runner import Report
 from a2c.envs.actions import ActionFormat
-from a2c.envs.successes import Success
 from a2c.envs.vector.step import VecStep
 from a2c.envs.wrapper_state.saved import Snapshot
 
@@ -59,9 +59,9 @@ class RolloutStats:
     actions: np.ndarray  # [T, N, A]
     rewards: np.ndarray  # [T, N] Clipped if the settings ask, but never normalized.
     ended: np.ndarray  # [T, N] An episode ended, which may be only the loss of a life.
-    game_over: np.ndarray  # [T, N] A whole game ended.
+    game_over: np.ndarray  # [T, N] A whole game ended, which began at the true start.
     games: Games  # One for each true `game_over`, in its order.
-    successes: list[Success] = field(default_factory=list)  # Recorded only for self-imitation.
+    reports: list[Report] = field(default_factory=list)  # Each environment's, for the archive.
     # Each environment's, after the last step, if its wrappers have state.
     snapshots: list[Snapshot] = field(default_factory=list)
 
@@ -84,6 +84,6 @@ class RolloutStats:
         order = times.argsort(kind="stable").tolist()
         columns = zip(*(stats.games.columns() for stats in rank_stats), strict=True)
         in_order = Games(*(list(map([*chain(*parts)].__getitem__, order)) for parts in columns))
-        successes = [success for stats in rank_stats for success in stats.successes]
+        reports = [report for stats in rank_stats for report in stats.reports]
         snapshots = [snapshot for stats in rank_stats for snapshot in stats.snapshots]
-        return cls(actions, rewards, ended, game_over, in_order, successes, snapshots)
+        return cls(actions, rewards, ended, game_over, in_order, reports, snapshots)

@@ -34,7 +34,7 @@ class TensorCollector(Collector):
         self._check_finite(to_arrays(step.observations), "observation")
         return step
 
-    def _play_rollout(self) -> tuple[RolloutStats, VecStep]:
+    def _play_rollout(self, update: int) -> tuple[RolloutStats, VecStep]:
         actor, endings = self._actor, []
         self._rewards = rewards = torch.empty_like(actor.rollout.rewards, device=self._envs.device)
         ended, game_over = torch.zeros(2, *rewards.shape, dtype=torch.bool, device=rewards.device)

@@ -22,6 +22,7 @@ class Stream(IntEnum):
     USERS_CODE = 6
     REPLAY = 7
     SELF_IMITATION = 8
+    ARCHIVE = 9
 
 
 def seed_of(run_seed: int, *key: int) -> int:

@@ -142,6 +142,7 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
         "curiosity_eta": ("--curiosity", config.curiosity),
         "curiosity_beta": ("--curiosity", config.curiosity),
         "curiosity_lambda": ("--curiosity", config.curiosity),
+        "imitated_successes": ("--self-imitation-coef", config.self_imitation_coef),
         "rank_reg_coef": ("--rank-reg-type", config.rank_reg_type),
         "eval_deterministic": ("--eval-episodes above 0", config.eval_episodes),
     }

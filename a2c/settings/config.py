@@ -121,8 +121,8 @@ class Config:
         metavar="LIST", is_list=True, fixed=True, families=("mario",),
         pattern=(r"[1-8]-[1-4]|all", "stages from 1-1 to 8-4, or all"))
     action_type: str | None = _setting(
-        None, MARIO, "5, 7 or 12 actions; simple if left out",
-        choices=("right", "simple", "complex"), fixed=True, families=("mario",))
+        None, MARIO, "5, 7, 8 or 12 actions; simple if left out",
+        choices=("right", "simple", "simple-down", "complex"), fixed=True, families=("mario",))
     mario_emulator: str | None = _setting(
         None, MARIO, "nes-py if left out; retro is several times as fast",
         choices=("nes-py", "retro"), fixed=True, families=("mario",))
@@ -223,14 +223,16 @@ class Config:
         (), ADD_ONS, "an a2c.Objective of your own, then any JSON arguments; repeat it for more",
         metavar="module:Class", fixed=True, takes_classes=True)
     frontier_steps: int = _setting(
-        0, ADD_ONS, "after a failed game, play on from the places that it reached, until this many "
-        "steps find no new one", least=0, most=50_000, fixed=True)
+        0, ADD_ONS, "after each failed game, play this many steps from places that the run has "
+        "reached", least=0, most=50_000, fixed=True)
     frontier_penalties: bool = _setting(
         False, ADD_ONS, "pay penalties at once, and not out of later rewards; on outside the "
         "emulators", fixed=True)
     self_imitation_coef: float = _setting(
-        0.0, ADD_ONS, "weight of the loss for imitating a short success of the run", least=0,
+        0.0, ADD_ONS, "weight of the loss for imitating the run's own successes", least=0,
         fixed=True)
+    imitated_successes: int = _setting(
+        1, ADD_ONS, "of each level: a short one, and then the latest ones", least=1, most=16)
     curiosity: bool = _setting(
         False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
     curiosity_eta: float = _setting(

@@ -24,6 +24,7 @@ NEWER_DEFAULTS = (
     "frontier_penalties",
     "normalize_advantages",
     "self_imitation_coef",
+    "imitated_successes",
     "weight_decay",
     "random_shift",
 )

@@ -91,6 +91,7 @@ TURBO: dict[str, Overrides] = {
     "mario": {
         **FAST["mario"],
         "mario_emulator": "retro",
+        "action_type": "simple-down",
         "frontier_steps": 1000,
         "self_imitation_coef": 300.0,  # One wrong action in hundreds can lose the game.
         "num_processes": 4,  # Each searches alone, so more of them only repeat the work.
@@ -99,6 +100,7 @@ TURBO: dict[str, Overrides] = {
         "entropy_coef": 0.05,
     },
     "continuous": {"entropy_coef": 0.0, "kl_coef": 0.15},
+    "mario-with-noise": {"self_imitation_coef": 0.1, "imitated_successes": 16},
     "vector": {
         "hidden_size": 128,
         "num_processes": 8,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from a2c.archive.runner import Archiving
 from a2c.envs.class_names import ClassName
 from a2c.envs.class_spec import split_arguments
 from a2c.envs.contract import check_not_pettingzoos
@@ -41,6 +42,7 @@ NEED_OUR_OWN_ENVIRONMENTS = (
     "frontier_steps",
     "self_imitation_coef",
 )
+NOISE = ("noop_max", "sticky_actions", argument_name("sticky_actions"))
 
 
 def resolve(
@@ -90,7 +92,7 @@ def resolve(
     config = replace(config, **{name: v for name, v in suited.items() if name not in chosen})
     check_combination(config, spaces)
     is_open = config.action_scale == "auto" and "action_scale" not in chosen
-    if is_open and has_loose_bounds(replace(spec, frontier_steps=0), spaces, config.env_timeout):
+    if is_open and has_loose_bounds(replace(spec, runner=None), spaces, config.env_timeout):
         config, spec = replace(config, action_scale="loose"), replace(spec, action_scale="loose")
     rules_of(config).check(config, ranks)
     for algo, rules in ALGORITHMS.items():
@@ -110,6 +112,7 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
     }
     if MarioId.parse(config.env_name):  # Its own default is not the setting's.
         options["noop_max"] = config.noop_max
+    restores, imitates = config.frontier_steps > 0, config.self_imitation_coef > 0
     return locate(
         EnvSpec(
             config.env_name,
@@ -119,11 +122,11 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
             config.frame_size,
             given=given,
             info_keys=config.info_keys,
-            frontier_steps=config.frontier_steps,
-            frontier_penalties=config.frontier_penalties,
             action_scale=config.action_scale,
             observation_mask=config.observation_mask,
-            records_successes=config.self_imitation_coef > 0,
+            runner=Archiving(restores, config.frontier_penalties, imitates)
+            if restores or imitates
+            else None,
         )
     )
 
@@ -205,6 +208,9 @@ def _traits(spaces: EnvSpaces) -> set[str]:
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
     if chosen.get("replay_method") == "mac":
         traits = traits | {"mac"}
+    options = chosen | chosen.get("env_kwargs", {})
+    if "mario" in traits and any(map(options.get, NOISE)):
+        traits = traits | {"mario-with-noise"}
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.

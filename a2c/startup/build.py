@@ -32,7 +32,7 @@ from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager
 from a2c.runtime.seeding import RandomStreams
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import Config, saved_settings
-from a2c.startup.build_learner import build_algorithm
+from a2c.startup.build_learner import build_algorithm, build_archive
 from a2c.startup.compatibility import why_no_separate_games
 from a2c.startup.plan import Plan
 from a2c.startup.saved_env import check_makes_new_envs, games_to_play
@@ -89,7 +89,8 @@ def build_collector_and_algorithm(
     """Returns the two halves of the loop: what collects rollouts, and what learns from them."""
     spaces, global_device = vec_spec.spaces, model.device if has_user_parts(config) else None
     streams = RandomStreams(config.seed, shard.comm.rank_info.rank, global_device)
-    algorithm = build_algorithm(config, spaces, model, shard, streams, timer)
+    archive = build_archive(config, vec_spec)
+    algorithm = build_algorithm(config, spaces, model, shard, streams, timer, archive)
     rollout, raw_observations = algorithm.rollout, algorithm.raw_observations
     actor = Actor(config, spaces, model, rollout, raw_observations, shard, streams)
     if config.cuda_graphs:
@@ -111,6 +112,7 @@ def build_collector_and_algorithm(
         shard,
         timer,
         wrapper_state,
+        archive,
         clip_rewards=config.clip_rewards,
         shares_cores=shares_cores,
     )

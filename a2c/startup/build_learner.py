@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 
 from a2c.algorithms.algorithm import Algorithm
+from a2c.archive.archive import Archive
+from a2c.archive.imitation import SelfImitation
 from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
 from a2c.envs.env_spaces import EnvSpaces
@@ -20,7 +22,6 @@ from a2c.objectives.curiosity import Curiosity
 from a2c.objectives.custom import CustomObjective
 from a2c.objectives.objective import ObjectiveContext, Objectives
 from a2c.objectives.rank import RankRegularizer, SpectrumLog
-from a2c.objectives.self_imitation import SelfImitation
 from a2c.optim.flat import FlatParameters
 from a2c.optim.kfac import Kfac
 from a2c.optim.optimizers import Adam, Optimizer, RmsProp
@@ -87,6 +88,12 @@ def _first_model(config: Config, spaces: EnvSpaces, sources: Sources) -> ActorCr
     return model
 
 
+def build_archive(config: Config, vec_spec: VecEnvSpec) -> Archive | None:
+    """Returns an empty archive, if the run starts episodes from one or imitates its successes."""
+    spec = vec_spec.spec
+    return Archive(config, vec_spec.spaces, spec.module) if spec.runner else None
+
+
 def build_algorithm(
     config: Config,
     spaces: EnvSpaces,
@@ -94,9 +101,10 @@ def build_algorithm(
     shard: Shard,
     streams: RandomStreams,
     timer: Timer,
+    archive: Archive | None,
 ) -> Algorithm:
     """Returns the algorithm that the settings ask for, with its objectives and its optimizer."""
-    objectives = build_objectives(config, spaces, model, shard, streams)
+    objectives = build_objectives(config, spaces, model, shard, streams, archive)
     named = [*model.named_parameters(), *objectives.named_parameters("objectives")]
     # Objectives may be left out of some batches.
     may_be_unused = has_user_parts(config) or bool(list(objectives.parameters()))
@@ -107,7 +115,12 @@ def build_algorithm(
 
 
 def build_objectives(
-    config: Config, spaces: EnvSpaces, model: ActorCritic, shard: Shard, streams: RandomStreams
+    config: Config,
+    spaces: EnvSpaces,
+    model: ActorCritic,
+    shard: Shard,
+    streams: RandomStreams,
+    archive: Archive | None,
 ) -> Objectives:
     """Returns the add-ons that the settings turn on, on the model's device."""
     objectives = Objectives()
@@ -123,9 +136,11 @@ def build_objectives(
                 a2c_weight=config.curiosity_lambda,
                 gamma=config.gamma,
             )
-        if coef := config.self_imitation_coef:
+        if archive and (coef := config.self_imitation_coef):
             generator = streams.generator(Stream.SELF_IMITATION, torch.device("cpu"))
-            objectives["self_imitation"] = SelfImitation(model, coef, generator)
+            objectives["self_imitation"] = SelfImitation(
+                model, archive, coef, config.imitated_successes, generator
+            )
         if config.rank_reg_type:
             objectives["rank"] = RankRegularizer(config.rank_reg_type, config.rank_reg_coef, shard)
         if config.save_sigmas:

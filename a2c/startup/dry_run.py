@@ -20,7 +20,7 @@ from a2c.runs.torch_file import to_cpu
 from a2c.runtime.seeding import RandomStreams
 from a2c.settings.algorithms import rules_of
 from a2c.settings.config import Config, is_own_class
-from a2c.startup.build_learner import build_algorithm, build_policy
+from a2c.startup.build_learner import build_algorithm, build_archive, build_policy
 from a2c.startup.sources import Sources
 
 EXAMPLES = 8
@@ -43,7 +43,8 @@ def try_user_parts(
     with ExitStack() as exit_stack:
         model = build_policy(config, vec_spec, sources, comm, exit_stack).model
         streams = RandomStreams(config.seed)
-        algorithm = build_algorithm(config, spaces, model, shard, streams, Timer())
+        archive = build_archive(config, vec_spec)
+        algorithm = build_algorithm(config, spaces, model, shard, streams, Timer(), archive)
         if resumed := sources.resumed:
             with blaming(f"the objectives' state in {resumed.path} does not fit their classes"):
                 algorithm.objectives.load_state_dict((resumed.training or {})["objectives"])

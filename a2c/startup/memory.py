@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
+from a2c.archive.runner import MOST_BYTES
 from a2c.envs.families import emulator_family
-from a2c.envs.successes import LONGEST_SUCCESS
 from a2c.envs.vector.protocol import VecEnvSpec
 from a2c.errors import UsageError
 from a2c.runtime.machine import usable_memory
@@ -44,11 +44,10 @@ def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
     per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
     if emulator_family(vec_spec.spec):
         per_env += EMULATOR_BYTES
-    if config.self_imitation_coef:
-        per_env += LONGEST_SUCCESS * _observation_bytes(vec_spec)
     per_worker = WORKER_BYTES[config.vec_env or "serial"]
     saving = _replay_bytes(config, vec_spec)
-    return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving
+    archive = MOST_BYTES if vec_spec.spec.runner else 0
+    return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving + archive
 
 
 def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:

@@ -22,6 +22,7 @@ _RIGHT = [Pad.NOOP, *(Pad.RIGHT | buttons for buttons in _JUMP_AND_RUN)]
 ACTION_SETS = {
     "right": _RIGHT,
     "simple": [*_RIGHT, Pad.A, Pad.LEFT],
+    "simple-down": [*_RIGHT, Pad.A, Pad.LEFT, Pad.DOWN],
     "complex": [*_RIGHT, Pad.A, *(Pad.LEFT | b for b in _JUMP_AND_RUN), Pad.DOWN, Pad.UP],
 }
 _REVERSED_BITS = [int(f"{byte:08b}"[::-1], 2) for byte in range(256)]
@@ -93,6 +94,8 @@ class MarioEnv(gym.Env):
     ) -> None:
         self._noise = Noise(noop_max, repeat_action_probability)
         self._target, self._actions = target, ACTION_SETS[action_type]
+        if target is None:
+            self.metadata = self.metadata | {"game_stats": (*GAME_STATS, "stages_cleared")}
         self._warp = WarpFrame(frame_size, colour)
         self.action_space = gym.spaces.Discrete(len(self._actions))
         self.observation_space = self._warp.space
@@ -110,7 +113,7 @@ class MarioEnv(gym.Env):
         else:
             self._start_after(self._noise.noops(self.np_random))
             self._furthest: dict[tuple[int, int], int] = {}
-            self._has_flag = False
+            self._stages_cleared = 0
         self._ground = GroundCovered()
         return self._observe()
 
@@ -124,18 +127,19 @@ class MarioEnv(gym.Env):
             if now.at_goal or not now.in_control:
                 break
         reward += (now.points - start.points) / 40 + (50 if now.at_goal else -50 * now.is_dead)
-        self._has_flag |= now.at_goal
+        self._stages_cleared += now.at_goal
         won = now.at_goal and (self._target is not None or now.stage == STAGES[-1])
         has_next_life = self._target is None and now.spare_lives > 0 and not won
         terminated = won or (now.is_dead and not now.at_goal)
         if not (terminated or now.in_control):
             self._note_distance(start.stage)  # On a warp pipe, the game already names the next.
             self._skip_cutscene()
-        terminated |= self._target not in (None, self._status.stage)  # A warp pipe leads out.
+        has_warped = self._status.stage != start.stage and not now.at_goal
+        terminated |= has_warped and self._target is not None
         observation, info = self._observe()
         # In the whole game, the next stage has begun by now.
         info |= {"flag_get": now.at_goal, "game_continues": has_next_life}
-        info |= {"is_success": won, "dead_end": self._took_wrong_turn()}
+        info |= {"is_success": won, "dead_end": has_warped or self._took_wrong_turn()}
         return observation, reward / 10, terminated, False, info
 
     def cell(self) -> Hashable | None:
@@ -144,18 +148,20 @@ class MarioEnv(gym.Env):
         if self._ram[ram.IN_THE_AIR] and status.area_type != ram.WATER:
             return None
         x, y = status.x // CELL_SIDE, self._ram[ram.Y_IN_PAGE] // CELL_SIDE
-        return status.stage, status.area_type, x, y
+        return status.stage, self._ram[ram.AREA_ADDRESS], x, y, ram.used_blocks(self._ram)
 
     def clone_state(self) -> Any:
         """Returns a copy of the game in progress."""
-        progress = self._furthest, self._has_flag, self._ground, self._held
+        progress = self._furthest, self._stages_cleared, vars(self._ground), int(self._held)
         return self._console.clone_state(), deepcopy(progress)
 
     def restore_state(self, state: Any) -> None:
         """Goes back to a state from `clone_state`. The screen follows at the next step."""
         console, progress = state
         self._console.restore_state(console)
-        self._furthest, self._has_flag, self._ground, self._held = deepcopy(progress)
+        self._furthest, self._stages_cleared, ground, held = deepcopy(progress)
+        self._ground, self._held = GroundCovered(), Pad(held)
+        vars(self._ground).update(ground)
         self._read_memory()
 
     def render(self) -> Any:
@@ -187,7 +193,8 @@ class MarioEnv(gym.Env):
         self._screen = self._console.screen()
         self._note_distance(self._target or self._status.stage)
         distance = sum(self._furthest.values())
-        info = read_info(self._ram, self._status) | {"distance": distance, "flag": self._has_flag}
+        info = read_info(self._ram, self._status) | {"distance": distance}
+        info |= {"flag": self._stages_cleared > 0, "stages_cleared": self._stages_cleared}
         return self._warp(self._screen[STATUS_BAR_ROWS:]), info
 
     def _took_wrong_turn(self) -> bool:

@@ -6,7 +6,9 @@ FRAME_COUNTER = 0x0009
 MARIO_ROUTINE = 0x000E
 IN_THE_AIR = 0x001D
 X_PAGE, X_IN_PAGE, Y_PAGE = 0x006D, 0x0086, 0x00B5
+AREA_ADDRESS = slice(0x00E7, 0x00E9)  # Of the room's layout in the ROM.
 Y_IN_PAGE = 0x03B8
+BLOCKS = slice(0x0500, 0x06A0)  # The two screens of blocks around Mario.
 # The maze of 7-4 judges three turns before it sends Mario back.
 RIGHT_TURNS, TURNS = 0x06D9, 0x06DA
 BUTTONS_READ = 0x06FC  # With the controller's bits in reverse order.
@@ -26,6 +28,7 @@ CLOCK_DIGITS = slice(0x07F8, 0x07FB)
 PLAY_MODE, VICTORY_MODE = 1, 2
 READY_TASK = 3
 WATER = 0
+USED_BLOCK = 0xC4
 ON_FLAGPOLE, LEAVING_STAGE, LOSING_LIFE, FIRST_CONTROLLED, DYING = 4, 5, 6, 8, 11
 
 
@@ -79,6 +82,11 @@ def read_info(ram: bytes, status: Status) -> dict[str, Any]:
         "x_pos": status.x,
         "y_pos": 255 - ram[Y_IN_PAGE] + 255 * is_above_screen,
     }
+
+
+def used_blocks(ram: bytes) -> int:
+    """Returns how many of the blocks around Mario have given what they held."""
+    return ram[BLOCKS].count(USED_BLOCK)
 
 
 def stage_bytes(world: int, stage: int) -> dict[int, int]:

@@ -57,19 +57,17 @@ class MarioStagesEnv(gym.Env):
         super().reset(seed=seed)
         count = len(self._stages)
         index = self.np_random.integers(count) if self._at_random else self._turn % count
-        self._stage, self._turn = self._stages[index], self._turn + 1
-        if self._stage not in self._games:
-            self._games[self._stage] = MarioEnv(self._stage, **self._options)
-        return self._games[self._stage].reset(seed=seed)
+        self._turn += 1
+        return self._play(self._stages[index]).reset(seed=seed)
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._games[self._stage].step(action)
         by_stage = self._unplayed | {_key(name, self._stage): info[name] for name in GAME_STATS}
-        level = {"level": "{}-{}".format(*self._stage)}  # Each has a success of its own to imitate.
+        level = {"level": "{}-{}".format(*self._stage)}  # Each has an archive of its own.
         return observation, reward, terminated, truncated, info | by_stage | level
 
     def cell(self) -> Hashable | None:
-        """Names Mario's place, for `FrontierStarts`."""
+        """Names Mario's place, for the archive."""
         return self._games[self._stage].cell()
 
     def clone_state(self) -> Any:
@@ -78,8 +76,10 @@ class MarioStagesEnv(gym.Env):
 
     def restore_state(self, state: Any) -> None:
         """Goes back to a state from `clone_state`."""
-        self._stage, game = state
-        self._games[self._stage].restore_state(game)
+        stage, saved = state
+        game = self._play(stage)
+        game.np_random = self.np_random  # The noise must follow from this game's seed.
+        game.restore_state(saved)
 
     def render(self) -> Any:
         return self._games[self._stage].render()
@@ -87,6 +87,12 @@ class MarioStagesEnv(gym.Env):
     def close(self) -> None:
         for game in self._games.values():
             game.close()
+
+    def _play(self, stage: Stage) -> MarioEnv:
+        self._stage = stage
+        if stage not in self._games:
+            self._games[stage] = MarioEnv(stage, **self._options)
+        return self._games[stage]
 
 
 def _key(stat: str, stage: Stage) -> str:

@@ -20,7 +20,6 @@ from ..observations import ObsPreprocessor
 from ..own_rewards import scores_so_far
 from ..runner import ResumePoint, game_seed
 from ..spec import EnvSpec, core_of
-from ..successes import Success
 from ..wrapper_state.callers import CallersWrappers, unscaled_rewards
 from ..wrapper_state.saved import Snapshot
 from ..wrapper_state.wrappers import is_sb3s
@@ -108,10 +107,8 @@ class CallersVecEnv:
         self._calls = np.zeros(1, int)  # The whole vector is one call, which has no time limit.
         self._alarm = Alarm(Watchdog(vec_spec.spec.name, None, self._calls, vec_spec.first))
 
-    def take_successes(self) -> list[Success]:
-        return []  # Self-imitation is refused for these environments.
-
-    def snapshots(self) -> list[Snapshot]:
+    def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
+        assert method == "snapshot"
         with self._guarded():
             return [Snapshot(now, now) for now in self._wrappers.read(self._vec_spec.size)]
 

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 from ..errors import headline, one_line
 from ..global_generators import (
@@ -12,13 +13,22 @@ from ..global_generators import (
     may_use_global_generators,
 )
 from ..runner import EnvRunner, ResumePoint, game_seed
-from ..successes import Success
-from ..wrapper_state.saved import Snapshot
 from .protocol import VecEnvSpec
 from .step import VecStep
 
 # An environment's constructor is seeded as if it were a game that no run reaches.
 CONSTRUCTOR_GAME = 2**63
+
+
+class Call(NamedTuple):
+    """A method of the runners, and its arguments, each of which is indexed by row."""
+
+    method: str
+    arguments: Sequence[Any] = ()
+
+    def only(self, rows: range) -> "Call":
+        """Leaves out the arguments of other rows, which a worker has no use for."""
+        return Call(self.method, [{row: each[row] for row in rows} for each in self.arguments])
 
 
 class EnvGroup:
@@ -64,20 +74,16 @@ class EnvGroup:
         new, self._num_taken = list(self._warnings.values())[self._num_taken :], len(self._warnings)
         return new
 
-    def take_successes(self) -> list[Success]:
-        """Returns the recorded successes that are new since the last call."""
-        if not self._vec_spec.spec.records_successes:
-            return []
-        recorders = [runner.recorder for runner in self._runners.values() if runner.recorder]
-        return [success for recorder in recorders for success in recorder.take()]
+    def call(self, call: Call) -> dict[int, Any]:
+        """Returns each runner's answer, by row."""
+        answers: dict[int, Any] = {}
 
-    def snapshots(self) -> dict[int, Snapshot]:
-        """Returns the state of the wrappers, by row."""
-        found: dict[int, Snapshot] = {}
-        self._for_each_row(
-            lambda row: found.update({row: self._runners[row].snapshot()}), self._rows
-        )
-        return found
+        def ask(row: int) -> None:
+            method = getattr(self._runners[row], call.method)
+            answers[row] = method(*(each[row] for each in call.arguments))
+
+        self._for_each_row(ask, self._rows)
+        return answers
 
     def close(self) -> None:
         """Closes every environment."""
@@ -94,7 +100,7 @@ class EnvGroup:
 
     def _make(self, row: int) -> None:
         vec_spec = self._vec_spec
-        self._runners[row] = EnvRunner(
+        self._runners[row] = (vec_spec.spec.runner or EnvRunner)(
             vec_spec.spec,
             vec_spec.seed,
             vec_spec.first + row,

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from ..env_spaces import EnvSpaces
 from ..errors import EnvFailure, headline
 from ..runner import ResumePoint
 from ..spec import EnvSpec
-from ..successes import Success
-from ..wrapper_state.saved import Snapshot
 from .step import Layout, VecStep
 from .watchdog import Watchdog
 
@@ -29,11 +27,11 @@ class VectorEnv(Protocol):
     def step(self, actions: np.ndarray) -> VecStep:
         """Plays `actions` [N, width], and resets in the same step where an episode ends."""
 
-    def take_successes(self) -> list[Success]:
-        """Returns the successes since the last call, if the spec asks to record them."""
+    def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
+        """Calls a method of each `EnvRunner`, with its own entry of each of `arguments`.
 
-    def snapshots(self) -> list[Snapshot]:
-        """Returns the state of each environment's wrappers. No step may be under way."""
+        No step may be under way. A caller's own vector environment has only `snapshot`.
+        """
 
     def close(self) -> None:
         """Closes the environments, and ends any workers."""

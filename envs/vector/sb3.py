@@ -11,15 +11,12 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from ..errors import EnvFailure
 from ..runner import ResumePoint
-from ..successes import Success
-from ..wrapper_state.saved import Snapshot
-from .group import EnvGroup
+from .group import Call, EnvGroup
 from .processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
 from .protocol import VecEnvSpec
 from .step import VecStep
 
 STEP_ARRAYS = {field.name for field in fields(VecStep)} - {"actions", "idle", "calls"}
-SNAPSHOT = "snapshot"
 
 
 class Sb3VecEnv:
@@ -28,8 +25,7 @@ class Sb3VecEnv:
     def __init__(self, vec_spec: VecEnvSpec) -> None:
         self._warn = vec_spec.warn
         self._step = VecStep.over(vec_spec.layout())
-        self._successes: list[Success] = []
-        self._snapshots: dict[int, Snapshot] = {}
+        self._answers: dict[int, Any] = {}
         makers: list[Any] = [partial(_OneRow, vec_spec, row) for row in range(vec_spec.size)]
         with starting_workers():
             self._sb3 = SubprocVecEnv(makers, start_method=SPAWN.get_start_method())
@@ -49,13 +45,10 @@ class Sb3VecEnv:
     def step(self, actions: np.ndarray) -> VecStep:
         return self._ask(actions)
 
-    def take_successes(self) -> list[Success]:
-        new, self._successes = self._successes, []
-        return new
-
-    def snapshots(self) -> list[Snapshot]:
-        self._ask([SNAPSHOT] * len(self._step.calls))
-        return list(self._snapshots.values())
+    def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
+        rows = range(len(self._step.calls))
+        self._ask([Call(method, arguments).only(rows[row : row + 1]) for row in rows])
+        return [self._answers.pop(row) for row in rows]
 
     def close(self) -> None:
         self._pool.close(("close", None))  # SB3's own close waits for ever on a hung worker.
@@ -70,12 +63,11 @@ class Sb3VecEnv:
         for row, info in enumerate(infos):
             if "failure" in info:
                 raise info["failure"]
-            if SNAPSHOT in info:
-                self._snapshots |= info[SNAPSHOT]
+            if "answers" in info:
+                self._answers |= info["answers"]
                 continue
             if info["warnings"]:
                 self._warn(*info["warnings"])
-            self._successes += info["successes"]
             for name in STEP_ARRAYS:
                 getattr(self._step, name)[row] = info[name]
         return self._step
@@ -97,8 +89,8 @@ class _OneRow(gym.Env):
 
     def step(self, command: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
         try:
-            if isinstance(command, str):
-                return 0, 0.0, False, False, {SNAPSHOT: self._group.snapshots()}
+            if isinstance(command, Call):
+                return 0, 0.0, False, False, {"answers": self._group.call(command)}
             if isinstance(command, ResumePoint):
                 self._group.start({self._row: command})
             elif command is not None:
@@ -107,8 +99,7 @@ class _OneRow(gym.Env):
         except EnvFailure as failure:
             return 0, 0.0, False, False, {"failure": failure}
         info = {name: getattr(self._step, name)[self._row] for name in STEP_ARRAYS}
-        info |= {"warnings": self._group.take_warnings(), "successes": self._group.take_successes()}
-        return 0, 0.0, False, False, info
+        return 0, 0.0, False, False, info | {"warnings": self._group.take_warnings()}
 
     def close(self) -> None:
         self._group.close()

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 import numpy as np
 
 from ..errors import EnvFailure
 from ..runner import ResumePoint
-from ..successes import Success
-from ..wrapper_state.saved import Snapshot
-from .group import EnvGroup
+from .group import Call, EnvGroup
 from .protocol import VecEnvSpec
 from .step import VecStep
 from .watchdog import Alarm
@@ -37,12 +36,9 @@ class SerialVecEnv:
             self._warn(*warnings)
         return self._step
 
-    def take_successes(self) -> list[Success]:
-        return self._group.take_successes()
-
-    def snapshots(self) -> list[Snapshot]:
+    def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
         with self._alarm.watching():
-            return list(self._group.snapshots().values())
+            return list(self._group.call(Call(method, arguments)).values())
 
     def close(self) -> None:
         # An environment that hung in a step may hang here too.

@@ -12,15 +12,13 @@ import numpy as np
 
 from ..errors import EnvFailure, EnvSetupError, one_line
 from ..runner import ResumePoint
-from ..successes import Success
-from ..wrapper_state.saved import Snapshot
-from .group import EnvGroup
+from .group import Call, EnvGroup
 from .processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
 from .protocol import VecEnvSpec, halves
 from .spinning import CAN_SPIN, SHORT_MESSAGES, Spinner, SpinningPipe, board_size
 from .step import VecStep, size_in_bytes
 
-CLOSE, SPIN, SNAPSHOT = "close", "spin", "snapshot"
+CLOSE, SPIN = "close", "spin"
 # A step and its reply are sent as no bytes at all, or one for a half. All else is pickled.
 STEP = DONE = SHORT_MESSAGES[0]
 STEP_HALF = SHORT_MESSAGES[1:]
@@ -41,8 +39,7 @@ class SubprocVecEnv:
         self._should_spin = self._spins = False
         pickled_spec, self._warn = _pickled(vec_spec), vec_spec.warn
         self._workers: list[Worker] = []
-        self._successes: list[Success] = []
-        self._snapshots: dict[int, Snapshot] = {}
+        self._answers: dict[int, Any] = {}
         try:
             with starting_workers():
                 for first in range(count):  # Dealt in turn, so each worker has some of each half.
@@ -92,13 +89,11 @@ class SubprocVecEnv:
         self._receive(self._parts[rows.start, rows.stop][1])
         return self._step
 
-    def take_successes(self) -> list[Success]:
-        new, self._successes = self._successes, []
-        return new
-
-    def snapshots(self) -> list[Snapshot]:
-        self._ask_all(SNAPSHOT)
-        return [self._snapshots[row] for row in range(len(self._snapshots))]
+    def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
+        for worker in self._workers:
+            self._send(pickle.dumps(Call(method, arguments).only(worker.rows)), [worker])
+        self._receive(self._workers)
+        return [self._answers.pop(row) for row in range(len(self._answers))]
 
     def close(self) -> None:
         self._pool.close(CLOSE)
@@ -118,10 +113,9 @@ class SubprocVecEnv:
                 if (reply := worker.pipe.recv_bytes()) != DONE:
                     if isinstance(news := pickle.loads(reply), EnvFailure):
                         raise news
-                    warnings, successes, snapshots = news
+                    warnings, answers = news
                     self._warn(*warnings)
-                    self._successes += successes
-                    self._snapshots |= snapshots
+                    self._answers |= answers
 
 
 def _within(rows: range, part: slice) -> range:
@@ -159,15 +153,17 @@ def _serve(plain: Connection, pickled_spec: bytes, rows: range, memory: Any, boa
         try:
             group.prepare()
             while (command := _receive(pipe)) != CLOSE:
+                answers = {}
                 if isinstance(command, bytes):
                     group.step(rows_to_step[command])
                 elif command == SPIN:
                     pipe = Spinner(board).workers_end(plain, rows.start)
                     continue
-                elif command not in (None, SNAPSHOT):
+                elif isinstance(command, Call):
+                    answers = group.call(command)
+                elif command is not None:
                     group.start(command)
-                snapshots = group.snapshots() if command == SNAPSHOT else {}
-                news = group.take_warnings(), group.take_successes(), snapshots
+                news = group.take_warnings(), answers
                 pipe.send_bytes(pickle.dumps(news) if any(news) else DONE)
         except EnvFailure as failure:
             pipe.send(failure)

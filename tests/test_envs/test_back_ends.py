@@ -201,5 +201,5 @@ def test_each_row_reports_its_wrappers_state_now_and_at_its_games_start(back_end
         envs.start([ResumePoint(actions=zeros(row)) for row in range(3)])
         envs.step(zeros(3))
         envs.step(zeros(3))
-        steps = [[layers[0].state["steps"] for layers in each] for each in envs.snapshots()]
+        steps = [[layers[0].state["steps"] for layers in each] for each in envs.call("snapshot")]
     assert steps == [[0, 2], [0, 3], [4, 4]]

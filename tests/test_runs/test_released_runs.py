@@ -14,6 +14,7 @@ from tests.running import ROOT, call, flags, rows, saved
 
 FIXTURES = ROOT / "tests" / "fixtures"
 FOLDERS = [*sorted(FIXTURES.glob("b67b843/*")), *sorted(FIXTURES.glob("0572a1d/*"))]
+WITH_FRONTIER = FIXTURES / "0572a1d" / "successes"
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parent.name}/{f.name}")
 
 
@@ -28,7 +29,20 @@ def test_it_scores_as_it_did(folder, capsys):
     assert scores == pytest.approx(expected(folder, "scores"), rel=1e-2)
 
 
-@each_folder
+def test_a_success_from_before_the_archive_is_still_imitated(tmp_path, capsys):
+    run = shutil.copytree(WITH_FRONTIER, tmp_path / "run")
+    before = saved(run)["training"]
+    ((observations, actions, _),) = before["objectives"]["self_imitation._extra_state"].values()
+    assert call(resume=run, num_frames=before["progress"]["frames"] + 10) == 0
+    assert "from before the archive was saved" in capsys.readouterr().err
+    after = saved(run)["training"]["collector"]
+    steps = after["archive"]["steps"]
+    assert torch.equal(steps["observation"][: len(actions)], observations)
+    assert torch.equal(steps["action"][: len(actions)], actions)
+    assert rows(run)[-1]["imitation_loss"] > 0
+
+
+@pytest.mark.parametrize("folder", sorted(set(FOLDERS) - {WITH_FRONTIER}), ids=lambda f: f.name)
 def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
     run, before = shutil.copytree(folder, tmp_path / "run"), rows(folder)
     assert call(resume=run, num_frames=before[-1]["frames"] + 40) == 0

@@ -310,7 +310,7 @@ def test_plain_data_comes_back_from_a_file_with_its_types(tmp_path):
 
 
 def test_a_run_without_such_wrappers_never_asks_for_their_state(tmp_path, monkeypatch):
-    monkeypatch.setattr("a2c.envs.vector.serial.SerialVecEnv.snapshots", pytest.fail)
+    monkeypatch.setattr("a2c.envs.vector.serial.SerialVecEnv.call", pytest.fail)
     config = a2c.Config(log_dir=tmp_path, num_frames=80, vec_env="serial")
     a2c.train(config, lambda: gym.wrappers.TimeLimit(Thermostat(), 3))
     assert saved(tmp_path)["wrappers"] == []

@@ -83,7 +83,6 @@ def test_a_step_waits_once_and_an_update_only_for_a_solver(name, on_meta):
             rollout, stats = run.collector.collect(update)
             assert device.waits == {"download": run.config.num_steps * (1 + run.config.overlap)}
             device.waits.clear()
-            run.algorithm.objectives.after_rollout(stats)
             metrics = run.learn(rollout)
             has_solver = run.config.rank_reg_type or (
                 run.config.optimizer in ("kfac", "soap") and update == 0

@@ -1,0 +1,150 @@
+"""One level's archive: what it keeps of the episodes, and where it starts new ones.
+
+Until the level is won, episodes explore from its frontier, as in Go-Explore (Ecoffet et al. 2019,
+arXiv:1901.10995). From then on they practise. Some start on a success, ever further from its goal
+(Salimans and Chen 2018, arXiv:1812.03381), and the others shortly before a recent failure.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from a2c.archive.steps import Step
+
+MOST_SUCCESSES, MOST_FAILURES = 16, 16
+# Each new success must be learnt anew. So for this many updates, the first gives way only to one
+# that has less than this share of its steps. After that any shorter one will do, since a success
+# may be impossible to learn: it may take different actions in places that look the same.
+UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
+EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
+VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
+SEARCH_SHARE = 0.75  # Of the starts where some stages are cleared, and others are not.
+BACKWARD_SHARE = 0.25  # Of the starts for practice.
+CELLS_BEFORE_FAILURE = 6  # On average.
+# Steps that the start moves after a win and a failure. They balance where a fifth are won.
+BACK_AFTER_WIN, FORWARD_AFTER_FAILURE = 16, 4
+
+
+class Choice(NamedTuple):
+    """Where an episode is to start, and why."""
+
+    step: Step
+    kind: Literal["cell", "exploring", "backward", "failure"]
+    cell: str | None = None
+
+
+@dataclass
+class Place:
+    """The arrival in one cell that has the highest score, and how many episodes have been there."""
+
+    step: Step
+    visits: int = 0
+
+
+def start_probabilities(places: list[Place]) -> np.ndarray:
+    """Favours high scores and few visits."""
+    ranks = np.argsort(np.argsort([-place.step.score for place in places], kind="stable"))
+    weights = 1 / ((2 + ranks) * np.array([place.visits for place in places], float)) ** 2
+    probabilities: np.ndarray = weights / weights.sum()
+    return probabilities
+
+
+@dataclass
+class Level:
+    """A success is a trajectory that wins the level, or clears as many of its stages as any has."""
+
+    frontier: dict[str, Place] = field(default_factory=dict)
+    successes: list[Step] = field(default_factory=list)  # A short one, and then the latest first.
+    failures: list[Step] = field(default_factory=list)  # The latest first.
+    is_won: bool = False
+    can_be_won: bool = False
+    age: int = 0  # Of the first success, in updates.
+    backward_steps: int = BACK_AFTER_WIN
+    steps_due: int = 0  # Episodes start from the archive while this is positive.
+
+    @property
+    def stages_cleared(self) -> int:
+        """The most stages that a trajectory has cleared."""
+        return self.successes[0].stages_cleared if self.successes else 0
+
+    def visit(self, cell: str, step: Step) -> None:
+        """Takes an episode's first arrival in a cell."""
+        if not self.is_won and step.stages_cleared >= self.stages_cleared:
+            place = self.frontier.setdefault(cell, Place(step))
+            place.visits += 1
+            if step.score > place.step.score:
+                place.step = step
+
+    def succeed(self, step: Step, *, wins: bool) -> None:
+        """Takes a trajectory that has just won the level, or cleared one more of its stages."""
+        progress, record = (wins, step.stages_cleared), (self.is_won, self.stages_cleared)
+        if progress > record:
+            self.successes, self.is_won, self.age = [step], wins, 0
+            self.frontier.clear()
+            self.backward_steps = BACK_AFTER_WIN
+            self.steps_due = 0 if wins else self.steps_due
+        elif progress == record:
+            first, *latest = self.successes
+            share = MUCH_SHORTER if self.age < UPDATES_TO_LEARN else 1
+            # Until the win, the frontier goes on from the first, so that one stays.
+            if wins and step.length < share * first.length:
+                first, step, self.age = step, first, 0
+            self.successes = [first, step, *latest][:MOST_SUCCESSES]
+
+    def fail(self, step: Step) -> None:
+        """Takes a trajectory that has ended in failure."""
+        if self.is_won or step.stages_cleared < self.stages_cleared:
+            self.failures = [step, *self.failures][:MOST_FAILURES]
+
+    def move_backward_start(self, *, has_succeeded: bool) -> None:
+        """Takes the outcome of an episode that began on a success."""
+        steps = self.backward_steps + (BACK_AFTER_WIN if has_succeeded else -FORWARD_AFTER_FAILURE)
+        longest = max((success.length for success in self.successes), default=1)
+        self.backward_steps = min(max(steps, 1), longest)
+
+    def choose(self, count: int, generator: np.random.Generator) -> list[Choice]:
+        """Returns up to `count` starts. There are fewer where a trajectory has no saved state."""
+        share = SEARCH_SHARE if self.successes else 1
+        searches = generator.binomial(count, share) if self.frontier else 0
+        choices = list(self._search(searches, generator))
+        if self.successes:
+            choices += filter(None, (self._practice(generator) for _ in range(count - searches)))
+        return choices
+
+    def by_worth(self) -> list[Step]:
+        """Returns the trajectories that it keeps, with those that it could best spare last."""
+        places = list(self.frontier.values())
+        order = np.argsort(-start_probabilities(places), kind="stable") if places else ()
+        first, others = self.successes[:1], self.successes[1:]
+        return [*first, *(places[index].step for index in order), *self.failures, *others]
+
+    def keep_only(self, kept: dict[Step, None]) -> None:
+        """Forgets all other trajectories."""
+        self.frontier = {cell: each for cell, each in self.frontier.items() if each.step in kept}
+        self.successes = [step for step in self.successes if step in kept]
+        self.failures = [step for step in self.failures if step in kept]
+        self.is_won &= bool(self.successes)
+
+    def _search(self, count: int, generator: np.random.Generator) -> Iterator[Choice]:
+        if not count:
+            return
+        cells, places = list(self.frontier), list(self.frontier.values())
+        for index in generator.choice(len(places), count, p=start_probabilities(places)):
+            visits = places[index].visits
+            share = EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
+            explores = self.can_be_won and generator.random() < share
+            yield Choice(places[index].step, "exploring" if explores else "cell", cells[index])
+
+    def _practice(self, generator: np.random.Generator) -> Choice | None:
+        if not self.failures or generator.random() < BACKWARD_SHARE:
+            success = self.successes[generator.integers(len(self.successes))]
+            earlier = islice(success.back(), min(self.backward_steps, success.length - 1), None)
+            step = next((step for step in earlier if step.state), None)
+            return step and Choice(step, "backward")
+        failure = self.failures[generator.integers(len(self.failures))]
+        saved = (step for step in failure.back() if step.state)
+        steps = list(islice(saved, generator.geometric(1 / CELLS_BEFORE_FAILURE)))
+        return Choice(steps[-1], "failure") if steps else None

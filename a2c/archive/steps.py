@@ -1,0 +1,97 @@
+"""Trajectories as a tree of steps, in which those that branch share what came before."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+BYTES_PER_STEP = 500  # Python's own objects.
+NUMBERS = ("score", "stages_cleared", "error")
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Step:
+    """One step, which stands for the whole trajectory from the true start that ends with it."""
+
+    previous: "Step | None"
+    observation: np.ndarray | None = None  # It and the mask came before the action.
+    mask: np.ndarray | None = None
+    action: tuple[int, ...] = ()
+    state: bytes | None = None  # After the action, where that led into a cell.
+    score: float = 0.0  # Of the trajectory.
+    stages_cleared: int = 0
+    error: float = 1.0  # The chance that the policy takes another action, when last imitated.
+    length: int = 0
+
+    def __post_init__(self) -> None:
+        self.length = 1 + (self.previous.length if self.previous else 0)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of this step alone."""
+        arrays = (each.nbytes for each in (self.observation, self.mask) if each is not None)
+        return BYTES_PER_STEP + sum(arrays) + len(self.state or b"")
+
+    def back(self) -> Iterator["Step"]:
+        """Yields this step and those before it, latest first."""
+        step: Step | None = self
+        while step:
+            yield step
+            step = step.previous
+
+
+def unseen(last: Step, seen: dict[Step, Any]) -> list[Step]:
+    """Returns the steps up to `last` that `seen` lacks, in the order in which they were played."""
+    steps = []
+    for step in last.back():
+        if step in seen:
+            break
+        steps.append(step)
+    return steps[::-1]
+
+
+def numbered(lasts: Iterable[Step]) -> dict[Step, int]:
+    """Numbers the steps of these trajectories, each once and after those before it."""
+    numbers: dict[Step, int] = {}
+    for last in lasts:
+        for step in unseen(last, numbers):
+            numbers[step] = len(numbers)
+    return numbers
+
+
+def to_columns(numbers: dict[Step, int]) -> dict[str, Any]:
+    """Returns numbered steps as a checkpoint holds them."""
+    steps = list(numbers)
+    columns: dict[str, Any] = {name: [getattr(step, name) for step in steps] for name in NUMBERS}
+    columns["previous"] = [numbers[step.previous] if step.previous else -1 for step in steps]
+    columns["state_sizes"] = [len(step.state or b"") for step in steps]
+    states = bytearray().join(step.state or b"" for step in steps)
+    columns["states"] = torch.from_numpy(np.frombuffer(states, np.uint8))
+    if steps and steps[0].observation is not None:
+        for name in ("observation", "action", *["mask"] * (steps[0].mask is not None)):
+            columns[name] = torch.from_numpy(np.array([getattr(step, name) for step in steps]))
+    return columns
+
+
+def from_columns(columns: dict[str, Any]) -> list[Step]:
+    """Returns the steps that `to_columns` saved, by their numbers."""
+    steps: list[Step] = []
+    states, end = columns["states"].numpy(), 0
+    arrays = {name: columns[name].numpy() for name in ("observation", "mask") if name in columns}
+    actions = columns["action"].tolist() if arrays else None
+    for row, (previous, size) in enumerate(
+        zip(columns["previous"], columns["state_sizes"], strict=True)
+    ):
+        steps.append(
+            Step(
+                steps[previous] if previous >= 0 else None,
+                action=tuple(actions[row]) if actions else (),
+                state=states[end : (end := end + size)].tobytes() or None,
+                # Copied, so that dropping a step frees its memory.
+                **{name: array[row].copy() for name, array in arrays.items()},
+                **{name: columns[name][row] for name in NUMBERS},
+            )
+        )
+    return steps

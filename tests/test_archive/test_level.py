@@ -1,0 +1,102 @@
+"""What one level's archive keeps, and where it starts episodes."""
+
+import numpy as np
+import pytest
+
+from a2c.archive.level import (
+    BACK_AFTER_WIN,
+    CELLS_BEFORE_FAILURE,
+    MOST_SUCCESSES,
+    UPDATES_TO_LEARN,
+    Level,
+    Place,
+    start_probabilities,
+)
+from a2c.archive.steps import Step
+
+
+def trajectory(length, **last):
+    step = None
+    for _ in range(length - 1):
+        step = Step(step, state=b"s")
+    return Step(step, **last)
+
+
+def choices(level, kind):
+    drawn = level.choose(2000, np.random.default_rng(0))
+    return [choice.step.length for choice in drawn if choice.kind == kind]
+
+
+def test_high_scores_and_rarely_visited_places_are_favoured():
+    places = [Place(Step(None, score=score), visits) for score, visits in [(1, 1), (9, 3), (5, 2)]]
+    weights = 1 / np.array([16, 4 * 9, 9 * 4])
+    assert start_probabilities(places) == pytest.approx(weights / weights.sum())
+
+
+def test_a_cell_keeps_its_best_arrival_and_counts_them_all():
+    level = Level()
+    for score in (2, 5, 3):
+        level.visit("a", Step(None, score=score))
+    assert (level.frontier["a"].step.score, level.frontier["a"].visits) == (5, 3)
+
+
+@pytest.mark.parametrize("can_be_won", [False, True])
+def test_actions_are_held_only_where_there_is_a_goal_to_look_for(can_be_won):
+    level = Level({"a": Place(Step(None), visits=4)}, can_be_won=can_be_won)
+    assert len(choices(level, "exploring")) / 2000 == pytest.approx(0.3 * can_be_won, abs=0.04)
+
+
+def test_a_new_success_stays_first_unless_another_is_much_shorter():
+    level = Level()
+
+    def first_after(length):
+        level.succeed(trajectory(length), wins=True)
+        return level.successes[0].length
+
+    assert [first_after(length) for length in (100, 90, 89, 88)] == [100, 100, 89, 89]
+    level.age = UPDATES_TO_LEARN
+    assert [first_after(length) for length in (88, 87)] == [88, 88]
+
+
+def test_the_latest_successes_follow_the_first():
+    level = Level()
+    for length in range(1, 41):
+        level.succeed(trajectory(length), wins=True)
+    assert [step.length for step in level.successes] == [1, *range(40, 41 - MOST_SUCCESSES, -1)]
+
+
+def test_one_more_stage_outranks_any_shorter_trajectory_and_moves_the_frontier():
+    level = Level()
+    level.visit("in the first", trajectory(3))
+    level.succeed(trajectory(10, stages_cleared=1), wins=False)
+    level.succeed(trajectory(50, stages_cleared=2), wins=False)
+    level.succeed(trajectory(5, stages_cleared=1), wins=False)
+    level.succeed(trajectory(20, stages_cleared=2), wins=False)
+    level.visit("in the second", trajectory(7, stages_cleared=1))
+    level.visit("in the third", trajectory(55, stages_cleared=2))
+    assert [step.length for step in level.successes] == [50, 20]
+    assert list(level.frontier) == ["in the third"] and not level.is_won
+
+
+def test_the_start_moves_back_from_the_goal_while_a_fifth_of_the_episodes_win():
+    level = Level()
+    level.succeed(trajectory(200), wins=True)
+    assert set(choices(level, "backward")) == {200 - BACK_AFTER_WIN}
+    for has_succeeded in [True, False, False, False, False] * 3 + [True] * 2:
+        level.move_backward_start(has_succeeded=has_succeeded)
+    assert set(choices(level, "backward")) == {200 - 3 * BACK_AFTER_WIN}
+    for _ in range(100):
+        level.move_backward_start(has_succeeded=True)
+    assert set(choices(level, "backward")) == {1}
+
+
+def test_practice_starts_shortly_before_a_failure():
+    level = Level()
+    level.fail(trajectory(30))
+    assert not level.failures
+    level.succeed(trajectory(500), wins=True)
+    level.fail(trajectory(100))
+    starts = choices(level, "failure")
+    assert max(starts) == 99 and np.mean(starts) == pytest.approx(
+        100 - CELLS_BEFORE_FAILURE, abs=0.5
+    )
