@@ -45,6 +45,8 @@ class Archive:
         self._mask_size = sum(spaces.actions.nvec) if spaces.has_action_masks else 0
         self._seed, self._frontier_steps = config.seed, config.frontier_steps
         self._imitates = config.self_imitation_coef > 0
+        self._is_by_heart = self._imitates and config.imitated_successes == 1
+        self._num_stack = config.num_stack
         self._offers_each = min(config.num_steps, MOST_OFFERS)
         self.levels: dict[str, Level] = {}
         self._games = [_Game() for _ in range(config.num_processes)]
@@ -117,6 +119,8 @@ class Archive:
         seen = move.observation, move.mask, move.action
         step = game.last = Step(before, *seen, state, score, move.stages_cleared)
         self._bytes += step.nbytes
+        if self._is_by_heart:
+            step.count_conflicts(self._num_stack)
         if move.ending == "won" or step.stages_cleared > (before.stages_cleared if before else 0):
             level.succeed(step, wins=move.ending == "won")
         if cell is not None:

@@ -16,8 +16,7 @@ from a2c.archive.steps import Step
 
 MOST_SUCCESSES, MOST_FAILURES = 16, 16
 # Each new success must be learnt anew. So for this many updates, the first gives way only to one
-# that has less than this share of its steps. After that any shorter one will do, since a success
-# may be impossible to learn: it may take different actions in places that look the same.
+# that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
 EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
@@ -38,15 +37,16 @@ class Choice(NamedTuple):
 
 @dataclass
 class Place:
-    """The arrival in one cell that has the highest score, and how many episodes have been there."""
+    """The best arrival in one cell, and how many episodes have been there."""
 
     step: Step
     visits: int = 0
 
 
 def start_probabilities(places: list[Place]) -> np.ndarray:
-    """Favours high scores and few visits."""
-    ranks = np.argsort(np.argsort([-place.step.score for place in places], kind="stable"))
+    """Favours the best trajectories, and few visits."""
+    order = sorted(range(len(places)), key=lambda index: places[index].step.merit, reverse=True)
+    ranks = np.argsort(order)
     weights = 1 / ((2 + ranks) * np.array([place.visits for place in places], float)) ** 2
     probabilities: np.ndarray = weights / weights.sum()
     return probabilities
@@ -75,7 +75,7 @@ class Level:
         if not self.is_won and step.stages_cleared >= self.stages_cleared:
             place = self.frontier.setdefault(cell, Place(step))
             place.visits += 1
-            if step.score > place.step.score:
+            if step.merit > place.step.merit:
                 place.step = step
 
     def succeed(self, step: Step, *, wins: bool) -> None:
@@ -90,7 +90,7 @@ class Level:
             first, *latest = self.successes
             share = MUCH_SHORTER if self.age < UPDATES_TO_LEARN else 1
             # Until the win, the frontier goes on from the first, so that one stays.
-            if wins and step.length < share * first.length:
+            if wins and (step.conflicts, step.length) < (first.conflicts, share * first.length):
                 first, step, self.age = step, first, 0
             self.successes = [first, step, *latest][:MOST_SUCCESSES]
 

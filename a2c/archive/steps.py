@@ -1,14 +1,17 @@
 """Trajectories as a tree of steps, in which those that branch share what came before."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
 BYTES_PER_STEP = 500  # Python's own objects.
-NUMBERS = ("score", "stages_cleared", "error")
+NUMBERS = ("score", "stages_cleared", "error", "checksum", "conflicts")
+CONFLICT_MEMORY = 150  # Steps.
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -23,6 +26,8 @@ class Step:
     score: float = 0.0  # Of the trajectory.
     stages_cleared: int = 0
     error: float = 1.0  # The chance that the policy takes another action, when last imitated.
+    checksum: int = 0  # Of the frame stack.
+    conflicts: int = 0  # The trajectory's steps that act otherwise than before on an equal stack.
     length: int = 0
 
     def __post_init__(self) -> None:
@@ -33,6 +38,20 @@ class Step:
         """The memory of this step alone."""
         arrays = (each.nbytes for each in (self.observation, self.mask) if each is not None)
         return BYTES_PER_STEP + sum(arrays) + len(self.state or b"")
+
+    @property
+    def merit(self) -> tuple[int, float]:
+        """Ranks trajectories. One with conflicts cannot be learnt by heart, whatever its score."""
+        return -self.conflicts, self.score
+
+    def count_conflicts(self, num_stack: int) -> None:
+        """Fills in `checksum` and `conflicts`."""
+        for step in islice(self.back(), num_stack):
+            self.checksum = zlib.crc32(np.asarray(step.observation).data, self.checksum)
+        if self.previous:
+            earlier = islice(self.previous.back(), CONFLICT_MEMORY)
+            twin = next((step for step in earlier if step.checksum == self.checksum), self)
+            self.conflicts = self.previous.conflicts + (twin.action != self.action)
 
     def back(self) -> Iterator["Step"]:
         """Yields this step and those before it, latest first."""

@@ -100,3 +100,15 @@ def test_practice_starts_shortly_before_a_failure():
     assert max(starts) == 99 and np.mean(starts) == pytest.approx(
         100 - CELLS_BEFORE_FAILURE, abs=0.5
     )
+
+
+def test_fewer_conflicts_outrank_a_higher_score_and_fewer_steps():
+    level = Level()
+    for cell, score, conflicts in [("a", 9, 1), ("a", 1, 0), ("a", 9, 1), ("b", 20, 1)]:
+        level.visit(cell, Step(None, score=score, conflicts=conflicts))
+    assert level.frontier["a"].step.score == 1
+    level.frontier["a"].visits = 1
+    assert start_probabilities(list(level.frontier.values())) == pytest.approx([9 / 13, 4 / 13])
+    for length, conflicts in [(10, 1), (50, 0), (5, 1)]:
+        level.succeed(trajectory(length, conflicts=conflicts), wins=True)
+    assert level.successes[0].length == 50

@@ -322,3 +322,10 @@ def test_equal_cells_have_one_name():
 def test_an_environment_that_cannot_be_restored_is_refused(settings, env, message):
     with pytest.raises(UsageError, match=message):
         a2c.resolve(a2c.Config(**settings, frontier_steps=10), env)
+
+
+@pytest.mark.parametrize(("num_stack", "conflicts"), [(1, 2), (2, 1), (3, 0)])
+def test_a_conflict_is_another_action_on_an_equal_stack(num_stack, conflicts):
+    with playing(**SEARCH, env_kwargs={"length": 3, "slip": "stay"}, num_stack=num_stack) as run:
+        run.play([WALK, SLIP, WALK, SLIP, SLIP, WALK])
+    assert run.archive.levels[""].successes[0].conflicts == conflicts
