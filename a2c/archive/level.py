@@ -143,7 +143,7 @@ class Level:
             success = self.successes[generator.integers(len(self.successes))]
             earlier = islice(success.back(), min(self.backward_steps, success.length - 1), None)
             step = next((step for step in earlier if step.state), None)
-            return step and Choice(step, "backward")
+            return Choice(step, "backward") if step else None
         failure = self.failures[generator.integers(len(self.failures))]
         saved = (step for step in failure.back() if step.state)
         steps = list(islice(saved, generator.geometric(1 / CELLS_BEFORE_FAILURE)))

@@ -114,7 +114,7 @@ def cell_name(cell: Any) -> str:
         return "{" + ",".join(sorted(map(cell_name, cell))) + "}"
     if isinstance(cell, tuple):
         return "(" + ",".join(map(cell_name, cell)) + ")"
-    if type(cell).__repr__ is object.__repr__ and hasattr(cell, "__dict__"):
+    if repr(cell) == object.__repr__(cell) and hasattr(cell, "__dict__"):  # It is only an address.
         return cell_name(tuple(sorted(vars(cell).items())))
     return repr(cell.item() if isinstance(cell, np.generic) else cell)
 
@@ -199,7 +199,8 @@ class ArchiveRunner(EnvRunner):
         explores = bool(self._start and self._start.explores and not self._actions.reals)
         if explores:
             action = self._exploring(action, mask)
-        seen: Any = (out.observations[row].copy(), mask, tuple(action))
+        imitates = self._archiving.imitates
+        observation = out.observations[row].copy() if imitates else None
         outcome = super()._play(action, rebuilding)
         info, place, earned = outcome.info, None, outcome.own_reward
         if self._saved:
@@ -212,7 +213,9 @@ class ArchiveRunner(EnvRunner):
             ending = "won" if info.get("is_success") else failure
         self._report.append(
             Move(
-                *(seen if self._archiving.imitates else (None, None, ())),
+                observation=observation,
+                mask=mask if imitates else None,
+                action=tuple(action) if imitates else (),
                 reward=earned,
                 level=str(info["level"]) if "level" in info else None,
                 stages_cleared=int(info.get("stages_cleared", 0)),

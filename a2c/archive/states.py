@@ -44,7 +44,7 @@ def check_is_data(packed: bytes, env_module: str | None) -> None:
     Unpickler(io.BytesIO(zlib.decompress(packed))).load()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Avoids NumPy's own loaders, which can make objects out of any bytes."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import a2c
-from a2c.envs.mario import ram
 from a2c.settings.resolve import resolve
 from tests.running import assert_same_run, games, rows, train
 from tests.test_archive.playing import playing, steps_of
@@ -55,13 +54,14 @@ def test_another_mario_plays_on_from_a_state_as_the_first_did(stages):
 def test_a_block_that_gives_a_coin_changes_the_cell():
     with mario("SuperMarioBros-1-1-v0", "retro") as env:
         env.reset()
-        generator, coins = np.random.default_rng(0), 0
-        while not coins:
-            *_, terminated, _, info = env.step(generator.choice([1, 2, 5]))
-            coins = 0 if terminated and env.reset() else info["coins"]
-        for _ in range(25):
-            env.step(0)
-        assert ram.used_blocks(env._ram) == env.cell()[-1] == 1
+        generator, seen = np.random.default_rng(0), set()
+        for _ in range(600):
+            *_, terminated, _, info = env.step(generator.choice([0, 2, 5]))
+            if cell := env.cell():
+                seen.add((info["coins"], cell[-1]))
+            if terminated or info["x_pos"] > 310:  # Only the first block is within reach.
+                env.reset()
+        assert seen == {(0, 0), (1, 1)}
 
 
 @pytest.mark.parametrize(("stage", "before_x"), [("4-4", 1100), ("7-4", 1300)])
