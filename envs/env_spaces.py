@@ -22,7 +22,7 @@ from .masks import MASK, NO_FREE_BITS, MaskFlattener, MaskPart, ObservationMask,
 from .observations import ObsFormat, ObsPreprocessor
 from .registry import WrapperSpec, locate
 from .runner import game_stat_names
-from .spec import EnvSpec
+from .spec import EnvSpec, core_of
 from .tensors import Step, in_arrays
 from .vector.watchdog import Alarm, Watchdog
 from .wrapper_state.saved import OBSERVATIONS
@@ -53,6 +53,7 @@ class EnvSpaces:
     mask_part: MaskPart | None = None  # If the observation holds an action mask.
     # The torch device of a simulator, which is a vector environment that speaks tensors.
     simulator_device: str | None = field(default=None, compare=False)
+    module: str | None = field(default=None, compare=False)  # That of the environment's class.
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions, self.observation_mask
@@ -183,6 +184,7 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
             warnings=(*_wrapper_warnings(spec), *warnings),
             description=description,
             wrapper_roles=roles,
+            module=type(core_of(env)).__module__,
         )
         mask = MaskFlattener(env.action_space).given_by(env, first[1])
         spaces = with_masks(spaces, spec, env, first[0], mask)

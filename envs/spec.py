@@ -67,14 +67,3 @@ class EnvSpec:
     def is_vector(self) -> bool:
         """Whether the caller has given a whole vector environment."""
         return is_vector_env(self.given)
-
-    @property
-    def module(self) -> str | None:
-        """The name of the module that holds the environment's class or factory."""
-        maker = self.given or (self.registration and self.registration.entry_point)
-        maker = getattr(maker, "func", maker)  # Inside a `partial`.
-        return (
-            maker.partition(":")[0]
-            if isinstance(maker, str)
-            else getattr(maker, "__module__", None)
-        )

@@ -3,9 +3,9 @@
 Every rank gets the same reports and draws the same numbers, so each has the same archive.
 """
 
-import pickle
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from a2c.archive.level import Choice, Level, Place
 from a2c.archive.runner import MOST_BYTES, Move, NewGame, Report, Start
 from a2c.archive.steps import Step, from_columns, numbered, to_columns, unseen
 from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.spec import EnvSpec
 from a2c.runtime.seeding import Stream, seed_of
 from a2c.settings.config import Config
 
@@ -33,15 +34,18 @@ class _Game:
     level: str = ""
     last: Step | None = None
     is_followed: bool = True  # All of its trajectory is known.
+    has_gap: bool = False  # A wrapper played on from its start, unseen by the policy.
     length: int = 0
 
 
 class Archive:
     """Holds a `Level` for each value of `info["level"]`, in at most `MOST_BYTES` in all."""
 
-    def __init__(self, config: Config, spaces: EnvSpaces, env_module: str | None = None) -> None:
-        """Saved states may hold the classes of `env_module`, which is the environment's own."""
-        self._env_module = env_module
+    def __init__(self, config: Config, spec: EnvSpec, spaces: EnvSpaces) -> None:
+        self._env_module = spaces.module
+        registered = spec.registration and spec.registration.max_episode_steps
+        # A limit starts anew at each saved state, but no game could play a longer trajectory.
+        self._most_steps = spec.max_episode_length or registered or inf
         self._mask_size = sum(spaces.actions.nvec) if spaces.has_action_masks else 0
         self._seed, self._frontier_steps = config.seed, config.frontier_steps
         self._imitates = config.self_imitation_coef > 0
@@ -94,7 +98,7 @@ class Archive:
         name, choice = self._offers[env][event.offer]
         if (level := self.levels.get(name)) and (place := level.frontier.get(choice.cell or "")):
             place.visits += 1
-        return _Game(choice, name, choice.step, not (event.has_moved and self._imitates))
+        return _Game(choice, name, choice.step, has_gap=event.has_moved)
 
     def _follow(self, game: _Game, move: Move) -> None:
         game.length += 1
@@ -108,7 +112,7 @@ class Archive:
         level.can_be_won |= move.can_win
         if game.start:
             level.steps_due -= 1
-        elif move.ending == "failed" and game.is_followed and self._frontier_steps:
+        elif move.ending == "failed" and game.is_followed and level.has_states:
             level.steps_due += max(self._frontier_steps, STEPS_PER_FAILED_STEP * game.length)
         if game.is_followed:
             self._extend(game, level, move)
@@ -121,6 +125,7 @@ class Archive:
         self._bytes += step.nbytes
         if self._is_by_heart:
             step.count_conflicts(self._num_stack)
+            step.conflicts += game.has_gap and game.length == 1
         if move.ending == "won" or step.stages_cleared > (before.stages_cleared if before else 0):
             level.succeed(step, wins=move.ending == "won")
         if cell is not None:
@@ -130,7 +135,8 @@ class Archive:
         if move.ending and game.start and game.start.kind == "backward":
             is_level = not level.is_won and step.stages_cleared >= level.stages_cleared
             level.move_backward_start(has_succeeded=move.ending == "won" or is_level)
-        if move.ending and self._imitates:  # A success must not lose a life.
+        # A success that is to be imitated must not lose a life.
+        if (move.ending and self._imitates) or step.length >= self._most_steps:
             game.last, game.is_followed = None, False
 
     def _make_room(self) -> None:
@@ -202,12 +208,12 @@ class Archive:
             for step in steps:
                 if step.state:
                     states.check_is_data(step.state, self._env_module)
-        except pickle.UnpicklingError as error:
+        except Exception as error:  # A class of the user's may also have changed since.
             for step in steps:
                 step.state = None
             for level in self.levels.values():
-                level.frontier, level.failures = {}, []
-            return f"the archive's states hold {error}, which a checkpoint may not bring back"
+                level.frontier, level.failures, level.has_states, level.steps_due = {}, [], False, 0
+            return f"the archive's states cannot be loaded: {error}"
         return None
 
     def load_successes(self, saved: dict[str, tuple[torch.Tensor, torch.Tensor, int]]) -> None:

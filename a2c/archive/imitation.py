@@ -18,6 +18,7 @@ from torch import Tensor
 
 from a2c.archive.archive import Archive
 from a2c.archive.steps import Step, numbered
+from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.objectives.objective import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
@@ -38,12 +39,14 @@ class SelfImitation(AddOn):
         archive: Archive,
         coef: float,
         count: int,
+        shard: Shard,
         generator: torch.Generator,
     ) -> None:
         """`generator` is on the CPU, and equal on all ranks."""
         super().__init__()
         self._model = (model,)  # In a tuple, or torch would save the policy as a part of this.
         self._archive, self._coef, self._count, self._generator = archive, coef, count, generator
+        self._shard = shard
         self._successes: list[Step] = []
         self._steps: list[Step] = []  # Theirs, each once.
         self._drawn: list[Step] = []
@@ -56,7 +59,6 @@ class SelfImitation(AddOn):
         if successes != self._successes:
             self._successes, self._steps = successes, list(numbered(successes))
         if not successes:
-            self._batch = {}
             return
         for name, array in self._draw().items():
             if name not in self._batch:
@@ -64,11 +66,12 @@ class SelfImitation(AddOn):
             upload(array, self._batch[name])
 
     def variant(self) -> bool:
-        return bool(self._batch)
+        return bool(self._successes)
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
-        if not (batch := self._batch):
+        if not self._successes:
             return Contribution()
+        batch = self._batch
         (model,), is_real = self._model, batch["is_real"]
         prepared = model.prepare(batch["singles"].flatten(0, 1)).unflatten(0, is_real.shape)
         prepared = prepared * is_real.view(*is_real.shape, *[1] * (prepared.ndim - 2))
@@ -79,8 +82,10 @@ class SelfImitation(AddOn):
         return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
 
     def after_update(self) -> None:
-        if self._batch:
-            for step, error in zip(self._drawn, self._errors.tolist(), strict=True):
+        if self._successes:
+            # Dropout differs between ranks. The trainer reports any NaN more clearly than a draw.
+            errors = self._shard.average(self._errors).nan_to_num().tolist()
+            for step, error in zip(self._drawn, errors, strict=True):
                 step.error = error
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -61,6 +61,7 @@ class Level:
     failures: list[Step] = field(default_factory=list)  # The latest first.
     is_won: bool = False
     can_be_won: bool = False
+    has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
     age: int = 0  # Of the first success, in updates.
     backward_steps: int = BACK_AFTER_WIN
     steps_due: int = 0  # Episodes start from the archive while this is positive.
@@ -72,6 +73,7 @@ class Level:
 
     def visit(self, cell: str, step: Step) -> None:
         """Takes an episode's first arrival in a cell."""
+        self.has_states = True
         if not self.is_won and step.stages_cleared >= self.stages_cleared:
             place = self.frontier.setdefault(cell, Place(step))
             place.visits += 1
@@ -141,10 +143,11 @@ class Level:
     def _practice(self, generator: np.random.Generator) -> Choice | None:
         if not self.failures or generator.random() < BACKWARD_SHARE:
             success = self.successes[generator.integers(len(self.successes))]
-            earlier = islice(success.back(), min(self.backward_steps, success.length - 1), None)
-            step = next((step for step in earlier if step.state), None)
-            return Choice(step, "backward") if step else None
+            saved = [step for step in success.back() if step.state]
+            latest = success.length - self.backward_steps
+            steps = [step for step in saved if step.length <= latest] or saved[-1:]
+            return Choice(steps[0], "backward") if steps else None
         failure = self.failures[generator.integers(len(self.failures))]
-        saved = (step for step in failure.back() if step.state)
-        steps = list(islice(saved, generator.geometric(1 / CELLS_BEFORE_FAILURE)))
+        earlier = (step for step in failure.back() if step.state)
+        steps = list(islice(earlier, generator.geometric(1 / CELLS_BEFORE_FAILURE)))
         return Choice(steps[-1], "failure") if steps else None

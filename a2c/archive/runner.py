@@ -14,7 +14,7 @@ from a2c.envs.errors import EnvSetupError, one_line
 from a2c.envs.runner import EnvRunner, Outcome, ResumePoint, game_seed
 from a2c.envs.wrapper_state.wrappers import layers_of
 
-MOST_BYTES = 2**29  # Of the archive.
+MOST_BYTES = 2**28  # Of the archive.
 MOST_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
 # An exploring episode has this many steps, in stretches. In some, one random action is held.
 EXPLORING_STEPS, LONGEST_STRETCH, HELD_SHARE = 40, 16, 0.6

@@ -39,7 +39,8 @@ def check_is_data(packed: bytes, env_module: str | None) -> None:
                 if isinstance(found, type) and found.__module__ == module:
                     return found
             is_by_value = module.startswith("cloudpickle")
-            raise pickle.UnpicklingError("a class of a script" if is_by_value else name)
+            what = "a class of the script" if is_by_value else name
+            raise pickle.UnpicklingError(f"they hold {what}, which could run code")
 
     Unpickler(io.BytesIO(zlib.decompress(packed))).load()
 

@@ -94,7 +94,7 @@ TURBO: dict[str, Overrides] = {
         "action_type": "simple-down",
         "frontier_steps": 1000,
         "self_imitation_coef": 300.0,  # One wrong action in hundreds can lose the game.
-        "num_processes": 4,  # Each searches alone, so more of them only repeat the work.
+        "num_processes": 4,
         "num_steps": 20,
         "gamma": 0.97,
         "entropy_coef": 0.05,

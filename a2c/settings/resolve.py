@@ -42,7 +42,6 @@ NEED_OUR_OWN_ENVIRONMENTS = (
     "frontier_steps",
     "self_imitation_coef",
 )
-NOISE = ("noop_max", "sticky_actions", argument_name("sticky_actions"))
 
 
 def resolve(
@@ -99,7 +98,8 @@ def resolve(
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
             raise UsageError(f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}.")
     unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
-    check_nothing_is_ignored(config, _with_defaults(traits, unasked))
+    noisy = {"mario-with-noise"} if family == "mario" and _has_noise(chosen) else set()
+    check_nothing_is_ignored(config, _with_defaults(traits | noisy, unasked))
     return config, spec, spaces
 
 
@@ -205,11 +205,15 @@ def _traits(spaces: EnvSpaces) -> set[str]:
     return traits | {"image"}
 
 
+def _has_noise(chosen: Overrides) -> bool:
+    options = chosen | chosen.get("env_kwargs", {})
+    return any(map(options.get, ("noop_max", "sticky_actions", argument_name("sticky_actions"))))
+
+
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
     if chosen.get("replay_method") == "mac":
         traits = traits | {"mac"}
-    options = chosen | chosen.get("env_kwargs", {})
-    if "mario" in traits and any(map(options.get, NOISE)):
+    if "mario" in traits and _has_noise(chosen):
         traits = traits | {"mario-with-noise"}
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)

@@ -91,7 +91,7 @@ def _first_model(config: Config, spaces: EnvSpaces, sources: Sources) -> ActorCr
 def build_archive(config: Config, vec_spec: VecEnvSpec) -> Archive | None:
     """Returns an empty archive, if the run starts episodes from one or imitates its successes."""
     spec = vec_spec.spec
-    return Archive(config, vec_spec.spaces, spec.module) if spec.runner else None
+    return Archive(config, spec, vec_spec.spaces) if spec.runner else None
 
 
 def build_algorithm(
@@ -139,7 +139,7 @@ def build_objectives(
         if archive and (coef := config.self_imitation_coef):
             generator = streams.generator(Stream.SELF_IMITATION, torch.device("cpu"))
             objectives["self_imitation"] = SelfImitation(
-                model, archive, coef, config.imitated_successes, generator
+                model, archive, coef, config.imitated_successes, shard, generator
             )
         if config.rank_reg_type:
             objectives["rank"] = RankRegularizer(config.rank_reg_type, config.rank_reg_coef, shard)

@@ -46,7 +46,7 @@ def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
         per_env += EMULATOR_BYTES
     per_worker = WORKER_BYTES[config.vec_env or "serial"]
     saving = _replay_bytes(config, vec_spec)
-    archive = MOST_BYTES if vec_spec.spec.runner else 0
+    archive = 3 * MOST_BYTES if vec_spec.spec.runner else 0  # With the copies that a save makes.
     return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving + archive
 
 

@@ -21,7 +21,7 @@ WALK, SLIP, BACK = 0, 1, 2
 def playing(env=None, **settings):
     """Its `step` is a rollout of one step, in which each environment is given the same action."""
     config, spec, spaces = resolve(settings, given=env)
-    size, archive = config.num_processes, Archive(config, spaces, spec.module)
+    size, archive = config.num_processes, Archive(config, spec, spaces)
     with closing(open_back_end("serial", VecEnvSpec(spec, spaces, size, seed=0), 1)) as envs:
         envs.start([ResumePoint()] * size)
         run = SimpleNamespace(archive=archive, envs=envs, update=0, moves=[], scores=[])

@@ -88,6 +88,8 @@ def test_the_start_moves_back_from_the_goal_while_a_fifth_of_the_episodes_win():
     for _ in range(100):
         level.move_backward_start(has_succeeded=True)
     assert set(choices(level, "backward")) == {1}
+    list(level.successes[0].back())[-1].state = None
+    assert set(choices(level, "backward")) == {2}
 
 
 def test_practice_starts_shortly_before_a_failure():

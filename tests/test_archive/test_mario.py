@@ -26,6 +26,15 @@ def test_turbo_uses_the_frontier_unless_the_emulator_cannot():
     assert not a2c.resolve(on_nes_py).frontier_steps
 
 
+def test_turbo_imitates_many_successes_under_noise_or_none_if_asked():
+    noisy = {"world": 1, "preset": "turbo", "noop_max": 30}
+    assert (
+        resolve(noisy)[0].imitated_successes
+        > resolve(noisy | {"noop_max": 0})[0].imitated_successes
+    )
+    assert not resolve(noisy | {"self_imitation_coef": 0.0})[0].self_imitation_coef
+
+
 def test_a_run_from_before_self_imitation_resumes_without_it():
     settings = {"preset": "turbo", "env_name": "SuperMarioBros-1-1-v0"}
     assert resolve(settings)[0].self_imitation_coef
@@ -61,7 +70,7 @@ def test_a_block_that_gives_a_coin_changes_the_cell():
                 seen.add((info["coins"], cell[-1]))
             if terminated or info["x_pos"] > 310:  # Only the first block is within reach.
                 env.reset()
-        assert seen == {(0, 0), (1, 1)}
+        assert seen - {(1, 0)} == {(0, 0), (1, 1)}  # The block first bounces for a while.
 
 
 @pytest.mark.parametrize(("stage", "before_x"), [("4-4", 1100), ("7-4", 1300)])

@@ -71,11 +71,26 @@ def test_each_success_wins_when_it_is_played_from_the_true_start(slip, wrappers,
         assert info["is_success"]
 
 
-def test_a_wrapper_that_plays_at_a_reset_leaves_no_gap_in_a_success():
-    with playing(**SEARCH, env_kwargs={"length": 4}, env_wrapper=WalksAtReset) as run:
-        run.play([WALK] * 3 + [WALK, SLIP] + [WALK] * 20)
-    assert sum(move.ending == "won" for move in run.moves) > 3
-    assert {success.length for success in run.archive.levels[""].successes} == {3}
+def test_a_wrapper_that_plays_at_a_reset_leaves_gaps_which_a_whole_success_outranks():
+    with playing(**SEARCH, env_kwargs={"length": 6}, env_wrapper=WalksAtReset) as run:
+        run.play([WALK, SLIP, SLIP] + [WALK] * 30)
+    first, *others = run.archive.levels[""].successes
+    assert (first.length, first.conflicts) == (5, 0)
+    assert any(step.length < 5 and step.conflicts for step in others)
+
+
+def test_failures_before_the_first_cell_are_followed_by_nothing():
+    with playing(**SEARCH) as run:
+        run.play([SLIP] * 50 + [WALK, SLIP])
+    assert run.archive.levels[""].steps_due == 1000
+
+
+def test_no_success_is_longer_than_a_game_may_be():
+    for limit, can_win in [(19, False), (20, True)]:
+        with playing(**SEARCH, max_episode_length=limit) as run:
+            run.play([WALK] * 10 + [SLIP] + [WALK] * 100)
+        assert any(move.ending == "won" for move in run.moves)
+        assert run.archive.levels[""].is_won == can_win
 
 
 def test_a_success_has_the_observations_that_the_wrappers_give():
@@ -279,7 +294,7 @@ def test_a_resume_brings_back_the_environments_own_classes_and_no_others(env, tm
     if env is HoldsObjects:
         assert_same_run(tmp_path / "whole", tmp_path / "broken")
     else:
-        assert "because the archive's states hold partial" in capsys.readouterr().err
+        assert "cannot be loaded: they hold partial" in capsys.readouterr().err
         assert "imitation_loss" in rows(tmp_path / "broken")[7]
 
 
