@@ -22,7 +22,7 @@ from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.objectives.objective import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.devices import upload
+from a2c.runtime.devices import on_device, upload
 
 BATCH_SIZE = 64
 UNIFORM_SHARE = 0.5  # Of the draws, so that a step that has been forgotten is noticed.
@@ -61,9 +61,10 @@ class SelfImitation(AddOn):
         if not successes:
             return
         for name, array in self._draw().items():
-            if name not in self._batch:
-                self._batch[name] = torch.from_numpy(array).to(self._errors.device, copy=True)
-            upload(array, self._batch[name])
+            if name in self._batch:
+                upload(array, self._batch[name])
+            else:
+                self._batch[name] = on_device(array, self._errors.device)
 
     def variant(self) -> bool:
         return bool(self._successes)

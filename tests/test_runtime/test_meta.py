@@ -84,6 +84,11 @@ def test_a_step_waits_once_and_an_update_only_for_a_solver(name, on_meta):
             assert device.waits == {"download": run.config.num_steps * (1 + run.config.overlap)}
             device.waits.clear()
             metrics = run.learn(rollout)
+            # Self-imitation reads its errors after the last step, when acting would wait anyway.
+            is_imitating = (
+                any(run.algorithm.objectives.variant()) and run.config.self_imitation_coef
+            )
+            assert device.waits.pop("download", 0) == bool(is_imitating)
             has_solver = run.config.rank_reg_type or (
                 run.config.optimizer in ("kfac", "soap") and update == 0
             )
