@@ -7,6 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from .spec import core_of
+
 ResetResult = tuple[Any, dict[str, Any]]
 
 
@@ -18,7 +20,7 @@ class Resetter:
     """
 
     def __init__(self, env: gym.Env) -> None:
-        self._env, self._bare = env, getattr(env, "unwrapped", env)
+        self._env, self._bare = env, core_of(env)
         is_wrapped = self._bare is not env
         self._relays_seed = is_wrapped and _takes(self._bare.reset, "seed")
         self._relays_options = is_wrapped and _takes(self._bare.reset, "options")

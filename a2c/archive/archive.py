@@ -133,8 +133,8 @@ class Archive:
         if move.ending == "failed" and self._frontier_steps:
             level.fail(step)
         if move.ending and game.start and game.start.kind == "backward":
-            is_level = not level.is_won and step.stages_cleared >= level.stages_cleared
-            level.move_backward_start(has_succeeded=move.ending == "won" or is_level)
+            has_caught_up = not level.is_won and step.stages_cleared >= level.stages_cleared
+            level.move_backward_start(has_succeeded=move.ending == "won" or has_caught_up)
         # A success that is to be imitated must not lose a life.
         if (move.ending and self._imitates) or step.length >= self._most_steps:
             game.last, game.is_followed = None, False

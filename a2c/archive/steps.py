@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -28,7 +28,7 @@ class Step:
     error: float = 1.0  # The chance that the policy takes another action, when last imitated.
     checksum: int = 0  # Of the frame stack.
     conflicts: int = 0  # The trajectory's steps that act otherwise than before on an equal stack.
-    length: int = 0
+    length: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.length = 1 + (self.previous.length if self.previous else 0)
@@ -89,7 +89,10 @@ def to_columns(numbers: dict[Step, int]) -> dict[str, Any]:
     states = bytearray().join(step.state or b"" for step in steps)
     columns["states"] = torch.from_numpy(np.frombuffer(states, np.uint8))
     if steps and steps[0].observation is not None:
-        for name in ("observation", "action", *["mask"] * (steps[0].mask is not None)):
+        names = ["observation", "action"]
+        if steps[0].mask is not None:
+            names.append("mask")
+        for name in names:
             columns[name] = torch.from_numpy(np.array([getattr(step, name) for step in steps]))
     return columns
 

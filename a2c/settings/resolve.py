@@ -81,6 +81,8 @@ def resolve(
     if spaces is None or spec.frame_size != draft.frame_size:
         spaces = look(replace(spec, observation_mask=draft.observation_mask))
     traits = {family or "no-emulator", *_traits(spaces)}
+    if family == "mario" and _has_noise(chosen):
+        traits.add("mario-with-noise")
     config = _with_defaults(traits, chosen)
     spec = replace(spec, observation_mask=config.observation_mask)
     suited = rules_of(config).defaults_for_spaces(config, spaces)
@@ -98,8 +100,7 @@ def resolve(
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
             raise UsageError(f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}.")
     unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
-    noisy = {"mario-with-noise"} if family == "mario" and _has_noise(chosen) else set()
-    check_nothing_is_ignored(config, _with_defaults(traits | noisy, unasked))
+    check_nothing_is_ignored(config, _with_defaults(traits, unasked))
     return config, spec, spaces
 
 
@@ -213,8 +214,6 @@ def _has_noise(chosen: Overrides) -> bool:
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
     if chosen.get("replay_method") == "mac":
         traits = traits | {"mac"}
-    if "mario" in traits and _has_noise(chosen):
-        traits = traits | {"mario-with-noise"}
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.
