@@ -100,13 +100,13 @@ class MeanActorCritic(ReplayA2C):
 
     def loss_at(self, *drawn: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         places, weights, *shifts = drawn
-        steps, bonuses = self.sequences(places, *shifts, only_ends=True)
+        steps, bonuses = self.buffer.sequences(places, only_ends=True)
         with torch.no_grad():
             returns = self.target_values(steps.observations[-1], steps.masks_at(-1))
             rewards, discounts = self.rewards(steps, bonuses), self.config.gamma * ~steps.starts[1:]
             for t in reversed(range(len(rewards))):
                 returns = torch.addcmul(rewards[t], discounts[t], returns)
-        first = steps.first_step()
+        first = self.with_shifts(steps.first_step(), *shifts)
         output, log_probs, entropies = self.evaluate_actions(first)
         loss, terms, errors = self.loss_of(first, output, entropies, returns[None], weights)
         self.buffer.set_at("errors", places[self.model.num_stack], errors[0])

@@ -82,7 +82,7 @@ class ReplayA2C(A2C):
         return () if places is None else (places, *self.draw_shifts(count))
 
     def draw_shifts(self, per_env: int) -> tuple[Tensor, ...]:
-        """Returns the further argument of `sequences` that --random-shift needs, if it is on."""
+        """Returns the further argument of `with_shifts`, if --random-shift is on."""
         if not (most := self.config.random_shift):
             return ()
         # Every rank draws for all environments, so the number of ranks changes no shift.
@@ -90,15 +90,12 @@ class ReplayA2C(A2C):
         corners = torch.randint(2 * most + 1, shape, generator=self.generator).numpy()
         return (on_device(corners[..., self.shard.rows].reshape(2, -1), self.model.device),)
 
-    def sequences(
-        self, places: Tensor, corners: Tensor | None = None, *, only_ends: bool = False
-    ) -> tuple[Rollout, Tensor]:
-        """Returns the buffer's sequences and bonuses. All images of a sequence move alike."""
-        steps, bonuses = self.buffer.sequences(places, only_ends=only_ends)
-        if corners is not None:
-            moved = shifted(steps.observations, corners, self.config.random_shift)
-            steps = replace(steps, observations=moved)
-        return steps, bonuses
+    def with_shifts(self, steps: Rollout, corners: Tensor | None = None) -> Rollout:
+        """Returns sequences whose images are moved as `draw_shifts` chose, all of one alike."""
+        if corners is None:
+            return steps
+        moved = shifted(steps.observations, corners, self.config.random_shift)
+        return replace(steps, observations=moved)
 
     def loss(
         self, rollout: Rollout, with_rollout: bool = True, count: int = 0, *drawn: Tensor
@@ -122,7 +119,9 @@ class ReplayA2C(A2C):
 
     def loss_at(self, *drawn: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the loss of the old steps that `draw` chose, and the numbers to log of it."""
-        return self.replay_loss(*self.sequences(*drawn))
+        places, *shifts = drawn
+        sequences, bonuses = self.buffer.sequences(places)
+        return self.replay_loss(self.with_shifts(sequences, *shifts), bonuses)
 
     def replay_loss(self, sequences: Rollout, bonuses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns V-trace's loss on replayed sequences, and the numbers to log of it."""

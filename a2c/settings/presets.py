@@ -78,8 +78,9 @@ TURBO: dict[str, Overrides] = {
         "value_loss_coef": 5.0,
         "max_grad_norm": 5.0,
     },
+    "mac-on-atari": {"replay_method": "mac", "network": "small-impala", "random_shift": 2},
     "mac": {
-        "replay_ratio": 9.0,
+        "normalize_advantages": False,
         "replay_size": 300_000,
         "gradient_steps": 3,
         "kl_coef": 0.0,

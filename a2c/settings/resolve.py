@@ -211,9 +211,18 @@ def _has_noise(chosen: Overrides) -> bool:
     return any(map(options.get, ("noop_max", "sticky_actions", argument_name("sticky_actions"))))
 
 
+def _replay_traits(traits: set[str], chosen: Overrides) -> set[str]:
+    """Atari's screens get the mean actor-critic, unless a chosen setting rules that out."""
+    if chosen.get("replay_ratio") == 0 or chosen.get("replay_method") == "v-trace":
+        return set()
+    needs_v_trace = chosen.get("normalize_advantages") or chosen.get("encoder_from")
+    if {"atari", "image"} <= traits and "continuous" not in traits and not needs_v_trace:
+        return {"mac", "mac-on-atari"}
+    return {"mac"} if chosen.get("replay_method") == "mac" else set()
+
+
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
-    if chosen.get("replay_method") == "mac":
-        traits = traits | {"mac"}
+    traits = traits | _replay_traits(traits, chosen)
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.

@@ -340,8 +340,9 @@ def test_a_shift_moves_all_images_of_a_sequence_alike_and_pads_them_with_zeros()
         for update in range(4):
             play(run, update)
         places, corners = run.algorithm.draw(100)
-        plain = run.algorithm.buffer.sequences(places)[0].observations.numpy()
-        moved = run.algorithm.sequences(places, corners)[0].observations.numpy()
+        steps = run.algorithm.buffer.sequences(places)[0]
+        plain = steps.observations.numpy()
+        moved = run.algorithm.with_shifts(steps, corners).observations.numpy()
     offsets = (2 - corners.T).tolist()
     assert set(map(tuple, offsets)) == set(product(range(-2, 3), repeat=2))
     for column, (down, right) in enumerate(offsets[:20]):
