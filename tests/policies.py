@@ -73,6 +73,7 @@ POLICIES = {
     "mac, masks, weight decay": SMALL
     | MAC
     | {"env_name": "Taxi-v4", "num_stack": 2, "weight_decay": 0.1},
+    "mac, shifts": IMAGES | MAC | {"network": "small-impala", "random_shift": 2},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},
     # CartPole's equal rewards would all be centred to 0, and rounding would decide the advantages.

@@ -81,6 +81,7 @@ def resolve(
     if spaces is None or spec.frame_size != draft.frame_size:
         spaces = look(replace(spec, observation_mask=draft.observation_mask))
     traits = {family or "no-emulator", *_traits(spaces)}
+    traits |= _replay_traits(traits, chosen)
     if family == "mario" and _has_noise(chosen):
         traits.add("mario-with-noise")
     config = _with_defaults(traits, chosen)
@@ -222,7 +223,6 @@ def _replay_traits(traits: set[str], chosen: Overrides) -> set[str]:
 
 
 def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
-    traits = traits | _replay_traits(traits, chosen)
     preset = PRESETS.get(chosen.get("preset") or "", {})
     from_preset = overrides_for(traits, preset)
     if "vector" in traits:  # A console's RAM has no picture to resize.

@@ -44,6 +44,8 @@ def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     names += () if chosen.get("init_encoder_only") else HEAD_SETTINGS
     if is_own_class(chosen.get("network", source.setting("network"))):
         names.append("network_kwargs")
+    if not chosen.get("init_encoder_only") and source.setting("replay_method") != "mac":
+        names.append("replay_method")  # It has no Q critic, so a preset may not choose one.
     inherited = {name: source.setting(name) for name in names}
     if chosen.get("preset") or chosen.get("algo", "a2c") != "a2c":
         # Such a recipe may rely on scaled rewards.

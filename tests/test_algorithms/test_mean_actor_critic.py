@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.stats
 import torch
 from torch import nn
@@ -57,11 +58,11 @@ def q_and_policy(model, stack, mask):
 @pytest.mark.parametrize(
     "settings",
     [
-        IMAGES | {"network": "small", "num_stack": 2},
+        IMAGES | {"network": "small", "num_stack": 2, "random_shift": 2},
         SMALL | {"env_name": TOY + "Masked-v0", "num_stack": 3},
         SMALL | {"env_name": TOY + "Nested-v0"},
     ],
-    ids=["images", "masks", "ragged choices"],
+    ids=["shifted images", "masks", "ragged choices"],
 )
 def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
     task = settings | MAC | {"replay_size": 500, "entropy_coef": 0.1, "gamma": 0.8}
@@ -77,19 +78,22 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
             played.append({name: x[:4].clone() for name, x in rollout.arrays().items()})
             if update < 6:  # The seventh supplies only the last observation.
                 algorithm.buffer.add(rollout)
-        places, importance = algorithm.draw(2)
-        loss, _ = algorithm.loss_at(places, importance)
+        places, importance, *shifts = algorithm.draw(2)
+        loss, _ = algorithm.loss_at(places, importance, *shifts)
         firsts = places[model.num_stack]
         errors = algorithm.buffer.at("errors", firsts)
     history = {name: torch.cat([each[name] for each in played]) for name in played[0]}
 
-    def seen_by(network, t, env):
-        mask = history["action_masks"][t, env] if "action_masks" in history else None
-        return q_and_policy(network, history["observations"][t, env], mask)
+    def mask_at(t, env):
+        return history["action_masks"][t, env] if "action_masks" in history else None
 
-    expected = []
-    for place, weight, error in zip(firsts.tolist(), importance, errors, strict=True):
+    expected, largest_errors = [], {}
+    for column, (place, weight) in enumerate(zip(firsts.tolist(), importance, strict=True)):
         t, env = divmod(place, 5)
+        stack = history["observations"][t, env]
+        if shifts:
+            offset = (2 - shifts[0][:, column]).tolist()
+            stack = torch.from_numpy(scipy.ndimage.shift(stack, (*offset, 0), order=0))
         total = 0
         for k in range(4):
             cut_off = 0.8 * history["truncation_values"][t + k, env]
@@ -97,18 +101,22 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
             if history["starts"][t + k + 1, env]:
                 break
         else:
-            _, q, probs = seen_by(target, t + 4, env)
+            _, q, probs = q_and_policy(
+                target, history["observations"][t + 4, env], mask_at(t + 4, env)
+            )
             total += 0.8**4 * (probs * q).sum(-1).mean().detach()
-        logits, q, probs = seen_by(model, t, env)
+        logits, q, probs = q_and_policy(model, stack, mask_at(t, env))
         taken = torch.arange(len(q)), history["actions"][t, env]
         wanted = model.q_critic.histograms(total).expand(len(q), -1)
         value_loss = torch.nn.functional.cross_entropy(logits[taken], wanted)
         values = (probs * q.detach()).sum(-1)
         entropy = torch.distributions.Categorical(probs).entropy().sum()
-        features = model(history["observations"][t, env][None]).features.detach()
+        features = model(stack[None]).features.detach()
         lag = model.critic(model.critic_features(features)).squeeze() - values.mean().detach()
         expected.append(0.7 * weight * value_loss - values.sum() - 0.1 * entropy + lag**2 / 2)
-        assert error.item() == pytest.approx((total - q[taken].mean()).abs().item(), abs=1e-3)
+        error = (total - q[taken].mean()).abs().item()
+        largest_errors[place] = max(error, largest_errors.get(place, 0))
+    assert errors.tolist() == pytest.approx([largest_errors[x] for x in firsts.tolist()], abs=1e-3)
     gradients = []
     for each in (loss, torch.stack(expected).mean()):
         run.parameters.backward(each)
@@ -184,13 +192,40 @@ def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
         assert ("target" in saved(run)["training"]) == bool(ratio)
 
 
-def test_turbo_has_a_recipe_for_it_and_fits_the_buffer_to_the_images():
-    def turbo(**settings):
-        return a2c.resolve(a2c.Config(preset="turbo", replay_method="mac", **settings))
+def turbo(**settings):
+    return a2c.resolve(a2c.Config(preset="turbo", **settings))
 
-    assert (turbo().replay_size, turbo().normalize_advantages) == (300_000, False)
-    assert turbo(frame_size=84).replay_size == 75_000
+
+def recipe(config):
+    return config.replay_method, config.network, config.random_shift, config.normalize_advantages
+
+
+def test_turbo_uses_it_for_atari_and_fits_the_buffer_to_the_images():
+    assert recipe(turbo(env_name="ALE/Krull-v5")) == ("mac", "small-impala", 2, False)
+    assert (turbo().replay_size, turbo(frame_size=84).replay_size) == (300_000, 75_000)
     assert turbo(clip_rewards=False).normalize_rewards and not turbo().normalize_rewards
+
+
+@pytest.mark.parametrize(
+    ("settings", "network"),
+    [
+        ({"replay_method": "v-trace"}, "small"),
+        ({"normalize_advantages": True}, "small"),
+        ({"replay_ratio": 0, "recurrent_policy": True}, "small"),
+        ({"obs_type": "ram"}, "mlp"),
+    ],
+    ids=str,
+)
+def test_turbo_keeps_v_trace_for_an_atari_run_that_cannot_use_it(settings, network):
+    assert recipe(turbo(**settings)) == ("v-trace", network, 0, True)
+
+
+def test_turbo_goes_on_from_an_atari_agent_of_either_method(tmp_path):
+    task = {"env_name": "ALE/Pong-v5", "num_processes": 2, "num_frames": 20, "hidden_size": 16}
+    fast, mac = (train(tmp_path / name, preset=name, **task) for name in ("fast", "turbo"))
+    assert recipe(turbo(init_from=fast)) == ("v-trace", "small", 0, True)
+    assert recipe(turbo(init_from=fast, init_encoder_only=True)) == ("mac", "small", 2, False)
+    assert recipe(turbo(init_from=mac)) == ("mac", "small-impala", 2, False)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ RUNS = {
     | {"env_name": ACTING + "Crane-v0", "preset": "turbo", "replay_ratio": 1, "num_frames": 400},
     "sticky atari": SMALL_ATARI | {"env_name": "ALE/Breakout-v5"},
     "fast preset": SMALL_ATARI | {"env_name": "BreakoutNoFrameskip-v4", "preset": "fast"},
+    "turbo on atari": SMALL_ATARI | {"env_name": "ALE/Breakout-v5", "preset": "turbo"},
     "mario": SMALL_CONSOLE | {"world": 1, "max_episode_length": 25},
     "mario on retro, lstm": SMALL_CONSOLE
     | {"preset": "a3c-mario", "mario_emulator": "retro", "max_episode_length": 25},
