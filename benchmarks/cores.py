@@ -12,7 +12,7 @@ RUNS = {
     "fast, 1 core": (1, ["--preset", "fast"]),
     "fast, 2 cores": (2, ["--preset", "fast"]),
     "fast --overlap, 2 cores": (2, ["--preset", "fast", "--overlap"]),
-    "turbo, 2 cores": (2, ["--preset", "turbo"]),
+    "turbo with v-trace, 2 cores": (2, ["--preset", "turbo", "--replay-method", "v-trace"]),
 }
 
 

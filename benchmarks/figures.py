@@ -24,7 +24,7 @@ def commands() -> dict[str, list]:
     ]
     film = ["play", RESULTS / "pong-fast" / "agent.pt", "--max-episode-length", FILM_STEPS]
     return {
-        "atari/curves.png": ["plot", RESULTS / "atari", *band, "--out"],
+        "screening/curves.png": ["plot", RESULTS / "screening", *band, "--out"],
         "mario-turbo/flags.png": ["plot", RESULTS / "mario-turbo", "--metric=flag_rate", "--out"],
         "pong/curve.png": ["plot", RESULTS / "pong", "--title", "The default settings", "--out"],
         "pong-fast/curve.png": ["plot", *seeds, "--x", "time", "--title", "--preset fast", "--out"],

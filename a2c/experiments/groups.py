@@ -22,7 +22,7 @@ INCIDENTAL = {
     *("seed", "save_sigmas", "info_keys", *GOALS),
 } - {"init_encoder_only", "score_window"}
 # Each of these brings many other settings with it, so it is the best name for a group.
-LEADING = ("preset", "algo")
+LEADING = ("preset", "algo", "replay_method")
 MOST_SETTINGS_IN_LABEL = 3
 
 
