@@ -27,6 +27,7 @@ NEWER_DEFAULTS = (
     "imitated_successes",
     "weight_decay",
     "random_shift",
+    "replay_method",
 )
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
 JSON_START = re.compile(r"(?:\s|(?:#|//).*+|/\*(?s:.*?)\*/)*+\{")
