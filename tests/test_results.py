@@ -31,6 +31,7 @@ def test_a_pong_agent_leads_after_700_steps(agent, capsys):
     assert evaluation(capsys, agent, episodes=2, max_episode_length=700)["mean"] >= 3
 
 
+@pytest.mark.slow
 def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
@@ -50,6 +51,7 @@ def test_the_results_stay_under_25_mb():
     assert sum(path.stat().st_size for path in KEPT) < 25e6
 
 
+@pytest.mark.slow
 def test_one_command_redraws_every_figure(tmp_path):
     figures.redraw(tmp_path)
     drawn = {path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")}

@@ -124,6 +124,7 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * gradients[1].abs().max().item())
 
 
+@pytest.mark.slow
 def test_it_learns_the_best_policy_and_its_known_values_from_random_play():
     task = UNSCALED | MAC | {"num_steps": 1, "num_processes": 32, "epsilon": 1.0, "gamma": 0.9}
     task |= {"optimizer": "adam", "target_tau": 0.2, "entropy_coef": 0, "replay_size": 10_000}
@@ -220,6 +221,7 @@ def test_turbo_keeps_v_trace_for_an_atari_run_that_cannot_use_it(settings, netwo
     assert recipe(turbo(**settings)) == ("v-trace", network, 0, True)
 
 
+@pytest.mark.slow
 def test_turbo_goes_on_from_an_atari_agent_of_either_method(tmp_path):
     task = {"env_name": "ALE/Pong-v5", "num_processes": 2, "num_frames": 20, "hidden_size": 16}
     fast, mac = (train(tmp_path / name, preset=name, **task) for name in ("fast", "turbo"))
