@@ -91,7 +91,7 @@ class ReplayA2C(A2C):
         return (on_device(corners[..., self.shard.rows].reshape(2, -1), self.model.device),)
 
     def with_shifts(self, steps: Rollout, corners: Tensor | None = None) -> Rollout:
-        """Returns sequences whose images are moved as `draw_shifts` chose, all of one alike."""
+        """Returns `steps` with all images of each sequence moved by that sequence's shift."""
         if corners is None:
             return steps
         moved = shifted(steps.observations, corners, self.config.random_shift)

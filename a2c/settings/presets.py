@@ -80,7 +80,6 @@ TURBO: dict[str, Overrides] = {
     },
     "mac-on-atari": {"replay_method": "mac", "network": "small-impala", "random_shift": 2},
     "mac": {
-        "normalize_advantages": False,
         "replay_size": 300_000,
         "gradient_steps": 3,
         "kl_coef": 0.0,
