@@ -81,9 +81,9 @@ def resolve(
     if spaces is None or spec.frame_size != draft.frame_size:
         spaces = look(replace(spec, observation_mask=draft.observation_mask))
     traits = {family or "no-emulator", *_traits(spaces)}
-    traits |= _replay_traits(traits, chosen)
     if family == "mario" and _has_noise(chosen):
         traits.add("mario-with-noise")
+    traits |= _replay_traits(traits, chosen)
     config = _with_defaults(traits, chosen)
     spec = replace(spec, observation_mask=config.observation_mask)
     suited = rules_of(config).defaults_for_spaces(config, spaces)
@@ -213,12 +213,13 @@ def _has_noise(chosen: Overrides) -> bool:
 
 
 def _replay_traits(traits: set[str], chosen: Overrides) -> set[str]:
-    """Atari's screens get the mean actor-critic, unless a chosen setting rules that out."""
+    """Atari and noisy Mario get the mean actor-critic, unless a chosen setting rules that out."""
     if chosen.get("replay_ratio") == 0 or chosen.get("replay_method") == "v-trace":
         return set()
     needs_v_trace = chosen.get("normalize_advantages") or chosen.get("encoder_from")
-    if {"atari", "image"} <= traits and "continuous" not in traits and not needs_v_trace:
-        return {"mac", "mac-on-atari"}
+    is_suited = {"atari", "image"} <= traits or {"mario-with-noise", "image"} <= traits
+    if is_suited and "continuous" not in traits and not needs_v_trace:
+        return {"mac", "mac-on-screens"}
     return {"mac"} if chosen.get("replay_method") == "mac" else set()
 
 

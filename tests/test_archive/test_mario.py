@@ -35,6 +35,16 @@ def test_turbo_imitates_many_successes_under_noise_or_none_if_asked():
     assert not resolve(noisy | {"self_imitation_coef": 0.0})[0].self_imitation_coef
 
 
+@pytest.mark.parametrize("noise", [{"noop_max": 30}, {"sticky_actions": 0.25}])
+def test_turbo_learns_noisy_mario_by_the_mean_actor_critic_unless_told_otherwise(noise):
+    def recipe(**settings):
+        config = resolve({"world": 1, "preset": "turbo"} | settings)[0]
+        return config.replay_method, config.network, config.num_processes, config.num_steps
+
+    assert recipe(**noise) == ("mac", "small-impala", 16, 5)
+    assert recipe(**noise, replay_method="v-trace") == recipe() == ("v-trace", "small", 4, 20)
+
+
 def test_a_run_from_before_self_imitation_resumes_without_it():
     settings = {"preset": "turbo", "env_name": "SuperMarioBros-1-1-v0"}
     assert resolve(settings)[0].self_imitation_coef
