@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import figures
+from benchmarks import atari_5, figures
 from tests.running import ROOT, call
 
 RESULTS = ROOT / "results"
@@ -45,6 +45,10 @@ def test_a_result_says_how_it_came_about(path):
     assert "seed" in json.loads((path.parent / "config.json").read_text())
     last_row = json.loads((path.parent / "progress.jsonl").read_text().splitlines()[-1])
     assert last_row["frames"] == result["last_row"]["frames"]
+
+
+def test_the_atari_5_table_is_that_of_the_records():
+    assert atari_5.table(atari_5.final_scores()) in (RESULTS / "README.md").read_text()
 
 
 def test_the_results_stay_under_25_mb():
