@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from itertools import groupby
@@ -46,9 +47,8 @@ sources, a later one wins:
 8. flags
 
 Flags take dashes or underscores, and counts take `10e6` or `1_000_000`. A switch turns off with
-`no-`, as in `--no-clip-rewards`. Of a repeated flag the last value counts, with a notice.
-A repeated `--world` or `--stage` is an error. A config file may be UTF-8 or UTF-16, with keys in
-either case. A file that sets nothing is an error.
+`no-`, as in `--no-clip-rewards`. Of a repeated flag the last value counts, with a notice, but a
+repeated `--world` or `--stage` is an error. A config file may be UTF-8 or UTF-16.
 
 A resumed run refuses to change a setting marked †, because its saved state depends on it.
 """
@@ -160,10 +160,16 @@ def _manual_row(setting: Setting) -> str:
     default = ("on" if default else "off") if isinstance(default, bool) else default
     default = "" if default in (None, (), {}) else default
     default = f"{default:,}" if isinstance(default, int) else default
-    values = "" if setting.kind is bool else setting.allowed
     if setting.fixed:
         flags += " †"
-    return f"| {flags} | {default} | {setting.help} | {values} |"
+    return f"| {flags} | {default} | {setting.help} | {_brief_values(setting)} |"
+
+
+def _brief_values(setting: Setting) -> str:
+    """Returns the values that a setting takes, without the words that every row would repeat."""
+    words = "" if setting.kind is bool else setting.allowed
+    words = re.sub(r"^(one of|a (whole )?number,) ", "", words)
+    return re.sub(r"at least (\S+) and at most", r"\1 to", words)
 
 
 if __name__ == "__main__":
