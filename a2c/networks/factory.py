@@ -25,7 +25,7 @@ from a2c.runtime.seeding import seeded_init
 from a2c.settings.config import Config, is_own_class
 
 # These bound the Q critic's values. A wider range would make its bins coarse.
-LARGEST_RAW_REWARD, SHORTEST_HORIZON, LONGEST_HORIZON = 1000, 100, 1000
+SHORTEST_HORIZON, LONGEST_HORIZON = 100, 1000
 
 
 def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
@@ -67,9 +67,8 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
 
 
 def _largest_value(config: Config) -> float:
-    """Returns the value of the largest reward at every step."""
-    reward = 1 if config.clip_rewards or config.normalize_rewards else LARGEST_RAW_REWARD
-    return reward * max(1 / max(1 - config.gamma, 1 / LONGEST_HORIZON), SHORTEST_HORIZON)
+    """Returns the value of a reward of 1 at every step."""
+    return max(1 / max(1 - config.gamma, 1 / LONGEST_HORIZON), SHORTEST_HORIZON)
 
 
 def _normalizer(

@@ -47,6 +47,12 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
         )
     if config.replay_method == "mac" and config.normalize_advantages:
         raise UsageError("--replay-method mac has no advantages for --normalize-advantages.")
+    is_scaled = config.clip_rewards or config.normalize_rewards
+    if config.replay_method == "mac" and config.replay_ratio and not is_scaled:
+        raise UsageError(
+            "--replay-method mac needs --clip-rewards or --normalize-rewards, so that the returns "
+            "fit its critic's bins."
+        )
     if config.observation_mask and not spaces.mask_part:
         raise UsageError(
             f"--observation-mask needs a part of the observation called action_mask that fits the "

@@ -216,7 +216,9 @@ def _replay_traits(traits: set[str], chosen: Overrides) -> set[str]:
     """Atari and noisy Mario get the mean actor-critic, unless a chosen setting rules that out."""
     if chosen.get("replay_ratio") == 0 or chosen.get("replay_method") == "v-trace":
         return set()
-    needs_v_trace = chosen.get("normalize_advantages") or chosen.get("encoder_from")
+    is_clipped = chosen.get("clip_rewards", "atari" in traits)
+    is_unscaled = not (is_clipped or chosen.get("normalize_rewards", True))
+    needs_v_trace = is_unscaled or chosen.get("normalize_advantages") or chosen.get("encoder_from")
     is_suited = {"atari", "image"} <= traits or {"mario-with-noise", "image"} <= traits
     if is_suited and "continuous" not in traits and not needs_v_trace:
         return {"mac", "mac-on-screens"}

@@ -48,6 +48,31 @@ def test_priority_sampling_favours_large_priorities_and_its_weights_undo_that():
     assert shares.tolist() == pytest.approx([1 / 8] * 8, abs=0.005)
 
 
+def test_old_steps_are_drawn_by_their_errors_and_weighted_against_that():
+    with parts(**VECTORS | MAC | {"replay_size": 1000}) as run:
+        buffer = run.algorithm.buffer
+        for update in range(40):
+            buffer.add(run.collector.collect(update)[0])
+        stored = torch.arange(800)
+        buffer.set_at("errors", stored, (stored // 5 % 2).float() / 10)  # Every other step.
+        places, weights = run.algorithm.draw(500)
+        is_wrong = buffer.at("errors", places[run.model.num_stack]) > 0
+    ratio = (0.11 / 0.01) ** 0.7
+    assert (is_wrong.sum() / (~is_wrong).sum()).item() == pytest.approx(ratio, rel=0.1)
+    assert (weights[~is_wrong].mean() / weights[is_wrong].mean()).item() == pytest.approx(
+        ratio**0.5, rel=0.01
+    )
+
+
+def test_the_dueling_heads_advantages_average_zero():
+    critic, features = QCritic(4, (3, 3), largest=100), torch.eye(4)
+    nn.init.normal_(critic.advantage.weight)
+    logits = critic(features)
+    assert logits.std(-2).mean() > 0.1
+    expected = critic.value(features)[:, None].expand(-1, 2, -1)
+    torch.testing.assert_close(logits.mean(-2), expected)
+
+
 def q_and_policy(model, stack, mask):
     """Returns each choice's histogram logits, action values and probabilities in one state."""
     output = model(stack[None], action_masks=None if mask is None else mask[None])
@@ -124,6 +149,38 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * gradients[1].abs().max().item())
 
 
+def test_the_fresh_rollout_learns_from_the_target_networks_lambda_returns():
+    with parts(**VECTORS | MAC, gamma=0.8, gae_lambda=0.6) as run:
+        algorithm, model = run.algorithm, run.model
+        generator, weights = torch.Generator().manual_seed(0), run.parameters.values
+        weights += 0.2 * torch.randn(len(weights), generator=generator)
+        algorithm.load_state_dict(algorithm.state_dict() | {"target": None})
+        target = deepcopy(model)
+        weights += 0.1 * torch.randn(len(weights), generator=generator)
+        run.collector.collect(0)
+        rollout, _ = run.collector.collect(1)  # The time limit falls in this one.
+        algorithm.buffer.add(rollout)
+        _, metrics, _ = algorithm.rollout_loss(rollout)
+        errors = algorithm.buffer.at("errors", torch.arange(20).view(4, 5))
+    assert rollout.starts[1:].any()
+
+    def value(t, env):
+        _, q, probs = q_and_policy(target, rollout.observations[t, env], None)
+        return (probs * q).sum().item()
+
+    for env in range(5):
+        total = value(4, env)
+        for t in reversed(range(4)):
+            ahead = 0.4 * value(t + 1, env) + 0.6 * total
+            if rollout.starts[t + 1, env]:
+                ahead = rollout.truncation_values[t, env].item()
+            total = rollout.rewards[t, env].item() + 0.8 * ahead
+            _, q, _ = q_and_policy(model, rollout.observations[t, env], None)
+            error = abs(total - q[0, rollout.actions[t, env, 0]].item())
+            assert metrics.returns[t, env].item() == pytest.approx(total, abs=1e-3)
+            assert errors[t, env].item() == pytest.approx(error, abs=1e-3)
+
+
 @pytest.mark.slow
 def test_it_learns_the_best_policy_and_its_known_values_from_random_play():
     task = UNSCALED | MAC | {"num_steps": 1, "num_processes": 32, "epsilon": 1.0, "gamma": 0.9}
@@ -193,6 +250,12 @@ def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
         assert ("target" in saved(run)["training"]) == bool(ratio)
 
 
+def test_a_resume_cannot_let_the_returns_outgrow_the_bins(tmp_path):
+    run = train(tmp_path, **VECTORS | MAC, num_frames=20)
+    with pytest.raises(a2c.UsageError, match="needs --clip-rewards or --normalize-rewards"):
+        a2c.resolve(a2c.Config(resume=run, clip_rewards=False))
+
+
 def turbo(**settings):
     return a2c.resolve(a2c.Config(preset="turbo", **settings))
 
@@ -212,6 +275,7 @@ def test_turbo_uses_it_for_atari_and_fits_the_buffer_to_the_images():
     [
         ({"replay_method": "v-trace"}, "small"),
         ({"normalize_advantages": True}, "small"),
+        ({"clip_rewards": False, "normalize_rewards": False}, "small"),
         ({"replay_ratio": 0, "recurrent_policy": True}, "small"),
         ({"obs_type": "ram"}, "mlp"),
     ],

@@ -207,6 +207,24 @@ def test_the_small_impala_network_sees_the_last_pixels_of_any_image(shape):
     assert even_part.abs().sum((0, 3)).all()
 
 
+def test_the_small_impala_network_has_the_manuals_layers():
+    encoder = image_encoder("small-impala", (42, 42, 4), 8, 1 / 255)
+    layers = (each for each in encoder.modules() if isinstance(each, nn.Conv2d))
+    stacks = torch.randint(256, (2, 42, 42, 4), dtype=torch.uint8)
+
+    def conv(x, **geometry):
+        layer = next(layers)
+        return nn.functional.conv2d(x, layer.weight, layer.bias, **geometry)
+
+    x = conv(stacks.permute(0, 3, 1, 2) / 255, stride=2)
+    for kernel in (2, 4):
+        x = nn.functional.max_pool2d(x, kernel, 2)
+        x = x + conv(conv(x.relu(), padding=1).relu(), padding=1)
+    assert x.shape == (2, 32, 4, 4)
+    expected = encoder.dense(x.relu().permute(0, 2, 3, 1).flatten(1)).relu()
+    torch.testing.assert_close(encoder(stacks), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_the_impala_network_is_the_papers():
     with parts(
         **IMAGES

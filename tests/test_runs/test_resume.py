@@ -39,6 +39,9 @@ RUNS = {
     | {"preset": "a3c-mario", "mario_emulator": "retro", "max_episode_length": 25},
     "noisy mario": SMALL_CONSOLE
     | {"world": 1, "max_episode_length": 25, "sticky_actions": 0.25, "noop_max": 30},
+    "turbo on noisy mario": SMALL_CONSOLE
+    | {"world": 1, "preset": "turbo", "sticky_actions": 0.25, "noop_max": 30}
+    | {"num_steps": 30, "num_frames": 600, "replay_ratio": 1, "replay_size": 300},
     "retro": SMALL_CONSOLE
     | {"env_name": "Airstriker-Genesis", "max_episode_length": 25, "sticky_actions": 0.25},
     "frontier": CARTPOLE | {"env_name": TOY + "Tightrope-v0", "frontier_steps": 30},
