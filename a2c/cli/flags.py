@@ -16,7 +16,7 @@ from a2c.errors import UsageError
 from a2c.runtime.terminal import log_info, shell_words
 from a2c.settings.algorithms import Overrides
 from a2c.settings.config import SETTINGS, Config, chosen_settings
-from a2c.settings.files import read_settings_file
+from a2c.settings.files import SETTINGS_OF_A_RUN, read_settings_file
 from a2c.settings.presets import PRESETS
 from a2c.settings.protocols import PROTOCOLS
 from a2c.settings.unknown import explain, nearest_name
@@ -43,7 +43,7 @@ sources, a later one wins:
 4. the [preset](presets.md)
 5. the network and preprocessing of `--init-from`
 6. the [protocol](environments.md#protocols), or the resumed run
-7. the `--config` file: TOML, or a run's own `config.json`
+7. the `--config` file: TOML, or a run's `config.json`, which gives way to `--protocol`
 8. flags
 
 Flags take dashes or underscores, and counts take `10e6` or `1_000_000`. A switch turns off with
@@ -100,9 +100,10 @@ def config_from_flags(flags: dict[str, Any]) -> Config:
     from_file = read_settings_file(Path(os.path.expanduser(file))) if file is not None else {}
     if _file_overrides_preset(preset := SETTINGS["preset"].read(flags.get("preset")), from_file):
         raise UsageError(f"{file} sets all that --preset {preset} would. Drop one of the two.")
-    # A flag outranks the file, and so must all that the flag stands for.
-    of_protocol = PROTOCOLS.get(SETTINGS["protocol"].read(flags.get("protocol")), {})
-    return Config(**{k: v for k, v in from_file.items() if k not in of_protocol} | flags)
+    if len(from_file) >= SETTINGS_OF_A_RUN:  # A run's config.json would cancel a whole protocol.
+        of_protocol = PROTOCOLS.get(SETTINGS["protocol"].read(flags.get("protocol")), {})
+        from_file = {name: value for name, value in from_file.items() if name not in of_protocol}
+    return Config(**from_file | flags)
 
 
 def flags_for(settings: Overrides) -> list[str]:

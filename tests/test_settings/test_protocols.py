@@ -95,6 +95,12 @@ def test_the_flag_outranks_a_runs_config_file(tmp_path):
     assert protocol_of(f"--config {tmp_path}/config.json --protocol machado") == "machado"
 
 
+def test_a_config_file_of_ones_own_outranks_the_flag(tmp_path):
+    (tmp_path / "mine.toml").write_text("max_episode_length = 27000")
+    config = resolved(f"--config {tmp_path}/mine.toml --protocol machado")[0]
+    assert (config.max_episode_length, config.full_action_space) == (27_000, True)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
