@@ -265,3 +265,15 @@ def test_the_atari_5_estimate_names_its_protocol_and_pools_no_two(tmp_path, comp
     groups, _ = compare(*tmp_path.glob("[BDNP]*1"), tmp_path / "Qbert")
     assert [(g["across_games"] or {}).get("runs") for g in groups] == [4, 4, 4, 4, None]
     assert groups[0]["across_games"]["atari_5"] is None
+
+
+@pytest.mark.parametrize("other", [{"preset": "fast"}, {"num_frames": 10}], ids=str)
+def test_games_that_were_trained_differently_get_no_atari_5_estimate(tmp_path, compare, other):
+    for game in ATARI_5:
+        settings = other if game == "Qbert" else {}
+        write_run(tmp_path / game, [0, 1], env_name=f"ALE/{game}-v5", **settings)
+    groups, notes = compare()
+    assert {(g["across_games"]["runs"], g["across_games"]["atari_5"]) for g in groups} == {
+        (5, None)
+    }
+    assert f"differ in {next(iter(other))}," in notes
