@@ -11,8 +11,11 @@ from a2c.experiments.suites import ATARI_5, atari_5, atari_game
 from benchmarks.measure import ROOT
 from benchmarks.record import rows_of
 
+STEPS = 1_000_000
 # The folder of each recipe's runs.
 RECIPES = {"`turbo`": "mac", "`turbo --replay-method v-trace`": "v-trace"}
+# turbo's steps a second over those of the others, from docs/benchmarks.md.
+RELATIVE_SPEEDS = {"v-trace": 0.56}
 # In the order of ATARI_5. results/README.md gives their sources.
 PUBLISHED = {
     "Rainbow, Nature network": (2680.7, -21.98, 4739.0, 1327.0, 1152.0),
@@ -58,6 +61,17 @@ def final_scores() -> dict[str, dict[str, float]]:
     return {name: evaluations(folder) for name, folder in RECIPES.items()} | published
 
 
+def equal_time_scores() -> dict[str, dict[str, float]]:
+    """Returns training's scores at the end of each quicker recipe, and turbo's by the same time."""
+    rows = {}
+    for name, folder in RECIPES.items():
+        if folder in RELATIVE_SPEEDS:
+            steps = RELATIVE_SPEEDS[folder] * STEPS
+            rows[f"{name} at 1M"] = training_scores(folder, STEPS)
+            rows[f"`turbo` at {steps / 1000:.0f}k"] = training_scores("mac", steps)
+    return rows
+
+
 def table(rows: dict[str, dict[str, float]]) -> str:
     """Returns Markdown, with each row's Atari-5 estimate."""
     lines = [f"| | {' | '.join(ATARI_5)} | Atari-5 |", "|---" * (len(ATARI_5) + 2) + "|"]
@@ -69,14 +83,6 @@ def table(rows: dict[str, dict[str, float]]) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--at", type=float, help="gives training's scores at this step instead")
-    if steps := parser.parse_args().at:
-        print(table({name: training_scores(folder, steps) for name, folder in RECIPES.items()}))
-    else:
-        print(table(final_scores()))
-
-
 if __name__ == "__main__":
-    main()
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(table(final_scores()), table(equal_time_scores()), sep="\n\n")

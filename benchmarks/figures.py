@@ -7,6 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from a2c.cli.main import main as a2c
+from a2c.experiments.suites import ATARI_5, atari_5
+from benchmarks.atari_5 import RECIPES, final_scores, runs_in
 from benchmarks.measure import ROOT
 from benchmarks.record import rows_of
 
@@ -17,14 +19,12 @@ FILM_STEPS = 240
 def commands() -> dict[str, list]:
     """Returns the trainer's command for each figure, without the name of the file at its end."""
     # With so few seeds, their range says more than an interval that is wider than the scores.
-    band = ["--band", "range"]
-    seeds = [RESULTS / "pong-fast", *band]
+    seeds = [RESULTS / "pong-fast", "--band", "range"]
     contribution = [
         RESULTS / "breakout-add-ons" / n for n in ("plain", "maxminusmin", "maxdividemin")
     ]
     film = ["play", RESULTS / "pong-fast" / "agent.pt", "--max-episode-length", FILM_STEPS]
     return {
-        "screening/curves.png": ["plot", RESULTS / "screening", *band, "--out"],
         "mario-turbo/flags.png": ["plot", RESULTS / "mario-turbo", "--metric=flag_rate", "--out"],
         "pong/curve.png": ["plot", RESULTS / "pong", "--title", "The default settings", "--out"],
         "pong-fast/curve.png": ["plot", *seeds, "--x", "time", "--title", "--preset fast", "--out"],
@@ -47,6 +47,29 @@ def draw_memory(log: Path, out: Path) -> None:
     figure.savefig(out)
 
 
+def draw_atari_5(out: Path) -> None:
+    """Draws each run's learning curve by game, and then every agent's Atari-5 estimate."""
+    figure = Figure(figsize=(10, 5), dpi=110, layout="constrained")
+    *panels, bars = figure.subplots(2, 3).flat
+    colours = {name: f"C{index}" for index, name in enumerate(RECIPES)}
+    for game, axes in zip(ATARI_5, panels, strict=True):
+        for name, folder in RECIPES.items():
+            for run in runs_in(folder).get(game, ()):
+                axes.plot(run.steps, run.training_scores, color=colours[name])
+        axes.set(title=game, xlabel="agent steps", ylabel="last 100 games")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+    scores = final_scores()
+    names = [name.replace("`", "").replace(" --replay-method", ",") for name in scores]
+    names = [name.replace(", ", ",\n") for name in names]
+    estimates = [atari_5(each) or 0 for each in scores.values()]
+    drawn = bars.barh(names, estimates, color=[colours.get(name, "0.7") for name in scores])
+    bars.bar_label(drawn, fmt=" %.1f%%")
+    bars.set(title="Atari-5 estimate", xticks=[], xlim=(0, 1.35 * max(estimates)))
+    bars.invert_yaxis()
+    figure.savefig(out)
+
+
 def redraw(folder: Path) -> None:
     """Draws every figure into `folder`, under the name that it has in results/."""
     for name, command in commands().items():
@@ -54,6 +77,8 @@ def redraw(folder: Path) -> None:
         if status := a2c([*map(str, command), str(folder / name)]):
             raise SystemExit(status)
     draw_memory(RESULTS / "pong" / "memory.jsonl", folder / "pong" / "memory.png")
+    (folder / "atari-5").mkdir(exist_ok=True)
+    draw_atari_5(folder / "atari-5" / "curves.png")
 
 
 if __name__ == "__main__":

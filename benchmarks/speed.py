@@ -80,6 +80,15 @@ def pong(rounds: int, seconds: float) -> None:
     in_turn(rounds, contestants)
 
 
+def presets(rounds: int, seconds: float) -> None:
+    contestants = {
+        "turbo": lambda: ours(seconds, *RECIPES["turbo"]),
+        "turbo with V-trace": lambda: ours(seconds, *RECIPES["turbo"], "--replay-method=v-trace"),
+        "fast": lambda: ours(seconds, *RECIPES["fast"]),
+    }
+    in_turn(rounds, contestants)
+
+
 def ppo(rounds: int, seconds: float) -> None:
     game = "BreakoutNoFrameskip-v4"
     contestants = {
@@ -127,7 +136,7 @@ def without_learner(rounds: int, seconds: float, *names: str) -> None:
         print(f"median {name:<21}{statistics.median(found):7,.0f} steps/s; first / it {ratio:.2f}")
 
 
-PARTS = {part.__name__: part for part in (pong, ppo, envs, mario, cartpole, scale)}
+PARTS = {part.__name__: part for part in (pong, presets, ppo, envs, mario, cartpole, scale)}
 
 
 def main() -> None:

@@ -32,6 +32,12 @@ def test_a_pong_agent_leads_after_700_steps(agent, capsys):
 
 
 @pytest.mark.slow
+def test_the_turbo_agent_wins_with_sticky_actions(capsys):
+    result = evaluation(capsys, "pong-turbo/agent.pt", episodes=2)
+    assert result["env_name"] == "ALE/Pong-v5" and result["mean"] > 0
+
+
+@pytest.mark.slow
 def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
@@ -47,8 +53,10 @@ def test_a_result_says_how_it_came_about(path):
     assert last_row["frames"] == result["last_row"]["frames"]
 
 
-def test_the_atari_5_table_is_that_of_the_records():
-    assert atari_5.table(atari_5.final_scores()) in (RESULTS / "README.md").read_text()
+def test_the_atari_5_tables_are_those_of_the_records():
+    assert atari_5.table(atari_5.final_scores()) in (ROOT / "README.md").read_text()
+    for scores in (atari_5.final_scores(), atari_5.equal_time_scores()):
+        assert atari_5.table(scores) in (RESULTS / "README.md").read_text()
 
 
 def test_the_results_stay_under_25_mb():
