@@ -207,7 +207,7 @@ def _aggregate(
 
 
 def _unlike_settings(results: list[Result], step: int | None) -> str:
-    """Names a few settings of training in which Atari games differ. Protocols cover the others."""
+    """Names a few settings in which Atari games differ, leaving out those of the environment."""
     recipes = []
     for result in results:
         if atari_game(result.group.env_name):

@@ -73,6 +73,16 @@ def test_the_dueling_heads_advantages_average_zero():
     torch.testing.assert_close(logits.mean(-2), expected)
 
 
+def set_target_apart(run):
+    """Gives the model and its target network different random weights, and returns the latter."""
+    generator, weights = torch.Generator().manual_seed(0), run.parameters.values
+    weights += 0.2 * torch.randn(len(weights), generator=generator)
+    run.algorithm.load_state_dict(run.algorithm.state_dict() | {"target": None})
+    target = deepcopy(run.model)
+    weights += 0.1 * torch.randn(len(weights), generator=generator)
+    return target
+
+
 def q_and_policy(model, stack, mask):
     """Returns each choice's histogram logits, action values and probabilities in one state."""
     output = model(stack[None], action_masks=None if mask is None else mask[None])
@@ -93,11 +103,7 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
     task = settings | MAC | {"replay_size": 500, "entropy_coef": 0.1, "gamma": 0.8}
     with parts(**task, value_loss_coef=0.7) as run:
         algorithm, model, played = run.algorithm, run.model, []
-        generator, weights = torch.Generator().manual_seed(0), run.parameters.values
-        weights += 0.2 * torch.randn(len(weights), generator=generator)
-        algorithm.load_state_dict(algorithm.state_dict() | {"target": None})
-        target = deepcopy(model)
-        weights += 0.1 * torch.randn(len(weights), generator=generator)
+        target = set_target_apart(run)
         for update in range(7):
             rollout, _ = run.collector.collect(update)
             played.append({name: x[:4].clone() for name, x in rollout.arrays().items()})
@@ -152,11 +158,7 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
 def test_the_fresh_rollout_learns_from_the_target_networks_lambda_returns():
     with parts(**VECTORS | MAC, gamma=0.8, gae_lambda=0.6) as run:
         algorithm, model = run.algorithm, run.model
-        generator, weights = torch.Generator().manual_seed(0), run.parameters.values
-        weights += 0.2 * torch.randn(len(weights), generator=generator)
-        algorithm.load_state_dict(algorithm.state_dict() | {"target": None})
-        target = deepcopy(model)
-        weights += 0.1 * torch.randn(len(weights), generator=generator)
+        target = set_target_apart(run)
         run.collector.collect(0)
         rollout, _ = run.collector.collect(1)  # The time limit falls in this one.
         algorithm.buffer.add(rollout)
