@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from a2c.envs.spec import FROM_PYTHON
-from a2c.experiments.groups import LEADING, MOST_SETTINGS_IN_LABEL, Group, curve_settings, split_by
+from a2c.experiments.groups import Group, split_by, unlike_settings
 from a2c.experiments.run_logs import TARGET_SETTINGS, RunLog
 from a2c.experiments.statistics import (
     interquartile_mean,
@@ -14,7 +14,6 @@ from a2c.experiments.statistics import (
     mean_interval,
 )
 from a2c.experiments.suites import atari_5, atari_game, random_and_human
-from a2c.settings.config import ENV, SETTINGS
 from a2c.settings.protocols import describe_atari, describe_mario
 
 SCORE_METRICS = ("mean_score", "eval/mean")
@@ -184,10 +183,9 @@ def _aggregate(
         if len(scores := list(normalised.values())) > 1:
             iqm, interval = interquartile_mean(*scores).item(), interquartile_mean_interval(scores)
             protocol = next(filter(None, (result.protocol for result in same)), None)
-            if unlike := _unlike_settings(same, step):
-                notes.append(
-                    f"An IQM pools Atari games that differ in {unlike}, so it is of no one method."
-                )
+            atari = [result.group for result in same if atari_game(result.group.env_name)]
+            if unlike := ", ".join(unlike_settings(atari, step)):
+                notes.append(f"An IQM pools Atari games that were trained with different {unlike}.")
             estimate = _atari_5(same) if metric in SCORE_METRICS and not unlike else None
             runs = sum(map(len, scores))
             aggregates.append(
@@ -204,24 +202,6 @@ def _aggregate(
     if len({tuple(aggregate.games) for aggregate in aggregates}) > 1:
         notes.append("These IQMs are over different games, so do not compare them.")
     return aggregates
-
-
-def _unlike_settings(results: list[Result], step: int | None) -> str:
-    """Names a few settings in which Atari games differ, leaving out those of the environment."""
-    recipes = []
-    for result in results:
-        if atari_game(result.group.env_name):
-            settings = result.runs[0].settings
-            recipes.append(
-                {"num_frames": step or settings["num_frames"]} | curve_settings(settings)
-            )
-    names = [
-        name
-        for name, setting in SETTINGS.items()
-        if setting.group != ENV and any(r.get(name) != recipes[0].get(name) for r in recipes)
-    ]
-    names.sort(key=lambda name: name not in LEADING)
-    return ", ".join(names[:MOST_SETTINGS_IN_LABEL])
 
 
 def _atari_5(results: list[Result]) -> float | None:

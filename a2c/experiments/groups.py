@@ -4,12 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
 from a2c.experiments.run_logs import RunLog
 from a2c.runs.history import History, Source
 from a2c.settings.config import HARDWARE, RUN, SETTINGS
+from a2c.settings.protocols import PROTOCOLS
 
 T = TypeVar("T")
 
@@ -24,6 +26,8 @@ INCIDENTAL = {
 # Each of these brings many other settings with it, so it is the best name for a group.
 LEADING = ("preset", "algo", "replay_method")
 MOST_SETTINGS_IN_LABEL = 3
+# One protocol can be asked for in several ways, so it is compared by its description.
+GAME_AND_PROTOCOL = {"env_name", "protocol", *PROTOCOLS["machado"]}
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,17 @@ def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
             )
         )
     return sorted(groups, key=lambda g: (g.env_name, [*map(_sort_key, g.settings.values())]))
+
+
+def unlike_settings(groups: list[Group], step: int | None) -> list[str]:
+    """Returns a few settings in which groups differ, apart from their game and its protocol."""
+    recipes = [
+        {"num_frames": step or settings["num_frames"]} | curve_settings(settings)
+        for settings in (group.runs[0].settings for group in groups)
+    ]
+    names = [name for name in SETTINGS if name not in GAME_AND_PROTOCOL]
+    names = [name for name in names if len(split_by(recipes, methodcaller("get", name))) > 1]
+    return sorted(names, key=lambda name: name not in LEADING)[:MOST_SETTINGS_IN_LABEL]
 
 
 def separate_unlike_endings(groups: list[Group], metric: str) -> list[Group]:

@@ -267,7 +267,9 @@ def test_the_atari_5_estimate_names_its_protocol_and_pools_no_two(tmp_path, comp
     assert groups[0]["across_games"]["atari_5"] is None
 
 
-@pytest.mark.parametrize("other", [{"preset": "fast"}, {"num_frames": 10}], ids=str)
+@pytest.mark.parametrize(
+    "other", [{"preset": "fast"}, {"num_frames": 10}, {"frame_size": 42}], ids=str
+)
 def test_games_that_were_trained_differently_get_no_atari_5_estimate(tmp_path, compare, other):
     for game in ATARI_5:
         settings = other if game == "Qbert" else {}
@@ -276,4 +278,4 @@ def test_games_that_were_trained_differently_get_no_atari_5_estimate(tmp_path, c
     assert {(g["across_games"]["runs"], g["across_games"]["atari_5"]) for g in groups} == {
         (5, None)
     }
-    assert f"differ in {next(iter(other))}," in notes
+    assert f"with different {next(iter(other))}." in notes
