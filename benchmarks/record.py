@@ -21,7 +21,7 @@ from benchmarks.measure import ROOT, TRAINER, counts_in, hardware, memory_of
 KEPT_ROWS = 150
 KEPT_METRICS = {
     *("update", "frames", "seconds", "episodes", "mean_score", "entropy"),
-    *("mean_distance", "flag_rate", "sigmas", "pss_mb", "rss_mb"),
+    *("mean_distance", "flag_rate", "mean_stages_cleared", "sigmas", "pss_mb", "rss_mb"),
 }
 UPDATES_BETWEEN_MEMORY_SAMPLES = 500
 
@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--games", type=int, default=30, help="to evaluate on; 0 skips that")
     parser.add_argument("--shared", action="store_true", help="other work runs, so times mislead")
     parser.add_argument("--agent", action="store_true", help="keep the agent too, as agent.pt")
+    parser.add_argument("--also", metavar="FLAGS", help="evaluate again, with these flags of eval")
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     options = parser.parse_args()
@@ -110,8 +111,11 @@ def main() -> None:
         "finished": is_finished,
     }
     if options.games:
-        scoring = output_of(*TRAINER, "eval", run, "--json", "--episodes", options.games)
-        facts["evaluation"] = json.loads(scoring)
+        scoring = [*TRAINER, "eval", run, "--json", "--episodes", options.games]
+        facts["evaluation"] = json.loads(output_of(*scoring))
+        if options.also:
+            again = json.loads(output_of(*scoring, *shlex.split(options.also)))
+            facts["also"] = {"flags": options.also, "evaluation": again}
 
     kept.mkdir(parents=True, exist_ok=True)
     for name in ("config.json", "legs.jsonl"):

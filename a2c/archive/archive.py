@@ -14,7 +14,7 @@ import torch
 from a2c.archive import states
 from a2c.archive.level import Choice, Level, Place
 from a2c.archive.runner import MOST_BYTES, Move, NewGame, Report, Start
-from a2c.archive.steps import Step, from_columns, numbered, to_columns, unseen
+from a2c.archive.steps import Route, Step, from_columns, numbered, to_columns, unseen
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.spec import EnvSpec
 from a2c.runtime.seeding import Stream, seed_of
@@ -53,6 +53,7 @@ class Archive:
         self._num_stack = config.num_stack
         self._offers_each = min(config.num_steps, MOST_OFFERS)
         self.levels: dict[str, Level] = {}
+        self._routes: dict[str, Route] = {}  # Of each level's first success.
         self._games = [_Game() for _ in range(config.num_processes)]
         self._offers: list[list[tuple[str, Choice]]] = []
         self._bytes = 0  # An upper bound, which `_make_room` makes exact.
@@ -82,7 +83,7 @@ class Archive:
     def add(self, reports: list[Report]) -> None:
         """Takes each environment's report of one rollout."""
         for level in self.levels.values():
-            level.age += 1
+            level.grow_older()
         for env, report in enumerate(reports):
             for event in report:
                 if isinstance(event, NewGame):
@@ -118,18 +119,7 @@ class Archive:
             self._extend(game, level, move)
 
     def _extend(self, game: _Game, level: Level, move: Move) -> None:
-        before, (cell, state) = game.last, move.place or (None, None)
-        score = (before.score if before else 0.0) + move.reward
-        seen = move.observation, move.mask, move.action
-        step = game.last = Step(before, *seen, state, score, move.stages_cleared)
-        self._bytes += step.nbytes
-        if self._is_by_heart:
-            step.count_conflicts(self._num_stack)
-            step.conflicts += game.has_gap and game.length == 1
-        if move.ending == "won" or step.stages_cleared > (before.stages_cleared if before else 0):
-            level.succeed(step, wins=move.ending == "won")
-        if cell is not None:
-            level.visit(cell, step)
+        step = game.last = self._retraced(game, move) or self._new_step(game, level, move)
         if move.ending == "failed" and self._frontier_steps:
             level.fail(step)
         if move.ending and game.start and game.start.kind == "backward":
@@ -139,10 +129,49 @@ class Archive:
         if (move.ending and self._imitates) or step.length >= self._most_steps:
             game.last, game.is_followed = None, False
 
+    def _retraced(self, game: _Game, move: Move) -> Step | None:
+        """Returns the step of the first success that this move repeats, if there is one.
+
+        Copies of a long success would crowd the frontier out of the archive.
+        """
+        known = self._route_of(game.level).after.get(game.last) if self._is_by_heart else None
+        if not known:
+            return None
+        seen: list[Any] = [(known.observation, move.observation), (known.mask, move.mask)]
+        if not all(np.array_equal(*pair) for pair in seen):
+            return None
+        if known.action != move.action:
+            if game.start is None:
+                known.error = 1.0  # The policy has forgotten it.
+            return None
+        return None if move.ending or known.stages_cleared != move.stages_cleared else known
+
+    def _new_step(self, game: _Game, level: Level, move: Move) -> Step:
+        before, (cell, state) = game.last, move.place or (None, None)
+        score = (before.score if before else 0.0) + move.reward
+        seen = move.observation, move.mask, move.action
+        step = Step(before, *seen, state, score, move.stages_cleared)
+        self._bytes += step.nbytes
+        if self._is_by_heart:
+            step.count_conflicts(self._num_stack, self._route_of(game.level).by_checksum)
+            step.conflicts += game.has_gap and game.length == 1
+        if move.ending == "won" or step.stages_cleared > step.stage:
+            level.succeed(step, wins=move.ending == "won")
+        if cell is not None:
+            level.visit(cell, step)
+        return step
+
+    def _route_of(self, name: str) -> Route:
+        first = next(iter(self.levels[name].successes), None)
+        if name not in self._routes or self._routes[name].last is not first:
+            self._routes[name] = Route(first)
+        return self._routes[name]
+
     def _make_room(self) -> None:
         """Keeps what is worth most, taking from the levels in turn, and forgets the rest."""
         best, *others = list(zip_longest(*(x.by_worth() for x in self.levels.values()))) or [()]
         games = [game.last for game in self._games]
+        self._routes.clear()
         # The games' starts are needed for a resume, whatever they cost.
         kept = dict.fromkeys(numbered(game.start.step for game in self._games if game.start))
         self._bytes = sum(step.nbytes for step in kept)

@@ -10,6 +10,7 @@ Importance weights keep the mean unbiased.
 """
 
 from itertools import islice
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from a2c.runtime.devices import on_device, upload
 
 BATCH_SIZE = 64
 UNIFORM_SHARE = 0.5  # Of the draws, so that a step that has been forgotten is noticed.
+# --lr-schedule imitation keeps the whole rate while this many actions are wrong.
+ERRORS_FOR_WHOLE_LR, LEAST_LR_FACTOR = 30, 0.05
 
 
 class SelfImitation(AddOn):
@@ -53,14 +56,23 @@ class SelfImitation(AddOn):
         self._batch: dict[str, Tensor] = {}  # On the device.
         self._errors = torch.zeros(BATCH_SIZE, device=model.device)
 
+    def lr_factor(self) -> float:
+        """Returns the share of the learning rate that --lr-schedule imitation allows.
+
+        Adam's steps do not shrink with the loss. At the whole rate, they keep undoing about one
+        action in a thousand, which loses nearly every long game.
+        """
+        errors = self._known_errors()
+        if not all(level.successes for level in self._archive.levels.values()) or not len(errors):
+            return 1.0
+        share = errors.sum() / min(len(errors), ERRORS_FOR_WHOLE_LR)
+        return min(max(sqrt(share), LEAST_LR_FACTOR), 1.0)
+
     def before_step(self) -> None:
-        levels = self._archive.levels.values()
-        successes = [step for level in levels for step in level.successes[: self._count]]
-        if successes != self._successes:
-            self._successes, self._steps = successes, list(numbered(successes))
-        if not successes:
+        errors = self._known_errors()
+        if not len(errors):
             return
-        for name, array in self._draw().items():
+        for name, array in self._draw(errors + 1e-12).items():
             if name in self._batch:
                 upload(array, self._batch[name])
             else:
@@ -93,10 +105,17 @@ class SelfImitation(AddOn):
         self._archive.load_successes(state.pop(f"{prefix}_extra_state", {}))
         super()._load_from_state_dict(state, prefix, *others)
 
-    def _draw(self) -> dict[str, np.ndarray]:
+    def _known_errors(self) -> np.ndarray:
+        """Takes in any new successes, and returns the error that each of their steps last had."""
+        levels = self._archive.levels.values()
+        successes = [step for level in levels for step in level.successes[: self._count]]
+        if successes != self._successes:
+            self._successes, self._steps = successes, list(numbered(successes))
+        return np.array([step.error for step in self._steps])
+
+    def _draw(self, errors: np.ndarray) -> dict[str, np.ndarray]:
         """Returns B steps, with the single observations [K, B, ...] of their frame stacks."""
         count, (model,) = len(self._steps), self._model
-        errors = np.fromiter((step.error for step in self._steps), float, count) + 1e-12
         chances = UNIFORM_SHARE / count + (1 - UNIFORM_SHARE) * errors / errors.sum()
         rows = torch.multinomial(
             torch.from_numpy(chances), BATCH_SIZE, replacement=True, generator=self._generator

@@ -18,7 +18,9 @@ MOST_SUCCESSES, MOST_FAILURES = 16, 16
 # Each new success must be learnt anew. So for this many updates, the first gives way only to one
 # that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
-EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
+UPDATES_TO_MEND = 2000  # The search for a success with fewer conflicts is then given up.
+# Of the starts in a cell, once it has had many visits. A policy that imitates explores little.
+EXPLORING_SHARE, EXPLORING_SHARE_AFTER_SUCCESS = 0.6, 0.9
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
 SEARCH_SHARE = 0.75  # Of the starts where some stages are cleared, and others are not.
 BACKWARD_SHARE = 0.25  # Of the starts for practice.
@@ -63,6 +65,7 @@ class Level:
     can_be_won: bool = False
     has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
     age: int = 0  # Of the first success, in updates.
+    is_mending: bool = False  # The frontier is searched for a success with fewer conflicts.
     backward_steps: int = BACK_AFTER_WIN
     steps_due: int = 0  # Episodes start from the archive while this is positive.
 
@@ -71,10 +74,21 @@ class Level:
         """The most stages that a trajectory has cleared."""
         return self.successes[0].stages_cleared if self.successes else 0
 
+    def grow_older(self) -> None:
+        """Counts one update."""
+        self.age += 1
+        if self.is_mending and self.age >= UPDATES_TO_MEND:
+            self.frontier, self.is_mending = {}, False
+
     def visit(self, cell: str, step: Step) -> None:
         """Takes an episode's first arrival in a cell."""
         self.has_states = True
-        if not self.is_won and step.stages_cleared >= self.stages_cleared:
+        if self.is_mending:
+            first = self.successes[0]
+            is_wanted = step.conflicts < first.conflicts and step.stage == first.stage
+        else:
+            is_wanted = not self.is_won and step.stages_cleared >= self.stages_cleared
+        if is_wanted:
             place = self.frontier.setdefault(cell, Place(step))
             place.visits += 1
             if step.merit > place.step.merit:
@@ -84,17 +98,20 @@ class Level:
         """Takes a trajectory that has just won the level, or cleared one more of its stages."""
         progress, record = (wins, step.stages_cleared), (self.is_won, self.stages_cleared)
         if progress > record:
-            self.successes, self.is_won, self.age = [step], wins, 0
-            self.frontier.clear()
+            self.successes, self.is_won = [], wins
+            self._put_first(step)
             self.backward_steps = BACK_AFTER_WIN
             self.steps_due = 0 if wins else self.steps_due
         elif progress == record:
-            first, *latest = self.successes
+            first = self.successes[0]
             share = MUCH_SHORTER if self.age < UPDATES_TO_LEARN else 1
-            # Until the win, the frontier goes on from the first, so that one stays.
-            if wins and (step.conflicts, step.length) < (first.conflicts, share * first.length):
-                first, step, self.age = step, first, 0
-            self.successes = [first, step, *latest][:MOST_SUCCESSES]
+            is_better = (step.conflicts, step.length) < (first.conflicts, share * first.length)
+            # Until the win, the frontier goes on from the first, so a shorter one is too late.
+            if is_better and (wins or (self.is_mending and step.conflicts < first.conflicts)):
+                self._put_first(step)
+            else:
+                self.successes.insert(1, step)
+            del self.successes[MOST_SUCCESSES:]
 
     def fail(self, step: Step) -> None:
         """Takes a trajectory that has ended in failure."""
@@ -129,14 +146,23 @@ class Level:
         self.successes = [step for step in self.successes if step in kept]
         self.failures = [step for step in self.failures if step in kept]
         self.is_won &= bool(self.successes)
+        self.is_mending &= bool(self.successes)
+
+    def _put_first(self, step: Step) -> None:
+        """Keeps only the places from which a success could have fewer conflicts than this one."""
+        self.successes.insert(0, step)
+        places = self.frontier.items()
+        self.frontier = {cell: x for cell, x in places if x.step.conflicts < step.conflicts}
+        self.age, self.is_mending = 0, bool(self.frontier)
 
     def _search(self, count: int, generator: np.random.Generator) -> Iterator[Choice]:
         if not count:
             return
         cells, places = list(self.frontier), list(self.frontier.values())
+        most = EXPLORING_SHARE_AFTER_SUCCESS if self.successes else EXPLORING_SHARE
         for index in generator.choice(len(places), count, p=start_probabilities(places)):
             visits = places[index].visits
-            share = EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
+            share = most * visits / (visits + VISITS_TO_EXPLORE)
             explores = self.can_be_won and generator.random() < share
             yield Choice(places[index].step, "exploring" if explores else "cell", cells[index])
 

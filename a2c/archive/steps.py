@@ -40,17 +40,24 @@ class Step:
         return BYTES_PER_STEP + sum(arrays) + len(self.state or b"")
 
     @property
+    def stage(self) -> int:
+        """The number of stages that had been cleared before this step."""
+        return self.previous.stages_cleared if self.previous else 0
+
+    @property
     def merit(self) -> tuple[int, float]:
         """Ranks trajectories. One with conflicts cannot be learnt by heart, whatever its score."""
         return -self.conflicts, self.score
 
-    def count_conflicts(self, num_stack: int) -> None:
-        """Fills in `checksum` and `conflicts`."""
+    def count_conflicts(self, num_stack: int, by_checksum: dict[int, "Step"]) -> None:
+        """Fills in `checksum` and `conflicts`, given the steps that cleared any earlier stages."""
         for step in islice(self.back(), num_stack):
             self.checksum = zlib.crc32(np.asarray(step.observation).data, self.checksum)
         if self.previous:
-            earlier = islice(self.previous.back(), CONFLICT_MEMORY)
-            twin = next((step for step in earlier if step.checksum == self.checksum), self)
+            twin = by_checksum.get(self.checksum, self)
+            if twin.stage >= self.stage:
+                earlier = islice(self.previous.back(), CONFLICT_MEMORY)
+                twin = next((step for step in earlier if step.checksum == self.checksum), self)
             self.conflicts = self.previous.conflicts + (twin.action != self.action)
 
     def back(self) -> Iterator["Step"]:
@@ -59,6 +66,16 @@ class Step:
         while step:
             yield step
             step = step.previous
+
+
+class Route:
+    """Looks up the steps of one trajectory."""
+
+    def __init__(self, last: Step | None) -> None:
+        self.last = last
+        steps = list(last.back()) if last else []
+        self.after = {step.previous: step for step in steps}
+        self.by_checksum = {step.checksum: step for step in steps}  # The earliest of equal ones.
 
 
 def unseen(last: Step, seen: dict[Step, Any]) -> list[Step]:

@@ -36,6 +36,8 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
         raise UsageError(f"--no-cuda contradicts --device {config.device}.")
     if config.eval_interval and not config.eval_episodes:
         raise UsageError("--eval-interval needs --eval-episodes above 0.")
+    if config.lr_schedule == "imitation" and not config.self_imitation_coef:
+        raise UsageError("--lr-schedule imitation needs --self-imitation-coef.")
     if config.epsilon and not spaces.actions.nvec:
         raise UsageError(
             f"--epsilon needs discrete actions, and those of {config.env_name} are continuous."

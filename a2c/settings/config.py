@@ -182,8 +182,9 @@ class Config:
     lr: float = _setting(
         7e-4, LEARN, "learning rate", least=0, most=1e30)
     lr_schedule: str = _setting(
-        "constant", LEARN, "linear is 0 at --num-frames; inverse is half at 500,000 steps",
-        choices=("constant", "linear", "inverse"))
+        "constant", LEARN, "linear is 0 at --num-frames; inverse is half at 500,000 steps; "
+        "imitation falls as successes are learnt",
+        choices=("constant", "linear", "inverse", "imitation"))
     eps: float = _setting(
         1e-5, LEARN, "the optimiser's epsilon", least=1e-30, most=1e30)
     alpha: float = _setting(

@@ -89,6 +89,14 @@ TURBO: dict[str, Overrides] = {
         "gamma": 0.97,
         "entropy_coef": 0.05,
     },
+    # The archive finds the way, so what counts is many steps of imitation that little disturbs.
+    "mario-by-heart": {
+        "self_imitation_coef": 1e5,
+        "num_steps": 5,
+        "replay_ratio": 1.0,
+        "gradient_steps": 1,
+        "lr_schedule": "imitation",
+    },
     "mario-with-noise": {"self_imitation_coef": 0.1, "imitated_successes": 16},
     "mac-on-screens": {"replay_method": "mac", "network": "small-impala", "random_shift": 2},
     "mac": {

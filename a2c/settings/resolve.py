@@ -83,6 +83,8 @@ def resolve(
     traits = {family or "no-emulator", *_traits(spaces)}
     if family == "mario" and _has_noise(chosen):
         traits.add("mario-with-noise")
+    elif family == "mario" and _learns_by_heart(_with_defaults(traits, chosen)):
+        traits.add("mario-by-heart")
     traits |= _replay_traits(traits, chosen)
     config = _with_defaults(traits, chosen)
     spec = replace(spec, observation_mask=config.observation_mask)
@@ -210,6 +212,11 @@ def _traits(spaces: EnvSpaces) -> set[str]:
 def _has_noise(chosen: Overrides) -> bool:
     options = chosen | chosen.get("env_kwargs", {})
     return any(map(options.get, ("noop_max", "sticky_actions", argument_name("sticky_actions"))))
+
+
+def _learns_by_heart(config: Config) -> bool:
+    is_searched = config.frontier_steps > 0
+    return is_searched and config.self_imitation_coef > 0 and config.imitated_successes == 1
 
 
 def _replay_traits(traits: set[str], chosen: Overrides) -> set[str]:

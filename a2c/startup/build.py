@@ -1,11 +1,14 @@
 """Turns a run's settings into the trainer. build_learner.py makes the parts that learn."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import cast
 
 import torch
 
 from a2c.algorithms.algorithm import Algorithm
+from a2c.archive.imitation import SelfImitation
 from a2c.distributed.shard import Shard
 from a2c.envs.vector.choose import open_for_games
 from a2c.envs.vector.protocol import VecEnvSpec, VectorEnv
@@ -59,11 +62,10 @@ def build_trainer(
     progress = Progress(config.num_frames, config.max_time, config.num_steps * config.num_processes)
     tracker = EpisodeTracker(spaces, config.num_processes, config.score_window)
     evaluator = _build_evaluator(plan, policy, exit_stack)
-    schedule = SCHEDULES[config.lr_schedule]
     return Trainer(
         collector=collector,
         algorithm=algorithm,
-        learning_rate=lambda steps: config.lr * schedule(steps, config.num_frames),
+        learning_rate=_learning_rate(config, algorithm),
         progress=progress,
         episode_tracker=tracker,
         evaluator=evaluator,
@@ -75,6 +77,14 @@ def build_trainer(
         shard=shard,
         timer=timer,
     )
+
+
+def _learning_rate(config: Config, algorithm: Algorithm) -> Callable[[int], float]:
+    if config.lr_schedule == "imitation":
+        imitation = cast(SelfImitation, algorithm.objectives["self_imitation"])
+        return lambda steps: config.lr * imitation.lr_factor()
+    schedule = SCHEDULES[config.lr_schedule]
+    return lambda steps: config.lr * schedule(steps, config.num_frames)
 
 
 def build_collector_and_algorithm(

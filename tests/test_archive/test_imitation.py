@@ -11,7 +11,7 @@ from a2c.errors import UsageError
 from tests.own_parts import OWN
 from tests.parts import parts
 from tests.policies import UNSCALED
-from tests.running import TOY, rows, same_weights, train
+from tests.running import TOY, assert_same_run, rows, same_weights, train
 from tests.test_archive.playing import steps_of
 from tests.test_archive.test_search import Masked
 
@@ -85,6 +85,33 @@ def test_a_success_is_learnt_even_against_the_rewards():
             hand_over(run, success([1, 1, 1, 1]))
             losses[coef] = [run.update(n) for n in range(60)][-1].means()["imitation_loss"]
     assert losses[10.0] < 0.1 and losses[1e-6] > 1
+
+
+@pytest.mark.parametrize(
+    ("length", "error", "factor"), [(60, 0.9, 1), (60, 0.125, 0.5), (4, 0.25, 0.5), (60, 0, 0.05)]
+)
+def test_the_rate_falls_with_the_wrong_actions_once_every_level_has_a_success(
+    length, error, factor
+):
+    with parts(**ENDLESS) as run:
+        assert run.algorithm.objectives["self_imitation"].lr_factor() == 1
+        imitation = hand_over(run, last := success([0] * length))
+        for step in last.back():
+            step.error = error
+        assert imitation.lr_factor() == pytest.approx(factor)
+        run.collector.archive.levels["another"] = Level()
+        assert imitation.lr_factor() == 1
+
+
+def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(tmp_path):
+    settings = ROPE | {"env_kwargs": {"length": 4}, "lr_schedule": "imitation", "log_interval": 1}
+    whole = train(tmp_path / "whole", num_frames=600, **settings, lr=0.003)
+    train(tmp_path / "parts", num_frames=300, **settings, lr=0.003)
+    assert_same_run(whole, train(tmp_path / "parts", num_frames=600, resume=tmp_path / "parts"))
+    rates = [row["lr"] for row in rows(whole)]
+    assert rates[0] == 0.003 and rates[-1] < 0.001
+    with pytest.raises(UsageError, match="needs --self-imitation-coef"):
+        a2c.resolve(a2c.Config(**settings | {"self_imitation_coef": 0.0}))
 
 
 class LogsImitationLoss(a2c.Objective):

@@ -8,6 +8,7 @@ from a2c.archive.level import (
     CELLS_BEFORE_FAILURE,
     MOST_SUCCESSES,
     UPDATES_TO_LEARN,
+    UPDATES_TO_MEND,
     Level,
     Place,
     start_probabilities,
@@ -114,3 +115,32 @@ def test_fewer_conflicts_outrank_a_higher_score_and_fewer_steps():
     for length, conflicts in [(10, 1), (50, 0), (5, 1)]:
         level.succeed(trajectory(length, conflicts=conflicts), wins=True)
     assert level.successes[0].length == 50
+
+
+def with_a_conflict_in_its_success(wins):
+    level = Level()
+    level.visit("before it", trajectory(3))
+    level.visit("after it", trajectory(6, conflicts=1))
+    level.succeed(trajectory(10, conflicts=1, stages_cleared=1), wins=wins)
+    return level
+
+
+@pytest.mark.parametrize("wins", [False, True])
+def test_the_search_stays_in_a_stage_until_its_success_has_no_conflicts(wins):
+    level = with_a_conflict_in_its_success(wins)
+    level.visit("around it", trajectory(7))
+    level.visit("in the next stage", Step(level.successes[0], conflicts=1, stages_cleared=1))
+    assert list(level.frontier) == ["before it", "around it"]
+    level.succeed(clean := trajectory(20, stages_cleared=1), wins=wins)
+    level.visit("in the next stage", Step(clean, stages_cleared=1))
+    assert level.successes[0] is clean
+    assert list(level.frontier) == ([] if wins else ["in the next stage"])
+
+
+def test_the_search_goes_on_past_a_conflict_that_it_cannot_avoid():
+    level = with_a_conflict_in_its_success(wins=False)
+    for _ in range(UPDATES_TO_MEND):
+        assert list(level.frontier) == ["before it"]
+        level.grow_older()
+    level.visit("in the next stage", Step(level.successes[0], conflicts=1, stages_cleared=1))
+    assert list(level.frontier) == ["in the next stage"]

@@ -42,7 +42,23 @@ def test_turbo_learns_noisy_mario_by_the_mean_actor_critic_unless_told_otherwise
         return config.replay_method, config.network, config.num_processes, config.num_steps
 
     assert recipe(**noise) == ("mac", "small-impala", 16, 5)
-    assert recipe(**noise, replay_method="v-trace") == recipe() == ("v-trace", "small", 4, 20)
+    assert recipe(**noise, replay_method="v-trace") == ("v-trace", "small", 4, 20)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"noop_max": 30},
+        {"mario_emulator": "nes-py"},
+        {"self_imitation_coef": 0.0},
+        {"imitated_successes": 4},
+    ],
+    ids=str,
+)
+def test_turbo_lets_imitation_set_the_rate_only_where_it_learns_by_heart(other):
+    plain = {"world": 1, "preset": "turbo"}
+    assert resolve(plain)[0].lr_schedule == "imitation"
+    assert resolve(plain | other)[0].lr_schedule == "inverse"
 
 
 def test_a_run_from_before_self_imitation_resumes_without_it():

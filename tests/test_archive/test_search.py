@@ -344,3 +344,36 @@ def test_a_conflict_is_another_action_on_an_equal_stack(num_stack, conflicts):
     with playing(**SEARCH, env_kwargs={"length": 3, "slip": "stay"}, num_stack=num_stack) as run:
         run.play([WALK, SLIP, WALK, SLIP, SLIP, WALK])
     assert run.archive.levels[""].successes[0].conflicts == conflicts
+
+
+class TwoEqualStages(gym.Wrapper):
+    """Shows the second half of a rope of 400 as it showed the first."""
+
+    def step(self, action):
+        observation, *ending, info = self.env.step(action)
+        return observation % 200, *ending, info | {"stages_cleared": info["x"] // 200}
+
+
+class AlwaysWalks(gym.ActionWrapper):
+    def action(self, action):
+        return WALK
+
+
+@pytest.mark.parametrize("other_actions", [0, 3])
+def test_a_stage_that_looks_like_a_much_earlier_one_can_conflict_with_it(other_actions):
+    wrappers = TwoEqualStages, AlwaysWalks
+    with playing(**SEARCH, env_kwargs={"length": 400}, env_wrapper=wrappers) as run:
+        run.play([0] * (400 - other_actions) + [1] * other_actions)
+    success = run.archive.levels[""].successes[0]
+    assert (success.length, success.conflicts) == (400, other_actions)
+
+
+def test_a_game_that_repeats_the_success_takes_no_memory_and_marks_the_step_that_it_forgot():
+    with playing(**SEARCH, env_kwargs={"length": 6}) as run:
+        run.play([WALK] * 6)
+        level = run.archive.levels[""]
+        for step in (steps := steps_of(level.successes[0])):
+            step.error = 0.0
+        run.play([WALK] * 3 + [SLIP])
+    assert steps_of(level.failures[0])[:-1] == steps[:3]
+    assert [step.error for step in steps] == [0, 0, 0, 1, 0, 0]
