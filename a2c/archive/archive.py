@@ -67,7 +67,8 @@ class Archive:
             total = len(self._games) * self._offers_each
             counts = generator.multinomial(total, [1 / len(due)] * len(due))
             for (name, level), count in zip(due.items(), counts, strict=True):
-                drawn += [(name, choice) for choice in level.choose(count, generator)]
+                choices = level.choose(count, generator, by_heart=self._is_by_heart)
+                drawn += [(name, choice) for choice in choices]
         drawn = [drawn[index] for index in generator.permutation(len(drawn))]
         self._offers = [drawn[env :: len(self._games)] for env in range(len(self._games))]
         return [[_start_of(choice) for _, choice in offers] for offers in self._offers]
@@ -158,7 +159,7 @@ class Archive:
         if move.ending == "won" or step.stages_cleared > step.stage:
             level.succeed(step, wins=move.ending == "won")
         if cell is not None:
-            level.visit(cell, step)
+            level.visit(cell, step, keep_shortest=move.keep_shortest)
         return step
 
     def _route_of(self, name: str) -> Route:

@@ -19,8 +19,7 @@ MOST_SUCCESSES, MOST_FAILURES = 16, 16
 # that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
 UPDATES_TO_MEND = 2000  # The search for a success with fewer conflicts is then given up.
-# Of the starts in a cell, once it has had many visits. A policy that imitates explores little.
-EXPLORING_SHARE, EXPLORING_SHARE_AFTER_SUCCESS = 0.6, 0.9
+EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
 SEARCH_SHARE = 0.75  # Of the starts where some stages are cleared, and others are not.
 BACKWARD_SHARE = 0.25  # Of the starts for practice.
@@ -80,7 +79,7 @@ class Level:
         if self.is_mending and self.age >= UPDATES_TO_MEND:
             self.frontier, self.is_mending = {}, False
 
-    def visit(self, cell: str, step: Step) -> None:
+    def visit(self, cell: str, step: Step, *, keep_shortest: bool = False) -> None:
         """Takes an episode's first arrival in a cell."""
         self.has_states = True
         if self.is_mending:
@@ -91,7 +90,9 @@ class Level:
         if is_wanted:
             place = self.frontier.setdefault(cell, Place(step))
             place.visits += 1
-            if step.merit > place.step.merit:
+            if keep_shortest:
+                place.step = min(place.step, step, key=lambda x: (x.conflicts, x.length))
+            elif step.merit > place.step.merit:
                 place.step = step
 
     def succeed(self, step: Step, *, wins: bool) -> None:
@@ -124,11 +125,15 @@ class Level:
         longest = max((success.length for success in self.successes), default=1)
         self.backward_steps = min(max(steps, 1), longest)
 
-    def choose(self, count: int, generator: np.random.Generator) -> list[Choice]:
+    def choose(
+        self, count: int, generator: np.random.Generator, *, by_heart: bool = False
+    ) -> list[Choice]:
         """Returns up to `count` starts. There are fewer where a trajectory has no saved state."""
-        share = SEARCH_SHARE if self.successes else 1
+        # A policy that knows a success by heart needs no practice, and tries nothing new.
+        is_rigid = by_heart and bool(self.successes)
+        share = SEARCH_SHARE if self.successes and not by_heart else 1
         searches = generator.binomial(count, share) if self.frontier else 0
-        choices = list(self._search(searches, generator))
+        choices = list(self._search(searches, generator, is_rigid))
         if self.successes:
             choices += filter(None, (self._practice(generator) for _ in range(count - searches)))
         return choices
@@ -155,14 +160,17 @@ class Level:
         self.frontier = {cell: x for cell, x in places if x.step.conflicts < step.conflicts}
         self.age, self.is_mending = 0, bool(self.frontier)
 
-    def _search(self, count: int, generator: np.random.Generator) -> Iterator[Choice]:
+    def _search(
+        self, count: int, generator: np.random.Generator, always_explores: bool
+    ) -> Iterator[Choice]:
         if not count:
             return
         cells, places = list(self.frontier), list(self.frontier.values())
-        most = EXPLORING_SHARE_AFTER_SUCCESS if self.successes else EXPLORING_SHARE
         for index in generator.choice(len(places), count, p=start_probabilities(places)):
             visits = places[index].visits
-            share = most * visits / (visits + VISITS_TO_EXPLORE)
+            share = (
+                1 if always_explores else EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
+            )
             explores = self.can_be_won and generator.random() < share
             yield Choice(places[index].step, "exploring" if explores else "cell", cells[index])
 

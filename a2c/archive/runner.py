@@ -44,6 +44,7 @@ class Move(NamedTuple):
     level: str | None
     stages_cleared: int
     can_win: bool
+    keep_shortest: bool
     place: tuple[str, bytes] | None  # The cell and the state, if this episode is new to that cell.
     ending: Literal["won", "failed", "cut off"] | None
 
@@ -220,6 +221,7 @@ class ArchiveRunner(EnvRunner):
                 level=str(info["level"]) if "level" in info else None,
                 stages_cleared=int(info.get("stages_cleared", 0)),
                 can_win="is_success" in info,
+                keep_shortest=bool(info.get("keep_shortest")),
                 place=place,
                 ending=ending,
             )

@@ -140,6 +140,8 @@ class MarioEnv(gym.Env):
         # In the whole game, the next stage has begun by now.
         info |= {"flag_get": now.at_goal, "game_continues": has_next_life}
         info |= {"is_success": won, "dead_end": has_warped or self._took_wrong_turn()}
+        # A lap of a maze returns to a cell with a higher score, but with less time to finish.
+        info["keep_shortest"] = True
         return observation, reward / 10, terminated, False, info
 
     def cell(self) -> Hashable | None:

@@ -41,6 +41,20 @@ def test_a_cell_keeps_its_best_arrival_and_counts_them_all():
     assert (level.frontier["a"].step.score, level.frontier["a"].visits) == (5, 3)
 
 
+def test_a_cell_keeps_its_shortest_arrival_if_the_environment_asks_for_that():
+    level = Level()
+    for length, score, conflicts in [(5, 2, 0), (3, 1, 0), (9, 7, 0), (2, 9, 1)]:
+        level.visit("a", trajectory(length, score=score, conflicts=conflicts), keep_shortest=True)
+    assert level.frontier["a"].step.length == 3
+
+
+def test_a_policy_that_knows_some_stages_by_heart_is_left_no_episode_of_its_own():
+    level = Level({"a": Place(Step(None), visits=1)}, successes=[trajectory(9)], can_be_won=True)
+    for by_heart, kinds in [(True, {"exploring"}), (False, {"exploring", "cell", "backward"})]:
+        drawn = level.choose(200, np.random.default_rng(0), by_heart=by_heart)
+        assert {choice.kind for choice in drawn} == kinds
+
+
 @pytest.mark.parametrize("can_be_won", [False, True])
 def test_actions_are_held_only_where_there_is_a_goal_to_look_for(can_be_won):
     level = Level({"a": Place(Step(None), visits=4)}, can_be_won=can_be_won)
