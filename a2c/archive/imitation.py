@@ -65,7 +65,9 @@ class SelfImitation(AddOn):
         errors = self._known_errors()
         if not all(level.successes for level in self._archive.levels.values()) or not len(errors):
             return 1.0
-        share = errors.sum() / min(len(errors), ERRORS_FOR_WHOLE_LR)
+        # A conflict leaves up to two actions wrong at any rate.
+        avoidable = errors.sum() - 2 * sum(success.conflicts for success in self._successes)
+        share = max(avoidable, 0) / min(len(errors), ERRORS_FOR_WHOLE_LR)
         return min(max(sqrt(share), LEAST_LR_FACTOR), 1.0)
 
     def before_step(self) -> None:

@@ -18,7 +18,7 @@ MOST_SUCCESSES, MOST_FAILURES = 16, 16
 # Each new success must be learnt anew. So for this many updates, the first gives way only to one
 # that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
-UPDATES_TO_MEND = 2000  # The search for a success with fewer conflicts is then given up.
+UPDATES_TO_MEND = 10_000  # The search for a success with fewer conflicts is then given up.
 EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
 SEARCH_SHARE = 0.75  # Of the starts where some stages are cleared, and others are not.
@@ -64,7 +64,6 @@ class Level:
     can_be_won: bool = False
     has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
     age: int = 0  # Of the first success, in updates.
-    is_mending: bool = False  # The frontier is searched for a success with fewer conflicts.
     backward_steps: int = BACK_AFTER_WIN
     steps_due: int = 0  # Episodes start from the archive while this is positive.
 
@@ -73,11 +72,20 @@ class Level:
         """The most stages that a trajectory has cleared."""
         return self.successes[0].stages_cleared if self.successes else 0
 
+    @property
+    def is_mending(self) -> bool:
+        """Whether the last stage is searched again, for a success with fewer conflicts."""
+        if not self.successes or not self.successes[0].conflicts or self.age >= UPDATES_TO_MEND:
+            return False
+        first = self.successes[0]
+        before = (step.conflicts for step in first.back() if step.stage < first.stage)
+        return first.conflicts > next(before, 0)
+
     def grow_older(self) -> None:
         """Counts one update."""
+        if self.age == UPDATES_TO_MEND - 1 and self.is_mending:
+            self.frontier.clear()
         self.age += 1
-        if self.is_mending and self.age >= UPDATES_TO_MEND:
-            self.frontier, self.is_mending = {}, False
 
     def visit(self, cell: str, step: Step, *, keep_shortest: bool = False) -> None:
         """Takes an episode's first arrival in a cell."""
@@ -151,14 +159,13 @@ class Level:
         self.successes = [step for step in self.successes if step in kept]
         self.failures = [step for step in self.failures if step in kept]
         self.is_won &= bool(self.successes)
-        self.is_mending &= bool(self.successes)
 
     def _put_first(self, step: Step) -> None:
         """Keeps only the places from which a success could have fewer conflicts than this one."""
         self.successes.insert(0, step)
-        places = self.frontier.items()
+        self.age = 0
+        places = self.frontier.items() if self.is_mending else ()
         self.frontier = {cell: x for cell, x in places if x.step.conflicts < step.conflicts}
-        self.age, self.is_mending = 0, bool(self.frontier)
 
     def _search(
         self, count: int, generator: np.random.Generator, always_explores: bool

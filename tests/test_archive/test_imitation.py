@@ -99,6 +99,8 @@ def test_the_rate_falls_with_the_wrong_actions_once_every_level_has_a_success(
         for step in last.back():
             step.error = error
         assert imitation.lr_factor() == pytest.approx(factor)
+        last.conflicts = length // 2
+        assert imitation.lr_factor() == 0.05
         run.collector.archive.levels["another"] = Level()
         assert imitation.lr_factor() == 1
 

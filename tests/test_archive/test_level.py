@@ -158,3 +158,10 @@ def test_the_search_goes_on_past_a_conflict_that_it_cannot_avoid():
         level.grow_older()
     level.visit("in the next stage", Step(level.successes[0], conflicts=1, stages_cleared=1))
     assert list(level.frontier) == ["in the next stage"]
+
+
+def test_a_conflict_in_an_earlier_stage_holds_up_no_later_one():
+    level = with_a_conflict_in_its_success(wins=False)
+    assert level.is_mending
+    level.succeed(Step(level.successes[0], conflicts=1, stages_cleared=2), wins=False)
+    assert not level.is_mending and not level.frontier
