@@ -84,7 +84,7 @@ class Archive:
     def add(self, reports: list[Report]) -> None:
         """Takes each environment's report of one rollout."""
         for level in self.levels.values():
-            level.grow_older()
+            level.age += 1
         for env, report in enumerate(reports):
             for event in report:
                 if isinstance(event, NewGame):
@@ -112,6 +112,7 @@ class Archive:
             return
         level = self.levels.setdefault(game.level, Level())
         level.can_be_won |= move.can_win
+        level.count_step()
         if game.start:
             level.steps_due -= 1
         elif move.ending == "failed" and game.is_followed and level.has_states:
@@ -145,7 +146,12 @@ class Archive:
             if game.start is None:
                 known.error = 1.0  # The policy has forgotten it.
             return None
-        return None if move.ending or known.stages_cleared != move.stages_cleared else known
+        if move.ending or known.stages_cleared != move.stages_cleared:
+            return None
+        if move.place and not known.state:  # A resume may have dropped it.
+            known.state, self.levels[game.level].has_states = move.place[1], True
+            self._bytes += len(known.state)
+        return known
 
     def _new_step(self, game: _Game, level: Level, move: Move) -> Step:
         before, (cell, state) = game.last, move.place or (None, None)

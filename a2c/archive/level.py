@@ -18,8 +18,11 @@ MOST_SUCCESSES, MOST_FAILURES = 16, 16
 # Each new success must be learnt anew. So for this many updates, the first gives way only to one
 # that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
-UPDATES_TO_MEND = 10_000  # The search for a success with fewer conflicts is then given up.
+# A conflict may be unavoidable, so the search around it gets this many times the steps that found
+# the success, up to a limit.
+MENDING_RATIO, MOST_MENDING_STEPS = 4, 200_000
 EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
+EXPLORING_SHARE_BY_HEART = 0.9  # A policy that knows a success by heart tries little that is new.
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
 SEARCH_SHARE = 0.75  # Of the starts where some stages are cleared, and others are not.
 BACKWARD_SHARE = 0.25  # Of the starts for practice.
@@ -64,6 +67,8 @@ class Level:
     can_be_won: bool = False
     has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
     age: int = 0  # Of the first success, in updates.
+    stage_steps: int = 0  # Played since a trajectory last got further than any before it.
+    mending_steps: int = MOST_MENDING_STEPS  # That are left.
     backward_steps: int = BACK_AFTER_WIN
     steps_due: int = 0  # Episodes start from the archive while this is positive.
 
@@ -75,24 +80,24 @@ class Level:
     @property
     def is_mending(self) -> bool:
         """Whether the last stage is searched again, for a success with fewer conflicts."""
-        if not self.successes or not self.successes[0].conflicts or self.age >= UPDATES_TO_MEND:
+        if not self.successes or not self.successes[0].conflicts or not self.mending_steps:
             return False
         first = self.successes[0]
         before = (step.conflicts for step in first.back() if step.stage < first.stage)
         return first.conflicts > next(before, 0)
 
-    def grow_older(self) -> None:
-        """Counts one update."""
-        if self.age == UPDATES_TO_MEND - 1 and self.is_mending:
+    def count_step(self) -> None:
+        """Takes note of one step of any episode."""
+        self.stage_steps += 1
+        if self.mending_steps == 1 and self.is_mending:
             self.frontier.clear()
-        self.age += 1
+        self.mending_steps = max(self.mending_steps - 1, 0)
 
     def visit(self, cell: str, step: Step, *, keep_shortest: bool = False) -> None:
         """Takes an episode's first arrival in a cell."""
         self.has_states = True
         if self.is_mending:
-            first = self.successes[0]
-            is_wanted = step.conflicts < first.conflicts and step.stage == first.stage
+            is_wanted = self._is_before_conflict(step)
         else:
             is_wanted = not self.is_won and step.stages_cleared >= self.stages_cleared
         if is_wanted:
@@ -109,6 +114,8 @@ class Level:
         if progress > record:
             self.successes, self.is_won = [], wins
             self._put_first(step)
+            self.mending_steps = min(MENDING_RATIO * self.stage_steps, MOST_MENDING_STEPS)
+            self.stage_steps = 0
             self.backward_steps = BACK_AFTER_WIN
             self.steps_due = 0 if wins else self.steps_due
         elif progress == record:
@@ -137,9 +144,12 @@ class Level:
         self, count: int, generator: np.random.Generator, *, by_heart: bool = False
     ) -> list[Choice]:
         """Returns up to `count` starts. There are fewer where a trajectory has no saved state."""
-        # A policy that knows a success by heart needs no practice, and tries nothing new.
+        if (is_mending := self.is_mending) and not self.frontier:
+            clean = filter(self._is_before_conflict, self.successes[0].back())
+            self.frontier = {f"step {x.length}": Place(x, visits=1) for x in clean if x.state}
         is_rigid = by_heart and bool(self.successes)
-        share = SEARCH_SHARE if self.successes and not by_heart else 1
+        # Stages that are learnt by heart need no practice.
+        share = SEARCH_SHARE if is_mending or (self.successes and not by_heart) else 1
         searches = generator.binomial(count, share) if self.frontier else 0
         choices = list(self._search(searches, generator, is_rigid))
         if self.successes:
@@ -161,23 +171,25 @@ class Level:
         self.is_won &= bool(self.successes)
 
     def _put_first(self, step: Step) -> None:
-        """Keeps only the places from which a success could have fewer conflicts than this one."""
+        if not self.successes or step.conflicts < self.successes[0].conflicts:
+            self.frontier.clear()
         self.successes.insert(0, step)
         self.age = 0
-        places = self.frontier.items() if self.is_mending else ()
-        self.frontier = {cell: x for cell, x in places if x.step.conflicts < step.conflicts}
+
+    def _is_before_conflict(self, step: Step) -> bool:
+        first = self.successes[0]
+        return step.conflicts < first.conflicts and step.stage == first.stage
 
     def _search(
-        self, count: int, generator: np.random.Generator, always_explores: bool
+        self, count: int, generator: np.random.Generator, is_rigid: bool
     ) -> Iterator[Choice]:
         if not count:
             return
         cells, places = list(self.frontier), list(self.frontier.values())
         for index in generator.choice(len(places), count, p=start_probabilities(places)):
             visits = places[index].visits
-            share = (
-                1 if always_explores else EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
-            )
+            share = EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
+            share = EXPLORING_SHARE_BY_HEART if is_rigid else share
             explores = self.can_be_won and generator.random() < share
             yield Choice(places[index].step, "exploring" if explores else "cell", cells[index])
 

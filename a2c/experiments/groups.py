@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from a2c.experiments.run_logs import RunLog
 from a2c.runs.history import History, Source
 from a2c.settings.config import HARDWARE, RUN, SETTINGS
-from a2c.settings.protocols import PROTOCOLS
+from a2c.settings.protocols import ARGUMENT_NAMES, PROTOCOLS
 
 T = TypeVar("T")
 
@@ -27,7 +27,11 @@ INCIDENTAL = {
 LEADING = ("preset", "algo", "replay_method")
 MOST_SETTINGS_IN_LABEL = 3
 # One protocol can be asked for in several ways, so it is compared by its description.
-GAME_AND_PROTOCOL = {"env_name", "protocol", *PROTOCOLS["machado"]}
+GAME_AND_PROTOCOL = {
+    *("env_name", "protocol", "max_num_frames_per_episode"),
+    *PROTOCOLS["machado"],
+    *ARGUMENT_NAMES.values(),
+}
 
 
 @dataclass(frozen=True)
@@ -95,10 +99,11 @@ def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
 
 def unlike_settings(groups: list[Group], step: int | None) -> list[str]:
     """Returns a few settings in which groups differ, apart from their game and its protocol."""
-    recipes = [
-        {"num_frames": step or settings["num_frames"]} | curve_settings(settings)
-        for settings in (group.runs[0].settings for group in groups)
-    ]
+    recipes = []
+    for settings in (group.runs[0].settings for group in groups):
+        kwargs = {k: v for k, v in settings["env_kwargs"].items() if k not in GAME_AND_PROTOCOL}
+        length = {"num_frames": step or settings["num_frames"]}
+        recipes.append(length | curve_settings(settings) | {"env_kwargs": kwargs})
     names = [name for name in SETTINGS if name not in GAME_AND_PROTOCOL]
     names = [name for name in names if len(split_by(recipes, methodcaller("get", name))) > 1]
     return sorted(names, key=lambda name: name not in LEADING)[:MOST_SETTINGS_IN_LABEL]

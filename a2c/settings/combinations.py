@@ -37,7 +37,9 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
     if config.eval_interval and not config.eval_episodes:
         raise UsageError("--eval-interval needs --eval-episodes above 0.")
     if config.lr_schedule == "imitation" and not config.self_imitation_coef:
-        raise UsageError("--lr-schedule imitation needs --self-imitation-coef.")
+        raise UsageError(
+            "--lr-schedule imitation needs --self-imitation-coef. Give another, such as inverse."
+        )
     if config.epsilon and not spaces.actions.nvec:
         raise UsageError(
             f"--epsilon needs discrete actions, and those of {config.env_name} are continuous."

@@ -215,7 +215,7 @@ def _has_noise(chosen: Overrides) -> bool:
 
 
 def _learns_by_heart(config: Config) -> bool:
-    is_searched = config.frontier_steps > 0
+    is_searched = config.frontier_steps > 0 and config.algo == "a2c"
     return is_searched and config.self_imitation_coef > 0 and config.imitated_successes == 1
 
 

@@ -6,9 +6,9 @@ import pytest
 from a2c.archive.level import (
     BACK_AFTER_WIN,
     CELLS_BEFORE_FAILURE,
+    MENDING_RATIO,
     MOST_SUCCESSES,
     UPDATES_TO_LEARN,
-    UPDATES_TO_MEND,
     Level,
     Place,
     start_probabilities,
@@ -48,11 +48,11 @@ def test_a_cell_keeps_its_shortest_arrival_if_the_environment_asks_for_that():
     assert level.frontier["a"].step.length == 3
 
 
-def test_a_policy_that_knows_some_stages_by_heart_is_left_no_episode_of_its_own():
+def test_stages_that_are_known_by_heart_get_no_practice_and_the_next_mostly_held_actions():
     level = Level({"a": Place(Step(None), visits=1)}, successes=[trajectory(9)], can_be_won=True)
-    for by_heart, kinds in [(True, {"exploring"}), (False, {"exploring", "cell", "backward"})]:
-        drawn = level.choose(200, np.random.default_rng(0), by_heart=by_heart)
-        assert {choice.kind for choice in drawn} == kinds
+    kinds = [choice.kind for choice in level.choose(2000, np.random.default_rng(0), by_heart=True)]
+    assert set(kinds) == {"exploring", "cell"} and choices(level, "backward")
+    assert kinds.count("exploring") / 2000 == pytest.approx(0.9, abs=0.03)
 
 
 @pytest.mark.parametrize("can_be_won", [False, True])
@@ -132,32 +132,38 @@ def test_fewer_conflicts_outrank_a_higher_score_and_fewer_steps():
 
 
 def with_a_conflict_in_its_success(wins):
+    """The search took 10 steps, and the conflict is in the third."""
     level = Level()
-    level.visit("before it", trajectory(3))
-    level.visit("after it", trajectory(6, conflicts=1))
-    level.succeed(trajectory(10, conflicts=1, stages_cleared=1), wins=wins)
+    for _ in range(10):
+        level.count_step()
+    conflict = trajectory(3, conflicts=1, state=b"s")
+    level.succeed(Step(conflict, conflicts=1, stages_cleared=1), wins=wins)
     return level
 
 
 @pytest.mark.parametrize("wins", [False, True])
 def test_the_search_stays_in_a_stage_until_its_success_has_no_conflicts(wins):
     level = with_a_conflict_in_its_success(wins)
-    level.visit("around it", trajectory(7))
     level.visit("in the next stage", Step(level.successes[0], conflicts=1, stages_cleared=1))
-    assert list(level.frontier) == ["before it", "around it"]
+    assert set(choices(level, "cell")) == {1, 2} and choices(level, "backward")
+    level.visit("around it", trajectory(7))
+    assert set(choices(level, "cell")) == {1, 2, 7}
     level.succeed(clean := trajectory(20, stages_cleared=1), wins=wins)
     level.visit("in the next stage", Step(clean, stages_cleared=1))
     assert level.successes[0] is clean
     assert list(level.frontier) == ([] if wins else ["in the next stage"])
 
 
-def test_the_search_goes_on_past_a_conflict_that_it_cannot_avoid():
-    level = with_a_conflict_in_its_success(wins=False)
-    for _ in range(UPDATES_TO_MEND):
-        assert list(level.frontier) == ["before it"]
-        level.grow_older()
+@pytest.mark.parametrize("wins", [False, True])
+def test_the_search_gives_up_for_good_on_a_conflict_that_it_cannot_avoid(wins):
+    level = with_a_conflict_in_its_success(wins)
+    for _ in range(10 * MENDING_RATIO):
+        assert level.choose(1, np.random.default_rng(0)) and level.frontier
+        level.count_step()
+    level.succeed(trajectory(2, conflicts=1, stages_cleared=1), wins=wins)
+    assert not choices(level, "cell")
     level.visit("in the next stage", Step(level.successes[0], conflicts=1, stages_cleared=1))
-    assert list(level.frontier) == ["in the next stage"]
+    assert list(level.frontier) == ([] if wins else ["in the next stage"])
 
 
 def test_a_conflict_in_an_earlier_stage_holds_up_no_later_one():

@@ -377,3 +377,33 @@ def test_a_game_that_repeats_the_success_takes_no_memory_and_marks_the_step_that
         run.play([WALK] * 3 + [SLIP])
     assert steps_of(level.failures[0])[:-1] == steps[:3]
     assert [step.error for step in steps] == [0, 0, 0, 1, 0, 0]
+
+
+def test_a_success_that_has_lost_its_states_gets_them_from_a_game_that_repeats_it():
+    with playing(**SEARCH, env_kwargs={"length": 6}) as run:
+        run.play([WALK] * 6)
+        level = run.archive.levels[""]
+        for step in (steps := steps_of(level.successes[0])):
+            step.state, level.has_states = None, False
+        run.play([WALK] * 3 + [SLIP])
+    assert [bool(step.state) for step in steps] == [True] * 3 + [False] * 3 and level.steps_due
+
+
+class PaysForSlips(gym.Wrapper):
+    def __init__(self, env, keep_shortest):
+        super().__init__(env)
+        self.info = {"keep_shortest": keep_shortest}
+
+    def step(self, action):
+        observation, reward, *ending, info = self.env.step(action)
+        return observation, reward + (action == SLIP), *ending, info | self.info
+
+
+@pytest.mark.parametrize(("keep_shortest", "length"), [(False, 2), (True, 1)])
+def test_the_environment_says_which_arrival_a_cell_keeps(keep_shortest, length):
+    def make():
+        return PaysForSlips(Tightrope(slip="stay"), keep_shortest)
+
+    with playing(make, num_processes=2, frontier_steps=1000) as run:
+        run.play([[WALK, SLIP], [WALK, WALK]])
+    assert run.archive.levels[""].frontier["1"].step.length == length
