@@ -13,9 +13,9 @@ from benchmarks.record import rows_of
 
 STEPS = 1_000_000
 # The folder of each recipe's runs.
-RECIPES = {"`turbo`": "mac", "`turbo --replay-method v-trace`": "v-trace"}
+RECIPES = {"`turbo`": "mac", "`turbo --replay-method v-trace`": "v-trace", "`fast`": "fast"}
 # turbo's steps a second over those of the others, from docs/benchmarks.md.
-RELATIVE_SPEEDS = {"v-trace": 0.56}
+RELATIVE_SPEEDS = {"v-trace": 0.56, "fast": 0.32}
 # In the order of ATARI_5. results/README.md gives their sources.
 PUBLISHED = {
     "Rainbow, Nature network": (2680.7, -21.98, 4739.0, 1327.0, 1152.0),

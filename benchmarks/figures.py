@@ -1,13 +1,20 @@
 """Redraws every figure in results/ from the files that are kept there."""
 
 import argparse
+from collections import deque
+from contextlib import closing
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from a2c.cli.main import main as a2c
+from a2c.evaluation.displays import Video
+from a2c.evaluation.policy import InferencePolicy
 from a2c.experiments.suites import ATARI_5, atari_5
+from a2c.outputs.playing import Camera
+from a2c.runtime.devices import using_threads
+from a2c.startup.saved_env import vec_spec_for
 from benchmarks.atari_5 import RECIPES, final_scores, runs_in
 from benchmarks.measure import ROOT
 from benchmarks.record import rows_of
@@ -25,7 +32,6 @@ def commands() -> dict[str, list]:
     ]
     film = ["play", RESULTS / "pong-fast" / "agent.pt", "--max-episode-length", FILM_STEPS]
     return {
-        "mario-turbo/flags.png": ["plot", RESULTS / "mario-turbo", "--metric=flag_rate", "--out"],
         "pong/curve.png": ["plot", RESULTS / "pong", "--title", "The default settings", "--out"],
         "pong-fast/curve.png": ["plot", *seeds, "--x", "time", "--title", "--preset fast", "--out"],
         "pong-fast/agent.gif": [*film, "--video"],
@@ -70,6 +76,16 @@ def draw_atari_5(out: Path) -> None:
     figure.savefig(out)
 
 
+def film_ending(agent: Path, out: Path) -> None:
+    """Films the last steps of one whole game."""
+    policy = InferencePolicy.load(agent, None)
+    with closing(Camera(policy, vec_spec_for(policy, 1, {}))) as camera, using_threads(1):
+        ending = deque(camera.film(1, deterministic=False), maxlen=FILM_STEPS)
+    with closing(Video(out, camera.fps)) as video:
+        for picture, _ in ending:
+            video.show(picture)
+
+
 def redraw(folder: Path) -> None:
     """Draws every figure into `folder`, under the name that it has in results/."""
     for name, command in commands().items():
@@ -77,7 +93,9 @@ def redraw(folder: Path) -> None:
         if status := a2c([*map(str, command), str(folder / name)]):
             raise SystemExit(status)
     draw_memory(RESULTS / "pong" / "memory.jsonl", folder / "pong" / "memory.png")
-    (folder / "atari-5").mkdir(exist_ok=True)
+    for name in ("atari-5", "mario-game"):
+        (folder / name).mkdir(exist_ok=True)
+    film_ending(RESULTS / "mario-game" / "agent.pt", folder / "mario-game" / "ending.gif")
     draw_atari_5(folder / "atari-5" / "curves.png")
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import atari_5, figures
+from benchmarks import atari_5, figures, mario
 from tests.running import ROOT, call
 
 RESULTS = ROOT / "results"
@@ -43,6 +43,11 @@ def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
 
 
+@pytest.mark.slow
+def test_one_agent_finishes_the_whole_game(capsys):
+    assert evaluation(capsys, "mario-game/agent.pt", episodes=1)["mean_stages_cleared"] == 32
+
+
 @named("record.json")
 def test_a_result_says_how_it_came_about(path):
     result = json.loads(path.read_text())
@@ -57,6 +62,10 @@ def test_the_atari_5_tables_are_those_of_the_records():
     assert atari_5.table(atari_5.final_scores()) in (ROOT / "README.md").read_text()
     for scores in (atari_5.final_scores(), atari_5.equal_time_scores()):
         assert atari_5.table(scores) in (RESULTS / "README.md").read_text()
+
+
+def test_the_mario_table_is_that_of_the_records():
+    assert mario.table() in (RESULTS / "README.md").read_text()
 
 
 def test_the_results_stay_under_25_mb():
