@@ -67,7 +67,7 @@ def draw_atari_5(out: Path) -> None:
         axes.grid(alpha=0.3)
     scores = final_scores()
     names = [name.replace("`", "").replace(" --replay-method", ",") for name in scores]
-    names = [name.replace(", ", ",\n") for name in names]
+    names = [name.removesuffix(" network") for name in names]
     estimates = [atari_5(each) or 0 for each in scores.values()]
     drawn = bars.barh(names, estimates, color=[colours.get(name, "0.7") for name in scores])
     bars.bar_label(drawn, fmt=" %.1f%%")

@@ -89,7 +89,7 @@ TURBO: dict[str, Overrides] = {
         "gamma": 0.97,
         "entropy_coef": 0.05,
     },
-    # The archive finds the way, so what counts is many steps of imitation that little disturbs.
+    # The archive finds the way, so imitation gets frequent steps and outweighs all else.
     "mario-by-heart": {
         "self_imitation_coef": 1e5,
         "num_steps": 5,
