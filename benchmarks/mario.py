@@ -17,8 +17,10 @@ def steps_and_wins(folder: str) -> tuple[int, int, int]:
 
 def table() -> str:
     """Returns Markdown with a cell for each stage, and then the totals."""
-    runs = {f: steps_and_wins(f) for f in (f"mario-turbo/{w}-{s}" for w, s in STAGES)}
-    cells = [f"[{n / 1000:.0f}k]({f}), {plain}, {noisy}" for f, (n, plain, noisy) in runs.items()]
+    folders = [f"mario-turbo/{world}-{stage}" for world, stage in STAGES]
+    runs = {f: steps_and_wins(f) for f in folders if (ROOT / "results" / f).exists()}
+    shown = {f: f"[{n / 1000:.0f}k]({f}), {a}, {b}" for f, (n, a, b) in runs.items()}
+    cells = [shown.get(folder, "not run") for folder in folders]
     rows = [f"| {n // 4 + 1} | {' | '.join(cells[n : n + 4])} |" for n in range(0, len(cells), 4)]
     steps, plain, noisy = map(sum, zip(*runs.values(), strict=True))
     totals = f"In all: {steps / 1e6:.2f}M steps, {plain} wins without noise, and {noisy} with it."
