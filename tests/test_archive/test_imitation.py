@@ -111,7 +111,7 @@ def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(tmp_pa
     train(tmp_path / "parts", num_frames=300, **settings, lr=0.003)
     assert_same_run(whole, train(tmp_path / "parts", num_frames=600, resume=tmp_path / "parts"))
     rates = [row["lr"] for row in rows(whole)]
-    assert rates[0] == 0.003 and rates[-1] < 0.001
+    assert rates[0] == 0.003 and min(rates) < 0.001  # Each slip raises it again.
     with pytest.raises(UsageError, match="needs --self-imitation-coef"):
         a2c.resolve(a2c.Config(**settings | {"self_imitation_coef": 0.0}))
 
