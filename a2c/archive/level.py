@@ -24,7 +24,7 @@ MENDING_RATIO, MOST_MENDING_STEPS = 4, 200_000
 EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
 EXPLORING_SHARE_BY_HEART = 0.9  # A policy that knows a success by heart tries little that is new.
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
-SEARCH_SHARE = 0.75  # Of the starts where some stages are cleared, and others are not.
+SEARCH_SHARE = 0.75  # Of the starts, where a level has both a frontier and a success to practise.
 BACKWARD_SHARE = 0.25  # Of the starts for practice.
 CELLS_BEFORE_FAILURE = 6  # On average.
 # Steps that the start moves after a win and a failure. They balance where a fifth are won.
@@ -112,8 +112,8 @@ class Level:
         """Takes a trajectory that has just won the level, or cleared one more of its stages."""
         progress, record = (wins, step.stages_cleared), (self.is_won, self.stages_cleared)
         if progress > record:
-            self.successes, self.is_won = [], wins
-            self._put_first(step)
+            self.successes, self.is_won, self.age = [step], wins, 0
+            self.frontier.clear()
             self.mending_steps = min(MENDING_RATIO * self.stage_steps, MOST_MENDING_STEPS)
             self.stage_steps = 0
             self.backward_steps = BACK_AFTER_WIN
@@ -122,9 +122,12 @@ class Level:
             first = self.successes[0]
             share = MUCH_SHORTER if self.age < UPDATES_TO_LEARN else 1
             is_better = (step.conflicts, step.length) < (first.conflicts, share * first.length)
+            has_fewer_conflicts = step.conflicts < first.conflicts
             # Until the win, the frontier goes on from the first, so a shorter one is too late.
-            if is_better and (wins or (self.is_mending and step.conflicts < first.conflicts)):
-                self._put_first(step)
+            if is_better and (wins or (has_fewer_conflicts and self.is_mending)):
+                self.successes, self.age = [step, *self.successes], 0
+                if has_fewer_conflicts:
+                    self.frontier.clear()
             else:
                 self.successes.insert(1, step)
             del self.successes[MOST_SUCCESSES:]
@@ -169,12 +172,6 @@ class Level:
         self.successes = [step for step in self.successes if step in kept]
         self.failures = [step for step in self.failures if step in kept]
         self.is_won &= bool(self.successes)
-
-    def _put_first(self, step: Step) -> None:
-        if not self.successes or step.conflicts < self.successes[0].conflicts:
-            self.frontier.clear()
-        self.successes.insert(0, step)
-        self.age = 0
 
     def _is_before_conflict(self, step: Step) -> bool:
         first = self.successes[0]
