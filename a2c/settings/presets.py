@@ -97,7 +97,13 @@ TURBO: dict[str, Overrides] = {
         "gradient_steps": 1,
         "lr_schedule": "imitation",
     },
-    "mario-with-noise": {"self_imitation_coef": 0.1, "imitated_successes": 16},
+    "mario-with-noise": {
+        "self_imitation_coef": 0.1,
+        "imitated_successes": 16,
+        # A high rate learns sooner, but its noise then causes most of the deaths.
+        "lr_schedule": "linear",
+        "num_frames": 1_000_000,
+    },
     "mac-on-screens": {"replay_method": "mac", "network": "small-impala", "random_shift": 2},
     "mac": {
         "num_processes": 16,
