@@ -13,7 +13,7 @@ import torch
 
 from a2c.archive import states
 from a2c.archive.level import Choice, Level, Place
-from a2c.archive.runner import MOST_BYTES, Move, NewGame, Report, Start
+from a2c.archive.runner import MOST_BYTES, Move, NewGame, Offer, Report, Start
 from a2c.archive.steps import Route, Step, from_columns, numbered, to_columns, unseen
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.spec import EnvSpec
@@ -58,7 +58,7 @@ class Archive:
         self._offers: list[list[tuple[str, Choice]]] = []
         self._bytes = 0  # An upper bound, which `_make_room` makes exact.
 
-    def offers(self, update: int) -> list[list[Start]]:
+    def offers(self, update: int) -> list[Offer]:
         """Draws the starts for each environment's games in the coming rollout."""
         generator = np.random.default_rng(seed_of(self._seed, Stream.ARCHIVE, update))
         due = {name: level for name, level in self.levels.items() if level.steps_due > 0}
@@ -71,7 +71,11 @@ class Archive:
                 drawn += [(name, choice) for choice in choices]
         drawn = [drawn[index] for index in generator.permutation(len(drawn))]
         self._offers = [drawn[env :: len(self._games)] for env in range(len(self._games))]
-        return [[_start_of(choice) for _, choice in offers] for offers in self._offers]
+        dead_ends = {name: x.dead_ends for name, x in self.levels.items() if x.dead_ends}
+        return [
+            Offer([_start_of(choice) for _, choice in offers], dead_ends, self._is_retracing(game))
+            for offers, game in zip(self._offers, self._games, strict=True)
+        ]
 
     def starts(self) -> list[Start | None]:
         """Returns where each environment's game began, which is None for the true start."""
@@ -123,13 +127,19 @@ class Archive:
     def _extend(self, game: _Game, level: Level, move: Move) -> None:
         step = game.last = self._retraced(game, move) or self._new_step(game, level, move)
         if move.ending == "failed" and self._frontier_steps:
-            level.fail(step)
+            traces_back = move.is_dead_end and self._imitates and not self._is_by_heart
+            level.fail(step, is_dead_end=traces_back)
         if move.ending and game.start and game.start.kind == "backward":
             has_caught_up = not level.is_won and step.stages_cleared >= level.stages_cleared
             level.move_backward_start(has_succeeded=move.ending == "won" or has_caught_up)
         # A success that is to be imitated must not lose a life.
         if (move.ending and self._imitates) or step.length >= self._most_steps:
             game.last, game.is_followed = None, False
+
+    def _is_retracing(self, game: _Game) -> bool:
+        if not (self._is_by_heart and game.last):
+            return False
+        return game.last in self._route_of(game.level).after
 
     def _retraced(self, game: _Game, move: Move) -> Step | None:
         """Returns the step of the first success that this move repeats, if there is one.
@@ -157,7 +167,7 @@ class Archive:
         before, (cell, state) = game.last, move.place or (None, None)
         score = (before.score if before else 0.0) + move.reward
         seen = move.observation, move.mask, move.action
-        step = Step(before, *seen, state, score, move.stages_cleared)
+        step = Step(before, *seen, state, score, move.stages_cleared, cell=cell)
         self._bytes += step.nbytes
         if self._is_by_heart:
             step.count_conflicts(self._num_stack, self._route_of(game.level).by_checksum)
@@ -205,6 +215,7 @@ class Archive:
                 "frontier": {k: (numbers[v.step], v.visits) for k, v in level.frontier.items()},
                 "successes": [numbers[step] for step in level.successes],
                 "failures": [numbers[step] for step in level.failures],
+                "dead_ends": sorted(level.dead_ends),
             }
             for name, level in self.levels.items()
         }
@@ -232,6 +243,7 @@ class Archive:
                 },
                 successes=[steps[number] for number in saved["successes"]],
                 failures=[steps[number] for number in saved["failures"]],
+                dead_ends=set(saved["dead_ends"]),
             )
         if len(state["games"]) == len(self._games):
             self._games = [_Game(**saved) for saved in state["games"]]

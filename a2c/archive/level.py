@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from a2c.archive.steps import Step
+from a2c.archive.steps import Step, numbered
 
-MOST_SUCCESSES, MOST_FAILURES = 16, 16
+MOST_SUCCESSES, MOST_FAILURES, MOST_DEAD_ENDS = 16, 16, 500
 # Each new success must be learnt anew. So for this many updates, the first gives way only to one
 # that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
@@ -63,6 +63,7 @@ class Level:
     frontier: dict[str, Place] = field(default_factory=dict)
     successes: list[Step] = field(default_factory=list)  # A short one, and then the latest first.
     failures: list[Step] = field(default_factory=list)  # The latest first.
+    dead_ends: set[str] = field(default_factory=set)  # Cells that led to one, and to no success.
     is_won: bool = False
     can_be_won: bool = False
     has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
@@ -131,11 +132,23 @@ class Level:
             else:
                 self.successes.insert(1, step)
             del self.successes[MOST_SUCCESSES:]
+        if self.dead_ends:
+            self.dead_ends -= {x.cell for x in step.back()}
 
-    def fail(self, step: Step) -> None:
-        """Takes a trajectory that has ended in failure."""
-        if self.is_won or step.stages_cleared < self.stages_cleared:
-            self.failures = [step, *self.failures][:MOST_FAILURES]
+    def fail(self, step: Step, *, is_dead_end: bool = False) -> None:
+        """Takes a trajectory that has ended in failure.
+
+        A dead end may show long after the wrong turn, too late for a discounted return. So each
+        one makes a dead end of the cell before it, until that is a cell of a success.
+        """
+        if not self.is_won and step.stages_cleared >= self.stages_cleared:
+            return
+        self.failures = [step, *self.failures][:MOST_FAILURES]
+        if is_dead_end and len(self.dead_ends) < MOST_DEAD_ENDS:
+            cells = (x.cell for x in step.back() if x.cell and x.cell not in self.dead_ends)
+            cell = next(cells, None)
+            if cell and all(cell != x.cell for x in numbered(self.successes)):
+                self.dead_ends.add(cell)
 
     def move_backward_start(self, *, has_succeeded: bool) -> None:
         """Takes the outcome of an episode that began on a success."""

@@ -27,6 +27,14 @@ class Start(NamedTuple):
     explores: bool  # It holds random actions, whatever the agent chooses (Dabney et al. 2021).
 
 
+class Offer(NamedTuple):
+    """What the archive tells one environment before a rollout."""
+
+    starts: list[Start]  # The coming games use them in turn. Without any, they use the true one.
+    dead_ends: dict[str, set[str]]  # Each level's cells that end a game from a saved state.
+    is_retracing: bool = False  # Its game repeats a success, so it may go long without a new cell.
+
+
 class NewGame(NamedTuple):
     """Reports that a game has begun, at the start with this number or else at the true one."""
 
@@ -45,6 +53,7 @@ class Move(NamedTuple):
     stages_cleared: int
     can_win: bool
     keep_shortest: bool
+    is_dead_end: bool
     place: tuple[str, bytes] | None  # The cell and the state, if this episode is new to that cell.
     ending: Literal["won", "failed", "cut off"] | None
 
@@ -148,12 +157,12 @@ class ArchiveRunner(EnvRunner):
         layers = (self.env, *(inner for _, inner in layers_of(self.env)))
         self._saved = next((each for each in layers if isinstance(each, SavedStates)), None)
         self._actions = ActionMapper(self.env.action_space).format
-        self._offers: list[Start] = []
+        self._offer = Offer([], {})
         self._report: Report = []
 
-    def offer(self, starts: list[Start]) -> None:
-        """Takes starts for the coming games to use in turn. Without any, they use the true one."""
-        self._offers, self._offers_taken = starts, 0
+    def offer(self, offer: Offer) -> None:
+        """Takes the offer for the coming rollout."""
+        self._offer, self._starts_taken = offer, 0
 
     def take_report(self) -> Report:
         """Returns what has happened since the last call."""
@@ -161,9 +170,9 @@ class ArchiveRunner(EnvRunner):
         return report
 
     def start(self, point: ResumePoint) -> None:
-        self._offers, self._offers_taken = [point.start] if point.start else [], 0
+        self.offer(Offer([point.start] if point.start else [], {}))
         super().start(point)
-        self._offers, self._report = [], []
+        self._offer, self._report = Offer([], {}), []
 
     def step(self, action: list[Any], *, rebuilding: bool = False) -> None:
         start, out, row = self._start, self._out, self._row
@@ -174,9 +183,10 @@ class ArchiveRunner(EnvRunner):
             self._report.clear()
 
     def _new_game(self, game: int) -> None:
-        offer = self._offers_taken % len(self._offers) if self._offers else None
-        self._start = None if offer is None else self._offers[offer]
-        self._offers_taken += 1
+        starts = self._offer.starts
+        offer = self._starts_taken % len(starts) if starts else None
+        self._start = None if offer is None else starts[offer]
+        self._starts_taken += 1
         self._held: list[np.ndarray | None] = []
         if self._saved:
             self._saved.start = self._start and self._start.state
@@ -203,9 +213,10 @@ class ArchiveRunner(EnvRunner):
         imitates = self._archiving.imitates
         observation = out.observations[row].copy() if imitates else None
         outcome = super()._play(action, rebuilding)
-        info, place, earned = outcome.info, None, outcome.own_reward
+        place, earned = None, outcome.own_reward
         if self._saved:
-            outcome, place = self._follow_cells(outcome, self._saved)
+            outcome, place = self._follow_cells(outcome, self._saved, rebuilding)
+        info = outcome.info
         if explores and self._length >= EXPLORING_STEPS:
             outcome = outcome._replace(truncated=True)
         ending: Any = None
@@ -222,6 +233,7 @@ class ArchiveRunner(EnvRunner):
                 stages_cleared=int(info.get("stages_cleared", 0)),
                 can_win="is_success" in info,
                 keep_shortest=bool(info.get("keep_shortest")),
+                is_dead_end=bool(info.get("dead_end")),
                 place=place,
                 ending=ending,
             )
@@ -229,7 +241,7 @@ class ArchiveRunner(EnvRunner):
         return outcome
 
     def _follow_cells(
-        self, outcome: Outcome, saved: SavedStates
+        self, outcome: Outcome, saved: SavedStates, rebuilding: bool
     ) -> tuple[Outcome, tuple[str, bytes] | None]:
         """Ends an episode that gets nowhere, and pays only on arrival in a cell or at the goal.
 
@@ -238,21 +250,25 @@ class ArchiveRunner(EnvRunner):
         """
         info, place = outcome.info, None
         is_dead_end = bool(info.get("dead_end"))
-        is_over = outcome.terminated or is_dead_end
-        cell = None if is_over else saved.game.cell()
+        cell = None if outcome.terminated or is_dead_end else saved.game.cell()
         self._stalled_steps += 1
         if cell is not None and cell not in self._seen:
             self._seen.add(cell)
-            self._stalled_steps, place = 0, (cell_name(cell), saved.save())
+            name = cell_name(cell)
+            if self._start and name in self._offer.dead_ends.get(str(info.get("level", "")), ()):
+                cell, is_dead_end = None, True
+            else:
+                self._stalled_steps, place = 0, (name, saved.save())
         penalty = min(0.0, outcome.reward) if self._archiving.pays_penalties else 0.0
         self._unpaid += outcome.reward - penalty
         paid = max(0.0, self._unpaid) if cell is not None or info.get("is_success") else 0.0
         self._unpaid -= paid
         has_stalled = self._stalled_steps >= MOST_STEPS_WITHOUT_A_NEW_CELL
+        is_over = is_dead_end or (has_stalled and not (self._offer.is_retracing or rebuilding))
         if self._start or is_dead_end or not outcome.terminated:
-            info = {**info, "game_continues": False}
+            info = {**info, "game_continues": False, "dead_end": is_dead_end}
         return outcome._replace(
-            reward=paid + penalty, terminated=is_over or has_stalled, info=info
+            reward=paid + penalty, terminated=outcome.terminated or is_over, info=info
         ), place
 
     def _exploring(self, chosen: list[Any], mask: np.ndarray | None) -> list[Any]:

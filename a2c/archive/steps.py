@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 BYTES_PER_STEP = 500  # Python's own objects.
-NUMBERS = ("score", "stages_cleared", "error", "checksum", "conflicts")
+PLAIN_FIELDS = ("score", "stages_cleared", "cell", "error", "checksum", "conflicts")
 CONFLICT_MEMORY = 150  # Steps.
 
 
@@ -25,6 +25,7 @@ class Step:
     state: bytes | None = None  # After the action, where that led into a cell.
     score: float = 0.0  # Of the trajectory.
     stages_cleared: int = 0
+    cell: str | None = None  # That the action led into, if the episode was new to it.
     error: float = 1.0  # The chance that the policy takes another action, when last imitated.
     checksum: int = 0  # Of the frame stack.
     conflicts: int = 0  # The trajectory's steps that act otherwise than before on an equal stack.
@@ -37,7 +38,7 @@ class Step:
     def nbytes(self) -> int:
         """The memory of this step alone."""
         arrays = (each.nbytes for each in (self.observation, self.mask) if each is not None)
-        return BYTES_PER_STEP + sum(arrays) + len(self.state or b"")
+        return BYTES_PER_STEP + sum(arrays) + len(self.state or b"") + len(self.cell or "")
 
     @property
     def stage(self) -> int:
@@ -100,7 +101,7 @@ def numbered(lasts: Iterable[Step]) -> dict[Step, int]:
 def to_columns(numbers: dict[Step, int]) -> dict[str, Any]:
     """Returns numbered steps as a checkpoint holds them."""
     steps = list(numbers)
-    columns: dict[str, Any] = {name: [getattr(step, name) for step in steps] for name in NUMBERS}
+    columns: dict[str, Any] = {name: [getattr(x, name) for x in steps] for name in PLAIN_FIELDS}
     columns["previous"] = [numbers[step.previous] if step.previous else -1 for step in steps]
     columns["state_sizes"] = [len(step.state or b"") for step in steps]
     states = bytearray().join(step.state or b"" for step in steps)
@@ -130,7 +131,7 @@ def from_columns(columns: dict[str, Any]) -> list[Step]:
                 state=states[end : (end := end + size)].tobytes() or None,
                 # Copied, so that dropping a step frees its memory.
                 **{name: array[row].copy() for name, array in arrays.items()},
-                **{name: columns[name][row] for name in NUMBERS},
+                **{name: columns[name][row] for name in PLAIN_FIELDS},
             )
         )
     return steps

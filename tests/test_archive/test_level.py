@@ -34,6 +34,15 @@ def test_high_scores_and_rarely_visited_places_are_favoured():
     assert start_probabilities(places) == pytest.approx(weights / weights.sum())
 
 
+def test_a_success_shows_that_its_cells_are_no_dead_ends():
+    level = Level()
+    level.succeed(trajectory(2), wins=True)
+    for cell in "ab":
+        level.fail(Step(Step(None, cell=cell)), is_dead_end=True)
+    level.succeed(Step(Step(None, cell="a")), wins=True)
+    assert level.dead_ends == {"b"}
+
+
 def test_a_cell_keeps_its_best_arrival_and_counts_them_all():
     level = Level()
     for score in (2, 5, 3):

@@ -16,6 +16,7 @@ import a2c
 from a2c.archive import states
 from a2c.archive.runner import MOST_STEPS_WITHOUT_A_NEW_CELL, cell_name
 from a2c.archive.steps import numbered
+from a2c.envs.runner import ResumePoint
 from a2c.errors import UsageError
 from tests.running import assert_same_run, call, games, rows, same_weights, saved, train
 from tests.test_archive.playing import BACK, ROPE, SEARCH, SLIP, WALK, coin_flips, playing, steps_of
@@ -137,7 +138,10 @@ def test_the_frontier_outlasts_a_game_and_each_failure_is_followed_by_its_steps(
 
 
 def _without_exploring(offers, update):
-    return [[start._replace(explores=False) for start in each] for each in offers(update)]
+    return [
+        offer._replace(starts=[start._replace(explores=False) for start in offer.starts])
+        for offer in offers(update)
+    ]
 
 
 def test_games_that_are_won_or_cut_off_are_followed_by_true_starts():
@@ -159,6 +163,56 @@ def test_an_episode_that_finds_no_new_cell_is_ended():
     with playing(**SEARCH, env_kwargs={"slip": "stay"}) as run:
         run.play([SLIP] * MOST_STEPS_WITHOUT_A_NEW_CELL)
     assert [move.ending for move in run.moves[-2:]] == [None, "failed"]
+
+
+def test_a_game_that_repeats_a_success_may_go_longer_without_a_new_cell():
+    """A success is joined from episodes, to each of which more cells were new."""
+    rope = {"env_kwargs": {"slip": "stay", "length": 3}}
+    wait = [WALK] + [SLIP] * (MOST_STEPS_WITHOUT_A_NEW_CELL + 5)
+    with playing(**SEARCH | rope | {"frontier_steps": 0}) as earlier:
+        earlier.play([*wait, WALK, WALK])
+    with playing(**SEARCH | rope) as run:
+        run.archive.levels = earlier.archive.levels
+        run.play([*wait, WALK, WALK, *wait, SLIP, SLIP])
+        assert [move.ending for move in run.moves if move.ending] == ["won", "failed"]
+        run.envs.start([ResumePoint()])
+        runner = run.envs._group._runners[0]
+        for action in wait:  # A resume plays the game again, with no offer.
+            runner.step([action], rebuilding=True)
+        assert runner._length == len(wait)
+
+
+class Fork(Tightrope):
+    """Action 1 at place 2 takes the wrong lane, which shows only at place 10."""
+
+    def reset(self, **arguments):
+        self.lane = 0
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.lane |= self.position == 2 and action == 1
+        *outcome, info = super().step(WALK)
+        return *outcome, info | {"dead_end": self.cell() == (10, 1)}
+
+    def cell(self):
+        return self.position, int(self.lane)
+
+    clone_state = cell
+
+    def restore_state(self, state):
+        self.position, self.lane = state
+
+
+@pytest.mark.parametrize(("imitated", "marked"), [(16, range(3, 10)), (1, ())])
+def test_practice_learns_of_a_dead_end_at_the_wrong_turn(imitated, marked):
+    settings = {"frontier_steps": 100, "self_imitation_coef": 1.0, "imitated_successes": imitated}
+    with playing(Fork, num_processes=1, **settings) as run:
+        run.play([WALK] * 20 + [SLIP] * 600)
+        assert run.archive.levels[""].dead_ends == {f"({place},1)" for place in marked}
+        assert run.scores[0] == 20 and set(run.scores[1:]) == {10}  # True games go on to the end.
+        run.archive.load_state_dict(run.archive.state_dict())
+        ends = [run.step(SLIP).final_observations[0, 0] for _ in range(100)]
+        assert (3 in ends) == bool(marked)
 
 
 @pytest.mark.parametrize(
