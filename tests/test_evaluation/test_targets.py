@@ -45,7 +45,7 @@ def test_failed_checks_use_fresh_seeds_and_a_tenth_of_the_steps(tmp_path, capsys
     stage.train(tmp_path, target_score=25, score_window=8, num_frames=16_000, num_steps=25)
     made = checks(capsys)
     updates = [int(line.split(":")[0].split()[-1]) for line in made]
-    assert updates == [2, 5, 10, 20, 40, 80, 150]  # Early on, they come as the run doubles.
+    assert updates == [2, 5, 10, 20, 40, 80, 160]  # Early on, they come as the run doubles.
     assert rows(tmp_path)[-1]["frames"] == 16_000
     seeds = stage.separate_seeds[: 10 * len(made)]
     assert len(set(seeds)) == len(seeds) and 25 * (len(seeds) - 10) <= 16_000 / 10
