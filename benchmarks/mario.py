@@ -1,4 +1,4 @@
-"""Prints the table of the runs in results/mario-turbo."""
+"""Prints the tables of the runs in results/mario-turbo and results/mario-noise."""
 
 import argparse
 import json
@@ -8,19 +8,17 @@ from benchmarks.measure import ROOT
 
 
 def steps_and_wins(folder: str) -> tuple[int, int, int]:
-    """Returns a run's steps, and the games that its agent won without noise and with it."""
+    """Returns a run's steps, and the games that its agent won as it trained, and the other way."""
     record = json.loads((ROOT / "results" / folder / "record.json").read_text())
     evaluations = record["evaluation"], record["also"]["evaluation"]
-    plain, noisy = (round(each["flag_rate"] * len(each["scores"])) for each in evaluations)
-    return record["last_row"]["frames"], plain, noisy
+    own, other = (round(each["flag_rate"] * len(each["scores"])) for each in evaluations)
+    return record["last_row"]["frames"], own, other
 
 
 def table() -> str:
-    """Returns Markdown with a cell for each stage, and then the totals."""
-    folders = [f"mario-turbo/{world}-{stage}" for world, stage in STAGES]
-    runs = {f: steps_and_wins(f) for f in folders if (ROOT / "results" / f).exists()}
-    shown = {f: f"[{n / 1000:.0f}k]({f}), {a}, {b}" for f, (n, a, b) in runs.items()}
-    cells = [shown.get(folder, "not run") for folder in folders]
+    """Returns Markdown with a cell for each stage that was trained without noise, and totals."""
+    runs = {f: steps_and_wins(f) for f in (f"mario-turbo/{w}-{s}" for w, s in STAGES)}
+    cells = [f"[{n / 1000:.0f}k]({f}), {a}, {b}" for f, (n, a, b) in runs.items()]
     rows = [f"| {n // 4 + 1} | {' | '.join(cells[n : n + 4])} |" for n in range(0, len(cells), 4)]
     steps, plain, noisy = map(sum, zip(*runs.values(), strict=True))
     totals = f"In all: {steps / 1e6:.2f}M steps, {plain} wins without noise, and {noisy} with it."
@@ -28,6 +26,15 @@ def table() -> str:
     return "\n".join([*head, *rows, "", totals])
 
 
+def noise_table() -> str:
+    """Returns Markdown with a row for each stage that was trained with noise."""
+    rows = ["| Stage | Steps | Wins in 30 games with noise | Without |", "|---" * 4 + "|"]
+    for run in sorted((ROOT / "results" / "mario-noise").iterdir()):
+        steps, noisy, plain = steps_and_wins(folder := f"mario-noise/{run.name}")
+        rows.append(f"| [{run.name}]({folder}) | {steps / 1000:.0f}k | {noisy} | {plain} |")
+    return "\n".join(rows)
+
+
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print(table())
+    print(table(), noise_table(), sep="\n\n")

@@ -41,6 +41,8 @@ def test_the_turbo_agent_wins_with_sticky_actions(capsys):
 def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
+    noisy = evaluation(capsys, "mario-noise/1-1/agent.pt", episodes=6)
+    assert noisy["env_kwargs"]["repeat_action_probability"] == 0.25 and noisy["flag_rate"] >= 0.5
 
 
 @pytest.mark.slow
@@ -64,8 +66,9 @@ def test_the_atari_5_tables_are_those_of_the_records():
         assert atari_5.table(scores) in (RESULTS / "README.md").read_text()
 
 
-def test_the_mario_table_is_that_of_the_records():
-    assert mario.table() in (RESULTS / "README.md").read_text()
+@pytest.mark.parametrize("table", [mario.table, mario.noise_table])
+def test_the_mario_tables_are_those_of_the_records(table):
+    assert table() in (RESULTS / "README.md").read_text()
 
 
 def test_the_results_stay_under_25_mb():

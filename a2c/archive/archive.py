@@ -50,6 +50,7 @@ class Archive:
         self._seed, self._frontier_steps = config.seed, config.frontier_steps
         self._imitates = config.self_imitation_coef > 0
         self._is_by_heart = self._imitates and config.imitated_successes == 1
+        self._marks_dead_ends = self._imitates and not self._is_by_heart
         self._num_stack = config.num_stack
         self._offers_each = min(config.num_steps, MOST_OFFERS)
         self.levels: dict[str, Level] = {}
@@ -127,8 +128,7 @@ class Archive:
     def _extend(self, game: _Game, level: Level, move: Move) -> None:
         step = game.last = self._retraced(game, move) or self._new_step(game, level, move)
         if move.ending == "failed" and self._frontier_steps:
-            traces_back = move.is_dead_end and self._imitates and not self._is_by_heart
-            level.fail(step, is_dead_end=traces_back)
+            level.fail(step, is_dead_end=move.is_dead_end and self._marks_dead_ends)
         if move.ending and game.start and game.start.kind == "backward":
             has_caught_up = not level.is_won and step.stages_cleared >= level.stages_cleared
             level.move_backward_start(has_succeeded=move.ending == "won" or has_caught_up)
@@ -243,7 +243,7 @@ class Archive:
                 },
                 successes=[steps[number] for number in saved["successes"]],
                 failures=[steps[number] for number in saved["failures"]],
-                dead_ends=set(saved["dead_ends"]),
+                dead_ends=set(saved["dead_ends"] if self._marks_dead_ends else ()),
             )
         if len(state["games"]) == len(self._games):
             self._games = [_Game(**saved) for saved in state["games"]]

@@ -147,7 +147,8 @@ class Level:
         if is_dead_end and len(self.dead_ends) < MOST_DEAD_ENDS:
             cells = (x.cell for x in step.back() if x.cell and x.cell not in self.dead_ends)
             cell = next(cells, None)
-            if cell and all(cell != x.cell for x in numbered(self.successes)):
+            leads_on = {x.cell for x in numbered(self.successes) if x.cell}
+            if cell and leads_on and cell not in leads_on:  # An old run's success has no cells.
                 self.dead_ends.add(cell)
 
     def move_backward_start(self, *, has_succeeded: bool) -> None:

@@ -187,6 +187,7 @@ class ArchiveRunner(EnvRunner):
         offer = self._starts_taken % len(starts) if starts else None
         self._start = None if offer is None else starts[offer]
         self._starts_taken += 1
+        self._offer = self._offer._replace(is_retracing=False)  # That was said of the last game.
         self._held: list[np.ndarray | None] = []
         if self._saved:
             self._saved.start = self._start and self._start.state

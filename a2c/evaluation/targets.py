@@ -148,10 +148,10 @@ class TargetChecks:
         summary = f"these weights average {means} in {len(played.games)} separate games"
         if met:
             return _Verdict(account, met, f"{summary}, and meet {flag_of(met)}.")
-        # After an open verdict, the next check must be able to afford more games than this one.
+        # After an open verdict, the next check should be able to afford more games than this one.
         reserve = 2 * cost if names else 0
         paid_off = (account.cost + reserve) * STEPS_PER_CHECK_STEP
-        # Early in a run, waiting that long would waste more steps than the checks do.
+        # But early in a run, the weights improve long before that.
         account.next_step = max(min(paid_off, 2 * steps), steps + cost)
         why = "which vary too much to be sure" if names else "short of the target"
         if cut_off := sum(game.truncated and game.length == DEFAULT_CAP for game in played.games):

@@ -36,8 +36,8 @@ def test_high_scores_and_rarely_visited_places_are_favoured():
 
 def test_a_success_shows_that_its_cells_are_no_dead_ends():
     level = Level()
-    level.succeed(trajectory(2), wins=True)
-    for cell in "ab":
+    level.succeed(Step(None, cell="c"), wins=True)
+    for cell in "abc":
         level.fail(Step(Step(None, cell=cell)), is_dead_end=True)
     level.succeed(Step(Step(None, cell="a")), wins=True)
     assert level.dead_ends == {"b"}

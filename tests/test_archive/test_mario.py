@@ -48,7 +48,6 @@ def test_turbo_learns_noisy_mario_by_the_mean_actor_critic_unless_told_otherwise
 @pytest.mark.parametrize(
     "other",
     [
-        {"noop_max": 30},
         {"mario_emulator": "nes-py"},
         {"self_imitation_coef": 0.0},
         {"imitated_successes": 4},
@@ -59,6 +58,11 @@ def test_turbo_lets_imitation_set_the_rate_only_where_it_learns_by_heart(other):
     plain = {"world": 1, "preset": "turbo"}
     assert resolve(plain)[0].lr_schedule == "imitation"
     assert resolve(plain | other)[0].lr_schedule == "inverse"
+
+
+def test_with_noise_turbo_lowers_its_rate_over_a_million_steps():
+    config = resolve({"world": 1, "preset": "turbo", "noop_max": 30})[0]
+    assert (config.lr_schedule, config.num_frames) == ("linear", 1_000_000)
 
 
 def test_a_run_from_before_self_imitation_resumes_without_it():
@@ -156,6 +160,7 @@ def test_mario_resumes_exactly_among_frontier_episodes(noise, tmp_path, capsys):
     settings = {"stages": "1-3,2-1", "preset": "turbo", "frontier_steps": 60, "hidden_size": 16}
     settings |= {"num_processes": 2, "num_steps": 10, "vec_env": "serial", "optimizer": "adam"}
     settings |= {"replay_ratio": 0, "log_interval": 1} | noise
+    settings |= {"lr_schedule": "inverse"} if noise else {}  # A linear one follows --num-frames.
     unbroken = train(tmp_path / "unbroken", **settings, num_frames=800)
     broken = train(tmp_path / "broken", **settings, num_frames=400)
     for steps in (600, 800):

@@ -14,7 +14,7 @@ import torch
 
 import a2c
 from a2c.archive import states
-from a2c.archive.runner import MOST_STEPS_WITHOUT_A_NEW_CELL, cell_name
+from a2c.archive.runner import MOST_STEPS_WITHOUT_A_NEW_CELL, Offer, cell_name
 from a2c.archive.steps import numbered
 from a2c.envs.runner import ResumePoint
 from a2c.errors import UsageError
@@ -180,6 +180,10 @@ def test_a_game_that_repeats_a_success_may_go_longer_without_a_new_cell():
         for action in wait:  # A resume plays the game again, with no offer.
             runner.step([action], rebuilding=True)
         assert runner._length == len(wait)
+        runner.offer(Offer([], {}, is_retracing=True))
+        for action in [WALK, WALK, *wait]:  # The offer is of the game that these first steps win.
+            runner.step([action])
+        assert runner._length == 5
 
 
 class Fork(Tightrope):
@@ -207,7 +211,9 @@ class Fork(Tightrope):
 def test_practice_learns_of_a_dead_end_at_the_wrong_turn(imitated, marked):
     settings = {"frontier_steps": 100, "self_imitation_coef": 1.0, "imitated_successes": imitated}
     with playing(Fork, num_processes=1, **settings) as run:
-        run.play([WALK] * 20 + [SLIP] * 600)
+        run.play([WALK] * 20 + [SLIP] * 15)
+        run.archive.load_state_dict(run.archive.state_dict())
+        run.play([SLIP] * 600)
         assert run.archive.levels[""].dead_ends == {f"({place},1)" for place in marked}
         assert run.scores[0] == 20 and set(run.scores[1:]) == {10}  # True games go on to the end.
         run.archive.load_state_dict(run.archive.state_dict())

@@ -42,13 +42,13 @@ def test_the_weights_that_met_the_target_are_handed_over(tmp_path, capsys):
 
 def test_failed_checks_use_fresh_seeds_and_a_tenth_of_the_steps(tmp_path, capsys):
     stage = Staged(lambda env, action: 0, length=25)
-    stage.train(tmp_path, target_score=25, score_window=8, num_frames=16_000, num_steps=25)
+    stage.train(tmp_path, target_score=25, score_window=8, num_frames=25_000, num_steps=25)
     made = checks(capsys)
     updates = [int(line.split(":")[0].split()[-1]) for line in made]
-    assert updates == [2, 5, 10, 20, 40, 80, 160]  # Early on, they come as the run doubles.
-    assert rows(tmp_path)[-1]["frames"] == 16_000
+    assert updates == [2, 5, 10, 20, 40, 80, 160, 210, 240]  # At first, as the run doubles.
+    assert rows(tmp_path)[-1]["frames"] == 25_000
     seeds = stage.separate_seeds[: 10 * len(made)]
-    assert len(set(seeds)) == len(seeds) and 25 * (len(seeds) - 10) <= 16_000 / 10
+    assert len(set(seeds)) == len(seeds) and 25 * (len(seeds) - 10) <= 25_000 / 10
 
 
 def test_luck_does_not_pass_a_noisy_game(tmp_path, capsys):
