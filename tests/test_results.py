@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import a2c
 from benchmarks import atari_5, figures, mario
 from tests.running import ROOT, call
 
@@ -41,8 +42,8 @@ def test_the_turbo_agent_wins_with_sticky_actions(capsys):
 def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
-    noisy = evaluation(capsys, "mario-noise/1-1/agent.pt", episodes=6)
-    assert noisy["env_kwargs"]["repeat_action_probability"] == 0.25 and noisy["flag_rate"] >= 0.5
+    assert a2c.load(RESULTS / "mario-noise/1-1/agent.pt").config.sticky_actions == 0.25
+    assert evaluation(capsys, "mario-noise/1-1/agent.pt", episodes=6)["flag_rate"] >= 0.5
 
 
 @pytest.mark.slow
