@@ -20,7 +20,7 @@ MOST_SUCCESSES, MOST_FAILURES, MOST_DEAD_ENDS = 16, 16, 500
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
 # A conflict may be unavoidable, so the search around it gets this many times the steps that found
 # the success, up to a limit.
-MENDING_RATIO, MOST_MENDING_STEPS = 4, 200_000
+RETRY_RATIO, MOST_RETRY_STEPS = 4, 200_000
 EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
 EXPLORING_SHARE_BY_HEART = 0.9  # A policy that knows a success by heart tries little that is new.
 VISITS_TO_EXPLORE = 4  # Half of that share is reached at this many.
@@ -69,7 +69,7 @@ class Level:
     has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
     age: int = 0  # Of the first success, in updates.
     stage_steps: int = 0  # Played since a trajectory last got further than any before it.
-    mending_steps: int = MOST_MENDING_STEPS  # That are left.
+    retry_steps: int = MOST_RETRY_STEPS  # That are left.
     backward_steps: int = BACK_AFTER_WIN
     steps_due: int = 0  # Episodes start from the archive while this is positive.
 
@@ -79,9 +79,9 @@ class Level:
         return self.successes[0].stages_cleared if self.successes else 0
 
     @property
-    def is_mending(self) -> bool:
+    def is_retrying(self) -> bool:
         """Whether the last stage is searched again, for a success with fewer conflicts."""
-        if not self.successes or not self.successes[0].conflicts or not self.mending_steps:
+        if not self.successes or not self.successes[0].conflicts or not self.retry_steps:
             return False
         first = self.successes[0]
         before = (step.conflicts for step in first.back() if step.stage < first.stage)
@@ -90,14 +90,14 @@ class Level:
     def count_step(self) -> None:
         """Takes note of one step of any episode."""
         self.stage_steps += 1
-        if self.mending_steps == 1 and self.is_mending:
+        if self.retry_steps == 1 and self.is_retrying:
             self.frontier.clear()
-        self.mending_steps = max(self.mending_steps - 1, 0)
+        self.retry_steps = max(self.retry_steps - 1, 0)
 
     def visit(self, cell: str, step: Step, *, keep_shortest: bool = False) -> None:
         """Takes an episode's first arrival in a cell."""
         self.has_states = True
-        if self.is_mending:
+        if self.is_retrying:
             is_wanted = self._is_before_conflict(step)
         else:
             is_wanted = not self.is_won and step.stages_cleared >= self.stages_cleared
@@ -115,7 +115,7 @@ class Level:
         if progress > record:
             self.successes, self.is_won, self.age = [step], wins, 0
             self.frontier.clear()
-            self.mending_steps = min(MENDING_RATIO * self.stage_steps, MOST_MENDING_STEPS)
+            self.retry_steps = min(RETRY_RATIO * self.stage_steps, MOST_RETRY_STEPS)
             self.stage_steps = 0
             self.backward_steps = BACK_AFTER_WIN
             self.steps_due = 0 if wins else self.steps_due
@@ -125,7 +125,7 @@ class Level:
             is_better = (step.conflicts, step.length) < (first.conflicts, share * first.length)
             has_fewer_conflicts = step.conflicts < first.conflicts
             # Until the win, the frontier goes on from the first, so a shorter one is too late.
-            if is_better and (wins or (has_fewer_conflicts and self.is_mending)):
+            if is_better and (wins or (has_fewer_conflicts and self.is_retrying)):
                 self.successes, self.age = [step, *self.successes], 0
                 if has_fewer_conflicts:
                     self.frontier.clear()
@@ -161,14 +161,14 @@ class Level:
         self, count: int, generator: np.random.Generator, *, by_heart: bool = False
     ) -> list[Choice]:
         """Returns up to `count` starts. There are fewer where a trajectory has no saved state."""
-        if (is_mending := self.is_mending) and not self.frontier:
+        if (is_retrying := self.is_retrying) and not self.frontier:
             clean = filter(self._is_before_conflict, self.successes[0].back())
             self.frontier = {f"step {x.length}": Place(x, visits=1) for x in clean if x.state}
-        is_rigid = by_heart and bool(self.successes)
+        knows_by_heart = by_heart and bool(self.successes)
         # Stages that are learnt by heart need no practice.
-        share = SEARCH_SHARE if is_mending or (self.successes and not by_heart) else 1
+        share = SEARCH_SHARE if is_retrying or (self.successes and not by_heart) else 1
         searches = generator.binomial(count, share) if self.frontier else 0
-        choices = list(self._search(searches, generator, is_rigid))
+        choices = list(self._search(searches, generator, knows_by_heart))
         if self.successes:
             choices += filter(None, (self._practice(generator) for _ in range(count - searches)))
         return choices
@@ -192,7 +192,7 @@ class Level:
         return step.conflicts < first.conflicts and step.stage == first.stage
 
     def _search(
-        self, count: int, generator: np.random.Generator, is_rigid: bool
+        self, count: int, generator: np.random.Generator, knows_by_heart: bool
     ) -> Iterator[Choice]:
         if not count:
             return
@@ -200,7 +200,7 @@ class Level:
         for index in generator.choice(len(places), count, p=start_probabilities(places)):
             visits = places[index].visits
             share = EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
-            share = EXPLORING_SHARE_BY_HEART if is_rigid else share
+            share = EXPLORING_SHARE_BY_HEART if knows_by_heart else share
             explores = self.can_be_won and generator.random() < share
             yield Choice(places[index].step, "exploring" if explores else "cell", cells[index])
 

@@ -6,8 +6,8 @@ import pytest
 from a2c.archive.level import (
     BACK_AFTER_WIN,
     CELLS_BEFORE_FAILURE,
-    MENDING_RATIO,
     MOST_SUCCESSES,
+    RETRY_RATIO,
     UPDATES_TO_LEARN,
     Level,
     Place,
@@ -166,7 +166,7 @@ def test_the_search_stays_in_a_stage_until_its_success_has_no_conflicts(wins):
 @pytest.mark.parametrize("wins", [False, True])
 def test_the_search_gives_up_for_good_on_a_conflict_that_it_cannot_avoid(wins):
     level = with_a_conflict_in_its_success(wins)
-    for _ in range(10 * MENDING_RATIO):
+    for _ in range(10 * RETRY_RATIO):
         assert level.choose(1, np.random.default_rng(0)) and level.frontier
         level.count_step()
     level.succeed(trajectory(2, conflicts=1, stages_cleared=1), wins=wins)
@@ -177,6 +177,6 @@ def test_the_search_gives_up_for_good_on_a_conflict_that_it_cannot_avoid(wins):
 
 def test_a_conflict_in_an_earlier_stage_holds_up_no_later_one():
     level = with_a_conflict_in_its_success(wins=False)
-    assert level.is_mending
+    assert level.is_retrying
     level.succeed(Step(level.successes[0], conflicts=1, stages_cleared=2), wins=False)
-    assert not level.is_mending and not level.frontier
+    assert not level.is_retrying and not level.frontier
