@@ -18,8 +18,8 @@ MOST_SUCCESSES, MOST_FAILURES, MOST_DEAD_ENDS = 16, 16, 500
 # Each new success must be learnt anew. So for this many updates, the first gives way only to one
 # that has fewer conflicts, or less than this share of its steps. Then any shorter one will do.
 UPDATES_TO_LEARN, MUCH_SHORTER = 300, 0.9
-# A conflict may be unavoidable, so the search around it gets this many times the steps that found
-# the success, up to a limit.
+# A conflict may be unavoidable, so the search around it gets this many times the steps played so
+# far, up to a limit. Those of its stage alone are too few where luck cleared that at once.
 RETRY_RATIO, MOST_RETRY_STEPS = 4, 200_000
 EXPLORING_SHARE = 0.6  # Of the starts in a cell, once it has had many visits.
 EXPLORING_SHARE_BY_HEART = 0.9  # A policy that knows a success by heart tries little that is new.
@@ -68,7 +68,7 @@ class Level:
     can_be_won: bool = False
     has_states: bool = False  # An episode has reached a cell, so there is somewhere to start.
     age: int = 0  # Of the first success, in updates.
-    stage_steps: int = 0  # Played since a trajectory last got further than any before it.
+    steps_played: int = 0
     retry_steps: int = MOST_RETRY_STEPS  # That are left.
     backward_steps: int = BACK_AFTER_WIN
     steps_due: int = 0  # Episodes start from the archive while this is positive.
@@ -89,7 +89,7 @@ class Level:
 
     def count_step(self) -> None:
         """Takes note of one step of any episode."""
-        self.stage_steps += 1
+        self.steps_played += 1
         if self.retry_steps == 1 and self.is_retrying:
             self.frontier.clear()
         self.retry_steps = max(self.retry_steps - 1, 0)
@@ -115,8 +115,7 @@ class Level:
         if progress > record:
             self.successes, self.is_won, self.age = [step], wins, 0
             self.frontier.clear()
-            self.retry_steps = min(RETRY_RATIO * self.stage_steps, MOST_RETRY_STEPS)
-            self.stage_steps = 0
+            self.retry_steps = min(RETRY_RATIO * self.steps_played, MOST_RETRY_STEPS)
             self.backward_steps = BACK_AFTER_WIN
             self.steps_due = 0 if wins else self.steps_due
         elif progress == record:

@@ -175,6 +175,19 @@ def test_the_search_gives_up_for_good_on_a_conflict_that_it_cannot_avoid(wins):
     assert list(level.frontier) == ([] if wins else ["in the next stage"])
 
 
+def test_a_stage_that_luck_cleared_at_once_is_searched_again_for_as_long_as_any():
+    level = Level()
+    for _ in range(10):
+        level.count_step()
+    level.succeed(first := trajectory(3, stages_cleared=1), wins=False)
+    level.count_step()
+    level.succeed(Step(first, conflicts=1, stages_cleared=2), wins=False)
+    for _ in range(11 * RETRY_RATIO):
+        assert level.is_retrying
+        level.count_step()
+    assert not level.is_retrying
+
+
 def test_a_conflict_in_an_earlier_stage_holds_up_no_later_one():
     level = with_a_conflict_in_its_success(wins=False)
     assert level.is_retrying
