@@ -35,9 +35,15 @@ SELECT_LIMIT = 1024
 
 @contextmanager
 def starting_workers() -> Iterator[None]:
-    """Workers spawned in here neither run the caller's script again nor die of an early Ctrl-C."""
+    """Workers spawned in here neither run the caller's script again nor die of an early Ctrl-C.
+
+    Their numerical libraries get one thread, unless the user has set OMP_NUM_THREADS.
+    """
     main = sys.modules["__main__"]
     sys.modules["__main__"] = worker_main
+    # The workers already fill the cores. OpenBLAS starts its threads on import, so this goes first.
+    if limits_threads := "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
     if sys.platform != "win32":
         resource_tracker.ensure_running()  # First, because its start unblocks the signals.
         blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -45,6 +51,8 @@ def starting_workers() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
+        if limits_threads:
+            del os.environ["OMP_NUM_THREADS"]
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 

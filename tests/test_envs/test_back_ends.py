@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import gymnasium as gym
@@ -153,6 +154,36 @@ def test_the_users_time_limit_replaces_the_registered_one(limit, expected):
     assert (step.lengths[0], step.truncated[0], step.terminated[0]) == (expected, True, False)
 
 
+@pytest.fixture
+def no_thread_counts(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NumPy has OpenBLAS on Linux")
+@pytest.mark.usefixtures("no_thread_counts")
+@our_workers
+def test_numpy_and_opencv_start_no_threads_in_a_worker(back_end):
+    with opened(TOY + "Inspector-v0", back_end) as envs:
+        worker = psutil.Process(int(envs.start([ResumePoint()]).observations[0, 0]))
+        assert worker.num_threads() == 2  # The second waits for the trainer's end.
+
+
+@pytest.mark.usefixtures("no_thread_counts")
+@pytest.mark.parametrize("back_end", ["subproc", SB3])
+@pytest.mark.parametrize(("users", "workers"), [(None, "1"), ("3", "3")])
+def test_only_workers_get_our_thread_count_and_the_users_outranks_it(
+    back_end, users, workers, monkeypatch
+):
+    if users:
+        monkeypatch.setenv("OMP_NUM_THREADS", users)
+    with opened(TOY + "Inspector-v0", back_end) as envs:
+        worker = psutil.Process(int(envs.start([ResumePoint()]).observations[0, 0]))
+        assert worker.environ()["OMP_NUM_THREADS"] == workers
+        assert os.environ.get("OMP_NUM_THREADS") == users
+
+
+@pytest.mark.usefixtures("no_thread_counts")
 @our_workers
 def test_workers_share_the_environments_sleep_when_idle_and_have_no_torch(back_end):
     with opened(TOY + "Inspector-v0", back_end, 5, workers=2) as envs:
