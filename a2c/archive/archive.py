@@ -24,6 +24,7 @@ MOST_LEVELS = 256
 MOST_OFFERS = 8  # For one environment in one rollout.
 STEPS_PER_FAILED_STEP = 4  # A long game that fails is followed by more than --frontier-steps.
 KEPT_SHARE = 0.75  # Of `MOST_BYTES`, after the archive has grown past that.
+ANNEALING_SHARE = 0.2  # Of --num-frames.
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Archive:
         self._imitates = config.self_imitation_coef > 0
         self._is_by_heart = self._imitates and config.imitated_successes == 1
         self._marks_dead_ends = self._imitates and not self._is_by_heart
-        self._num_stack = config.num_stack
+        self._num_stack, self._num_frames = config.num_stack, config.num_frames
+        self._anneals = config.lr_schedule == "imitation"
         self._offers_each = min(config.num_steps, MOST_OFFERS)
         self.levels: dict[str, Level] = {}
         self._routes: dict[str, Route] = {}  # Of each level's first success.
@@ -78,6 +80,18 @@ class Archive:
             for offers, game in zip(self._offers, self._games, strict=True)
         ]
 
+    def annealing_factor(self) -> float:
+        """Returns 1, or in the last fifth of a run with stages, the share of that fifth to go.
+
+        While the search keeps adding stages, the agent cannot even clear the first. So
+        --lr-schedule imitation spends those steps on what has been found, at a falling rate.
+        """
+        levels = self.levels.values()
+        if not (self._anneals and any(level.has_several_stages for level in levels)):
+            return 1.0
+        steps_left = self._num_frames - sum(level.steps_played for level in levels)
+        return min(steps_left / (ANNEALING_SHARE * self._num_frames), 1.0)
+
     def starts(self) -> list[Start | None]:
         """Returns where each environment's game began, which is None for the true start."""
         return [game.start and _start_of(game.start) for game in self._games]
@@ -96,6 +110,9 @@ class Archive:
                     self._games[env] = self._new_game(env, event)
                 else:
                     self._follow(self._games[env], event)
+        if self.annealing_factor() < 1:
+            for level in self.levels.values():
+                level.steps_due = 0
         if self._bytes > MOST_BYTES:
             self._make_room()
 

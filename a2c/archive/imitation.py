@@ -62,13 +62,12 @@ class SelfImitation(AddOn):
         Adam's steps do not shrink with the loss. At the whole rate, they keep undoing about one
         action in a thousand, which loses nearly every long game.
         """
-        errors = self._known_errors()
-        if not all(level.successes for level in self._archive.levels.values()) or not len(errors):
-            return 1.0
-        # A conflict leaves up to two actions wrong at any rate.
-        avoidable = errors.sum() - 2 * sum(success.conflicts for success in self._successes)
-        share = max(avoidable, 0) / min(len(errors), ERRORS_FOR_WHOLE_LR)
-        return min(max(sqrt(share), LEAST_LR_FACTOR), 1.0)
+        errors, factor = self._known_errors(), self._archive.annealing_factor()
+        if len(errors) and all(level.successes for level in self._archive.levels.values()):
+            # A conflict leaves up to two actions wrong at any rate.
+            avoidable = errors.sum() - 2 * sum(success.conflicts for success in self._successes)
+            factor = min(factor, sqrt(max(avoidable, 0) / min(len(errors), ERRORS_FOR_WHOLE_LR)))
+        return max(factor, LEAST_LR_FACTOR)
 
     def before_step(self) -> None:
         errors = self._known_errors()

@@ -79,6 +79,11 @@ class Level:
         return self.successes[0].stages_cleared if self.successes else 0
 
     @property
+    def has_several_stages(self) -> bool:
+        """Whether a trajectory has cleared a stage that did not win the level."""
+        return self.stages_cleared > int(self.is_won)
+
+    @property
     def is_retrying(self) -> bool:
         """Whether the last stage is searched again, for a success with fewer conflicts."""
         if not self.successes or not self.successes[0].conflicts or not self.retry_steps:

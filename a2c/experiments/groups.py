@@ -8,6 +8,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
+from a2c.envs.mario.ids import MarioId
 from a2c.experiments.run_logs import RunLog
 from a2c.runs.history import History, Source
 from a2c.settings.config import HARDWARE, RUN, SETTINGS
@@ -48,9 +49,17 @@ class Group:
 def curve_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that decide a run's learning curve, other than its seed and source."""
     deciding = {name: value for name, value in settings.items() if name not in INCIDENTAL}
-    if settings["lr_schedule"] == "linear":  # It stretches with the run.
+    if _schedule_stretches(settings):
         deciding["num_frames"] = settings["num_frames"]
     return deciding
+
+
+def _schedule_stretches(settings: dict[str, Any]) -> bool:
+    if settings["lr_schedule"] != "imitation":
+        return bool(settings["lr_schedule"] == "linear")
+    # It does in a game of several stages, which any environment of the user's may be.
+    mario = MarioId.parse(settings["env_name"])
+    return not (mario and (mario.target or mario.random_stages or settings["stages"]))
 
 
 def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:

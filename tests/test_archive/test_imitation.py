@@ -1,5 +1,6 @@
 """Imitating the archive's successes."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -114,6 +115,31 @@ def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(tmp_pa
     assert rates[0] == 0.003 and min(rates) < 0.001  # Each slip raises it again.
     with pytest.raises(UsageError, match="needs --self-imitation-coef"):
         a2c.resolve(a2c.Config(**settings | {"self_imitation_coef": 0.0}))
+
+
+class StageAtEachStep(gym.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"stages_cleared": info["x"]}
+
+
+def test_a_run_with_stages_anneals_its_rate_in_its_last_fifth_and_resumes_exactly(tmp_path):
+    settings = ENDLESS | {"env_wrapper": [StageAtEachStep], "lr_schedule": "imitation"}
+    settings |= {"frontier_steps": 50, "num_frames": 1000, "log_interval": 1, "lr": 1e-6}
+    whole = train(tmp_path / "whole", **settings)
+    rates = [row["lr"] / 1e-6 for row in rows(whole)]
+    assert min(rates[:80]) > 0.6  # So low a rate leaves half of the actions wrong.
+    assert rates[-10:] == pytest.approx([0.45, 0.4, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.05])
+
+    class StopsWhileAnnealing(a2c.Callback):
+        def on_log(self, row):
+            if row["frames"] == 900:
+                self.stop()
+
+    config = a2c.Config(**settings, log_dir=tmp_path / "parts", no_cuda=True, eval_episodes=0)
+    a2c.train(config, callback=StopsWhileAnnealing())
+    assert rows(tmp_path / "parts")[-1]["frames"] == 900
+    assert_same_run(whole, train(tmp_path / "parts", resume=tmp_path / "parts"))
 
 
 class LogsImitationLoss(a2c.Objective):

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 import a2c
 from a2c.envs.description import describe
+from a2c.experiments.groups import curve_settings
 from tests.running import TOY, call, train
 
 SMALL = {"num_processes": 2, "num_frames": 100, "no_cuda": True}
@@ -48,6 +49,21 @@ def test_a_linear_schedule_that_a_resume_stretched_is_another_schedule(tmp_path,
     assert call(resume=train(tmp_path / "1", **linear | {"num_frames": 50}), num_frames=100) == 0
     train(tmp_path / "2", seed=2, **linear)
     assert groups(tmp_path)[1,] == {"before_resume": "num_frames=50 until 50"}
+
+
+@pytest.mark.parametrize(
+    ("game", "stretches"),
+    [
+        ({"env_name": "SuperMarioBros-v0"}, True),
+        ({"env_name": TOY + "Tightrope-v0"}, True),
+        ({"env_name": "SuperMarioBros-1-2-v0"}, False),
+        ({"env_name": "SuperMarioBrosRandomStages-v0"}, False),
+        ({"env_name": "SuperMarioBros-v0", "stages": ("1-1", "1-2")}, False),
+    ],
+)
+def test_the_imitation_schedule_stretches_where_a_game_may_have_several_stages(game, stretches):
+    settings = vars(a2c.Config(**game, lr_schedule="imitation"))
+    assert ("num_frames" in curve_settings(settings)) == stretches
 
 
 def test_the_history_follows_the_checkpoint(tmp_path, groups):
