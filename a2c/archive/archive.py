@@ -52,8 +52,7 @@ class Archive:
         self._imitates = config.self_imitation_coef > 0
         self._is_by_heart = self._imitates and config.imitated_successes == 1
         self._marks_dead_ends = self._imitates and not self._is_by_heart
-        self._num_stack, self._num_frames = config.num_stack, config.num_frames
-        self._anneals = config.lr_schedule == "imitation"
+        self._num_stack = config.num_stack
         self._offers_each = min(config.num_steps, MOST_OFFERS)
         self.levels: dict[str, Level] = {}
         self._routes: dict[str, Route] = {}  # Of each level's first success.
@@ -80,17 +79,18 @@ class Archive:
             for offers, game in zip(self._offers, self._games, strict=True)
         ]
 
-    def annealing_factor(self) -> float:
-        """Returns 1, or in the last fifth of a run with stages, the share of that fifth to go.
+    def anneal(self, progress_remaining: float) -> float:
+        """Stops the search near the end of a run with stages, and returns a factor for the rate.
 
-        While the search keeps adding stages, the agent cannot even clear the first. So
-        --lr-schedule imitation spends those steps on what has been found, at a falling rate.
+        While the search keeps adding stages, the agent seldom clears even the first. So the last
+        steps go to learning what has been found, and the factor falls linearly from 1 to 0.
         """
         levels = self.levels.values()
-        if not (self._anneals and any(level.has_several_stages for level in levels)):
+        if progress_remaining >= ANNEALING_SHARE or not any(x.has_several_stages for x in levels):
             return 1.0
-        steps_left = self._num_frames - sum(level.steps_played for level in levels)
-        return min(steps_left / (ANNEALING_SHARE * self._num_frames), 1.0)
+        for level in levels:
+            level.steps_due = 0
+        return progress_remaining / ANNEALING_SHARE
 
     def starts(self) -> list[Start | None]:
         """Returns where each environment's game began, which is None for the true start."""
@@ -110,9 +110,6 @@ class Archive:
                     self._games[env] = self._new_game(env, event)
                 else:
                     self._follow(self._games[env], event)
-        if self.annealing_factor() < 1:
-            for level in self.levels.values():
-                level.steps_due = 0
         if self._bytes > MOST_BYTES:
             self._make_room()
 

@@ -56,13 +56,13 @@ class SelfImitation(AddOn):
         self._batch: dict[str, Tensor] = {}  # On the device.
         self._errors = torch.zeros(BATCH_SIZE, device=model.device)
 
-    def lr_factor(self) -> float:
+    def lr_factor(self, progress_remaining: float) -> float:
         """Returns the share of the learning rate that --lr-schedule imitation allows.
 
         Adam's steps do not shrink with the loss. At the whole rate, they keep undoing about one
         action in a thousand, which loses nearly every long game.
         """
-        errors, factor = self._known_errors(), self._archive.annealing_factor()
+        errors, factor = self._known_errors(), self._archive.anneal(progress_remaining)
         if len(errors) and all(level.successes for level in self._archive.levels.values()):
             # A conflict leaves up to two actions wrong at any rate.
             avoidable = errors.sum() - 2 * sum(success.conflicts for success in self._successes)
@@ -70,7 +70,7 @@ class SelfImitation(AddOn):
         return max(factor, LEAST_LR_FACTOR)
 
     def before_step(self) -> None:
-        errors = self._known_errors()
+        errors, self._drawn = self._known_errors(), []
         if not len(errors):
             return
         for name, array in self._draw(errors + 1e-12).items():
@@ -80,10 +80,10 @@ class SelfImitation(AddOn):
                 self._batch[name] = on_device(array, self._errors.device)
 
     def variant(self) -> bool:
-        return bool(self._successes)
+        return bool(self._drawn)
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
-        if not self._successes:
+        if not self._drawn:
             return Contribution()
         batch = self._batch
         (model,), is_real = self._model, batch["is_real"]
@@ -96,7 +96,7 @@ class SelfImitation(AddOn):
         return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
 
     def after_update(self) -> None:
-        if self._successes:
+        if self._drawn:
             # Dropout differs between ranks. The trainer reports any NaN more clearly than a draw.
             errors = self._shard.average(self._errors).nan_to_num().tolist()
             for step, error in zip(self._drawn, errors, strict=True):

@@ -81,7 +81,7 @@ class Level:
     @property
     def has_several_stages(self) -> bool:
         """Whether a trajectory has cleared a stage that did not win the level."""
-        return self.stages_cleared > int(self.is_won)
+        return bool(self.successes) and (not self.is_won or self.successes[0].stage > 0)
 
     @property
     def is_retrying(self) -> bool:

@@ -57,7 +57,7 @@ def curve_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def _schedule_stretches(settings: dict[str, Any]) -> bool:
     if settings["lr_schedule"] != "imitation":
         return bool(settings["lr_schedule"] == "linear")
-    # It does in a game of several stages, which any environment of the user's may be.
+    # It does in a game of several stages, and only Mario's settings show that a game has one.
     mario = MarioId.parse(settings["env_name"])
     return not (mario and (mario.target or mario.random_stages or settings["stages"]))
 

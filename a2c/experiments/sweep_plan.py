@@ -193,7 +193,7 @@ def _conflict(folder: RunFolder, run: SweepRun, any_is_new: bool) -> str | None:
         ]
         problem = f"this folder holds a run with {'; '.join(changes)}."
         if "num_frames" in changed:
-            problem += " Its --lr-schedule depends on --num-frames."
+            problem += " Its --lr-schedule may depend on --num-frames."
     elif any_is_new and source and source.sha256 != run.source_sha256:
         problem = f"the agent in {saved['init_from']} has changed since this run started from it."
     else:

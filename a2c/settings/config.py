@@ -183,7 +183,7 @@ class Config:
         7e-4, LEARN, "learning rate", least=0, most=1e30)
     lr_schedule: str = _setting(
         "constant", LEARN, "linear is 0 at --num-frames; inverse is half at 500,000 steps; "
-        "imitation falls as successes are learnt",
+        "imitation falls as successes are learnt, and at the end of a run with stages",
         choices=("constant", "linear", "inverse", "imitation"))
     eps: float = _setting(
         1e-5, LEARN, "the optimiser's epsilon", least=1e-30, most=1e30)

@@ -82,7 +82,7 @@ def build_trainer(
 def _learning_rate(config: Config, algorithm: Algorithm) -> Callable[[int], float]:
     if config.lr_schedule == "imitation":
         imitation = cast(SelfImitation, algorithm.objectives["self_imitation"])
-        return lambda steps: config.lr * imitation.lr_factor()
+        return lambda steps: config.lr * imitation.lr_factor(1 - steps / config.num_frames)
     schedule = SCHEDULES[config.lr_schedule]
     return lambda steps: config.lr * schedule(steps, config.num_frames)
 

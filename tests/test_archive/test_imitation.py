@@ -95,19 +95,21 @@ def test_the_rate_falls_with_the_wrong_actions_once_every_level_has_a_success(
     length, error, factor
 ):
     with parts(**ENDLESS) as run:
-        assert run.algorithm.objectives["self_imitation"].lr_factor() == 1
+        assert run.algorithm.objectives["self_imitation"].lr_factor(1) == 1
         imitation = hand_over(run, last := success([0] * length))
         for step in last.back():
             step.error = error
-        assert imitation.lr_factor() == pytest.approx(factor)
+        assert imitation.lr_factor(1) == pytest.approx(factor)
         last.conflicts = length // 2
-        assert imitation.lr_factor() == 0.05
+        assert imitation.lr_factor(1) == 0.05
         run.collector.archive.levels["another"] = Level()
-        assert imitation.lr_factor() == 1
+        assert imitation.lr_factor(1) == 1
 
 
-def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("algo", ["a2c", "ppo"])
+def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(algo, tmp_path):
     settings = ROPE | {"env_kwargs": {"length": 4}, "lr_schedule": "imitation", "log_interval": 1}
+    settings |= {"algo": algo, "num_steps": 5}
     whole = train(tmp_path / "whole", num_frames=600, **settings, lr=0.003)
     train(tmp_path / "parts", num_frames=300, **settings, lr=0.003)
     assert_same_run(whole, train(tmp_path / "parts", num_frames=600, resume=tmp_path / "parts"))
@@ -129,7 +131,7 @@ def test_a_run_with_stages_anneals_its_rate_in_its_last_fifth_and_resumes_exactl
     whole = train(tmp_path / "whole", **settings)
     rates = [row["lr"] / 1e-6 for row in rows(whole)]
     assert min(rates[:80]) > 0.6  # So low a rate leaves half of the actions wrong.
-    assert rates[-10:] == pytest.approx([0.45, 0.4, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.05])
+    assert rates[-10:] == pytest.approx([0.05 * n for n in range(10, 0, -1)])
 
     class StopsWhileAnnealing(a2c.Callback):
         def on_log(self, row):
