@@ -60,7 +60,8 @@ class SelfImitation(AddOn):
         """Returns the share of the learning rate that --lr-schedule imitation allows.
 
         Adam's steps do not shrink with the loss. At the whole rate, they keep undoing about one
-        action in a thousand, which loses nearly every long game.
+        action in a thousand, which loses nearly every long game. Near the end of a run with stages,
+        this call also stops the archive's search.
         """
         errors, factor = self._known_errors(), self._archive.anneal(progress_remaining)
         if len(errors) and all(level.successes for level in self._archive.levels.values()):

@@ -1,6 +1,5 @@
 """The communicator for several ranks, built on torch.distributed."""
 
-import os
 import secrets
 import socket
 import time
@@ -17,6 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from a2c.distributed.communicator import Communicator, RankInfo, T
 from a2c.envs.errors import EnvFailure, EnvSetupError, one_line
+from a2c.envs.vector.processes import environ_default
 from a2c.errors import RunError, UsageError, is_out_of_memory
 
 FOR_EVER = timedelta(days=7)
@@ -111,7 +111,8 @@ class ProcessGroup(Communicator):
             gpu = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
         gpus = self.all_gather_object(gpu)
         if None not in gpus and len(set(gpus)) == len(gpus):  # NCCL refuses a shared GPU.
-            with self._reporting_lost_ranks(), _nccl_errors_as_exceptions():
+            # By default, NCCL's watchdog thread aborts the process before it can say what happened.
+            with self._reporting_lost_ranks(), environ_default(BLOCKING_WAIT, "1"):
                 self._nccl = dist.new_group(backend="nccl", timeout=_as_timeout(seconds))
             self.transport = "NCCL"
 
@@ -149,22 +150,6 @@ class ProcessGroup(Communicator):
                 "--env-timeout. If it was only slow, raise that. The last checkpoint is intact. "
                 f"({one_line(error)[:200]})"
             ) from error
-
-
-@contextmanager
-def _nccl_errors_as_exceptions() -> Iterator[None]:
-    """Makes an NCCL group that is created in the block raise its errors in the calling thread.
-
-    By default, a watchdog thread aborts the process before it can say what happened.
-    """
-    if BLOCKING_WAIT in os.environ:
-        yield
-        return
-    os.environ[BLOCKING_WAIT] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[BLOCKING_WAIT]
 
 
 def _as_timeout(seconds: float | None) -> timedelta:

@@ -34,6 +34,19 @@ SELECT_LIMIT = 1024
 
 
 @contextmanager
+def environ_default(name: str, value: str) -> Iterator[None]:
+    """Sets an environment variable for the block, unless the user has set it."""
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+
+
+@contextmanager
 def starting_workers() -> Iterator[None]:
     """Workers spawned in here neither run the caller's script again nor die of an early Ctrl-C.
 
@@ -41,18 +54,15 @@ def starting_workers() -> Iterator[None]:
     """
     main = sys.modules["__main__"]
     sys.modules["__main__"] = worker_main
-    # The workers already fill the cores. OpenBLAS starts its threads on import, so this goes first.
-    if limits_threads := "OMP_NUM_THREADS" not in os.environ:
-        os.environ["OMP_NUM_THREADS"] = "1"
     if sys.platform != "win32":
         resource_tracker.ensure_running()  # First, because its start unblocks the signals.
         blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        yield
+        # The workers fill the cores. They must inherit this, as OpenBLAS starts threads on import.
+        with environ_default("OMP_NUM_THREADS", "1"):
+            yield
     finally:
         sys.modules["__main__"] = main
-        if limits_threads:
-            del os.environ["OMP_NUM_THREADS"]
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
