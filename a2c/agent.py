@@ -1,5 +1,6 @@
 """A trained policy, with everything that it needs to act."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,6 +49,7 @@ class Agent:
         self._intake = ObservationIntake(
             policy.wrapper_state, lambda warning: log_info(f"Warning: {warning}")
         )
+        self._has_just_begun = self._has_warned = False
 
     @property
     def config(self) -> Config:
@@ -83,9 +85,10 @@ class Agent:
         inputs = self._inputs(obs, state, episode_start)
         stacks, core_state, starts, is_batch, has_state, _ = inputs
         masks = self._allowed(inputs, action_masks)
-        rows, core_state = self._policy.act(
-            stacks, core_state, starts, masks, deterministic=deterministic
-        )
+        if has_state:
+            self._warn_if_state_is_dropped(state, episode_start)
+        noise = None if deterministic else self._policy.noise(len(stacks))
+        rows, core_state = self._policy.act(stacks, core_state, starts, masks, noise)
         state = (core_state.numpy(force=True), stacks.numpy(force=True)) if has_state else None
         if self._actions.format.paths and not is_batch:
             actions = self._actions.to_env(rows[0].tolist())
@@ -148,11 +151,23 @@ class Agent:
         """Loads the saved state into the wrappers of `env`, freezes them, and returns `env`.
 
         `env` is one environment or a vector of them, wrapped as in training. Its observations
-        then suit `predict`, which does not normalize them a second time.
+        then suit `predict`. A normalizer that the agent applies by itself is switched off.
         """
         with as_our_errors():
             restore_callers(env, self._policy.wrapper_state)
         return env
+
+    def _warn_if_state_is_dropped(self, state: State | None, episode_start: Any) -> None:
+        """Only an episode's first call has no state, so two such calls in a row show a mistake."""
+        has_begun = state is None and not np.all(to_arrays(episode_start))
+        if has_begun and self._has_just_begun and not self._has_warned:
+            self._has_warned = True
+            log_info(
+                "Warning: this agent remembers earlier observations, and without its state it "
+                "takes each for an episode's first. Pass the state on: "
+                "action, state = agent.predict(obs, state)"
+            )
+        self._has_just_begun = has_begun
 
     def _allowed(self, inputs: _Inputs, action_masks: Any) -> np.ndarray | None:
         """Returns the flat masks [B, sum(nvec)] of what both the caller and `obs` allow."""
@@ -210,7 +225,7 @@ class Agent:
         masks = spaces.observation_mask.read(newest) if spaces.observation_mask else None
         if own_kind and state.layers:
             batch, is_batch = preprocess(self._intake(obs)) or own_kind
-        elif (layer := state.normalizer) and not self._intake.is_normalized(newest[0]):
+        elif layer := state.normalizer:
             normalizer = StackNormalizer(self._policy, layer)
             batch = normalizer(self._policy.tensor(batch)).numpy(force=True)
         return batch, is_batch, masks
@@ -244,10 +259,18 @@ class Agent:
         return part_of(screen, CROPPED_PART) if self.config.crop else screen
 
 
-def load(run: PathLike, *, network: type | str | None = None) -> Agent:
+def load(
+    run: PathLike,
+    *,
+    network: type | str | None = None,
+    network_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> Agent:
     """Returns the agent of a run folder or of one checkpoint file, on the CPU.
 
     If it has an encoder of your own that cannot be imported by its saved name, as one from a
-    notebook cannot, give that class as `network`.
+    notebook cannot, give that class as `network`. `network_kwargs` are any of its arguments that
+    were not published. With `trust`, the agent may import any module that the file names.
     """
-    return Agent(InferencePolicy.load(run, network))
+    with as_our_errors():
+        return Agent(InferencePolicy.load(run, network, network_kwargs, trust))

@@ -3,8 +3,9 @@
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from a2c.errors import UsageError, as_our_errors
 from a2c.runs.folder import as_path
 from a2c.runtime.signals import StopRequest
 from a2c.settings.config import (
+    PUBLISH_ARGS,
     SETTINGS,
     Config,
     PathLike,
@@ -50,6 +52,8 @@ def train(
     callback: AnyCallback | Sequence[AnyCallback] | None = None,
     network: type | str | None = None,
     objectives: Sequence[ObjectiveSpec] = (),
+    eval_env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    trust: bool = False,
 ) -> "Agent":
     """Trains as the command does, and returns the agent.
 
@@ -57,14 +61,17 @@ def train(
     environment, which stays yours to close. `callback` is a `Callback`, or a function that gets
     each row of progress.jsonl and stops the run by returning False, or a list of those. `network`
     is an encoder class of your own, and `objectives` are subclasses of `Objective`, each alone or
-    paired with its keyword arguments.
-
+    paired with its keyword arguments. `eval_env` is like `env`, and is where evaluations play,
+    as on held-out data. With `trust`, a run that this one starts from may import any module.
     Ctrl-C or SIGTERM saves the run, and is then passed on to your own handler. Raises
     `UsageError` for bad settings and `RunError` if the run fails.
     """
-    config, callbacks = with_classes(_checked(config), network, objectives), CallbackList(callback)
+    config, callbacks = (
+        with_classes(_checked(config, trust), network, objectives),
+        CallbackList(callback),
+    )
     with StopRequest() as stop, global_random_kept(), _folder_kept():
-        agent = launch(config, stop, "a2c", env, callbacks)
+        agent = launch(config, stop, "a2c", env, callbacks, eval_env)
     if stop.signal is not None:
         signal.raise_signal(stop.signal)
     return agent
@@ -76,14 +83,16 @@ def resolve(
     *,
     network: type | str | None = None,
     objectives: Sequence[ObjectiveSpec] = (),
+    eval_env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    trust: bool = False,
 ) -> Config:
     """Returns the settings that `train` would really use, with every default and preset applied.
 
     It tries one environment, and raises the `UsageError` that `train` would. It writes nothing.
     """
-    config = with_classes(_checked(config), network, objectives)
+    config = with_classes(_checked(config, trust), network, objectives)
     with _callers_state_kept():
-        return make_plan(config, Communicator(), None, env).config
+        return make_plan(config, Communicator(), None, env, eval_env).config
 
 
 def evaluate(
@@ -94,19 +103,23 @@ def evaluate(
     seed: int = 0,
     env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
     network: type | str | None = None,
+    network_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
     **changes: Any,
 ) -> dict[str, Any]:
     """Scores an agent, a run folder or a checkpoint on whole games, as `eval --json` does.
 
     `env` is a function that makes the environment to play in, or a vector environment. `changes`
-    are the settings that `eval` takes, such as `env_kwargs` and `max_episode_length`. `network` is
-    as in `load`.
+    are the settings that `eval` takes, such as `env_kwargs` and `max_episode_length`. With
+    `num_processes`, that many environments play at once. `network`, `network_kwargs` and `trust`
+    are as in `load`.
     """
     from a2c.startup.saved_env import score_policy
 
     episodes, seed = EPISODES.read(episodes), Config(seed=seed).seed
-    policy, changes = _policy_of(agent_or_run, network, env), _for_env(changes, env)
     with _callers_state_kept():
+        policy = _policy_of(agent_or_run, env, network, network_kwargs, trust)
+        changes = _for_env(changes, env)
         result = score_policy(
             policy, episodes, seed, changes, lambda: False, deterministic=deterministic
         )
@@ -117,12 +130,14 @@ def evaluate(
 def make_env(
     config_or_agent_or_run: "Config | Agent | PathLike",
     render_mode: str | None = None,
+    *,
+    trust: bool = False,
     **changes: Any,
 ) -> "Env":
     """Returns one Gymnasium environment, as evaluation plays it. It is yours to close.
 
-    A game is one episode, its rewards are the game's own, and its observations suit `predict`. An
-    emulator's frames come shrunk and stacked. `changes` are as in `evaluate`.
+    A game is one episode, its rewards are the game's own, and its observations suit `predict`.
+    Frames come shrunk and stacked, if the agent's are. `changes` and `trust` are as in `evaluate`.
     """
     from a2c.envs.whole_games import make_whole_games
     from a2c.evaluation.scoring import evaluation_spec
@@ -130,7 +145,7 @@ def make_env(
 
     with _callers_state_kept():
         if isinstance(config := config_or_agent_or_run, Config):
-            config, vec_spec = _env_of(Config(**chosen_settings(config) | changes))
+            config, vec_spec = _env_of(_checked(Config(**chosen_settings(config) | changes), trust))
             state = WrapperState()
         elif isinstance(config, str) and _is_env_id(config):
             raise UsageError(
@@ -138,9 +153,13 @@ def make_env(
                 f"a2c.Config(env_name={config!r})."
             )
         else:
-            policy = _policy_of(config, kinds="a Config, an Agent or a path")
+            policy = _policy_of(config, trust=trust, kinds="a Config, an Agent or a path")
             config, state = policy.config, WrapperState(policy.wrapper_state.layers)
             vec_spec = vec_spec_for(policy, config.seed, changes)
+            if vec_spec.spec.is_vector:
+                raise UsageError(
+                    "this agent plays in a vector environment, which is yours to make."
+                )
     spec = evaluation_spec(vec_spec, 1).spec
     with as_our_errors():
         return make_whole_games(spec, vec_spec.spaces, config.num_stack, state, render_mode)
@@ -155,6 +174,8 @@ def play(
     seed: int = 0,
     env: "Callable[..., Env] | None" = None,
     network: type | str | None = None,
+    network_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
     **changes: Any,
 ) -> list[float]:
     """Shows games in a window, or writes them to an .mp4 or a .gif, as the `play` command does.
@@ -168,9 +189,11 @@ def play(
         raise UsageError(f"video must be the path of an .mp4 or a .gif, not {video!r}.")
     policies: Iterable[tuple[str | None, InferencePolicy]]
     if isinstance(agent_or_run, str | os.PathLike) and env is None:
-        policies = playing.policies_in(os.fspath(agent_or_run), network)
+        policies = playing.policies_in(
+            os.fspath(agent_or_run), network=network, network_kwargs=network_kwargs, trust=trust
+        )
     else:
-        policies = [(None, _policy_of(agent_or_run, network, env))]
+        policies = [(None, _policy_of(agent_or_run, env, network, network_kwargs, trust))]
     with _callers_state_kept():
         return playing.play(
             policies,
@@ -189,11 +212,15 @@ def export(
     *,
     env: "Callable[..., Env] | None" = None,
     network: type | str | None = None,
+    network_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    publish_args: str | Sequence[str] = (),
     **options: Any,
 ) -> None:
     """Writes an agent as a .pt, an .onnx or a folder to publish, as the `export` command does.
 
-    A folder's games take `episodes`, `deterministic`, `seed` and the changes of `evaluate`.
+    A folder's games take `episodes`, `deterministic`, `seed` and the changes of `evaluate`. A
+    folder and ONNX hold only those text arguments that `publish_args` names.
     """
     from a2c.outputs import exporting
 
@@ -202,17 +229,20 @@ def export(
             options[setting.name] = setting.read(options[setting.name])
     with _callers_state_kept():
         exporting.export(
-            lambda: _policy_of(agent_or_run, network, env),
+            lambda: _policy_of(agent_or_run, env, network, network_kwargs, trust),
             out,
             lambda: False,
             _for_env(options, env),
+            PUBLISH_ARGS.read(publish_args),
         )
 
 
 def _policy_of(
     agent_or_run: object,
-    network: type | str | None = None,
     env: Any = None,
+    network: type | str | None = None,
+    network_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
     kinds: str = "an Agent or a path",
 ) -> "InferencePolicy":
     """Returns a policy whose use leaves an agent undisturbed. It plays in `env`, if given."""
@@ -221,8 +251,9 @@ def _policy_of(
 
     if isinstance(agent_or_run, Agent):
         policy = agent_or_run._policy.twin()
+        policy.is_trusted |= trust
     elif isinstance(agent_or_run, str | os.PathLike):
-        policy = InferencePolicy.load(agent_or_run, network)
+        policy = InferencePolicy.load(agent_or_run, network, network_kwargs, trust)
     else:
         raise UsageError(f"give {kinds}, not a {type(agent_or_run).__name__}.")
     if env is not None:
@@ -254,10 +285,10 @@ def _callers_state_kept() -> Iterator[None]:
         yield
 
 
-def _checked(config: Config) -> Config:
+def _checked(config: Config, trust: bool) -> Config:
     if not isinstance(config, Config):
         raise UsageError(f"config must be an a2c.Config, not a {type(config).__name__}.")
-    return config
+    return replace(config, trust=True) if trust else config
 
 
 def _folder_kept() -> chdir:

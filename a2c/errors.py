@@ -2,16 +2,17 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from a2c.envs.errors import EnvFailure, EnvSetupError
+from a2c.envs.errors import EnvFailure, EnvSetupError, one_line
 
 # torch, CUDA, cuBLAS, cuDNN and MPS each have their own words, and Windows has others.
 OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|MPS backend)( error:| driver error:)? out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
-    r"|can't allocate memory|DefaultCPUAllocator: not enough memory|std::bad_alloc"
+    r"|can't allocate memory|Cannot allocate memory|Could not allocate bytes object"
+    r"|DefaultCPUAllocator: not enough memory|std::bad_alloc"
 )
 
 
@@ -55,8 +56,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def as_our_errors() -> Iterator[None]:
-    """Turns an environment's failure or a lack of memory into a `UsageError` or a `RunError`."""
+def as_our_errors(memory_advice: Callable[[], str] = str) -> Iterator[None]:
+    """Turns an environment's failure or a lack of memory into a `UsageError` or a `RunError`.
+
+    `memory_advice` returns a sentence that says what takes the memory.
+    """
     try:
         yield
     except EnvSetupError as error:
@@ -66,4 +70,5 @@ def as_our_errors() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RunError) or not is_out_of_memory(error):
             raise
-        raise OutOfMemory("out of memory. Lower --num-processes or --num-steps.") from error
+        message = f"out of memory ({one_line(error):.200}). {memory_advice()}"
+        raise OutOfMemory(message.rstrip()) from error

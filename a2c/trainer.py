@@ -36,7 +36,9 @@ class Trainer:
     learning_rate: Callable[[int], float]  # As a function of the steps so far.
     progress: Progress
     episode_tracker: EpisodeTracker
-    evaluator: Evaluator | None
+    evaluator: Evaluator | None  # For --eval-interval and targets.
+    closing_evaluator: Evaluator | None
+    has_eval_env: bool  # Those play in an environment from Python, which a resume needs again.
     targets: TargetChecks
     logger: Logger
     log_interval: int
@@ -53,6 +55,7 @@ class Trainer:
             return progress.out_of_time() or asked_to_stop()
 
         self._save()
+        self._open_evaluator()
         progress.start_clock()
         self._check_target_if_due(should_stop)
         self._evaluate_if_due(should_stop)
@@ -69,21 +72,21 @@ class Trainer:
             self._check_finite(metrics)
             self.episode_tracker.add(stats)
             self.targets.note_scores()
+            if progress.launch_updates == 1:
+                self._undo_last_ending()
             self.logger.log_games(stats.games, progress.seconds)
             if progress.update == 1 or progress.update % self.log_interval == 0:
                 self._log(metrics)
                 unlogged = None
             self._check_target_if_due(should_stop)
-            if progress.update % self.save_interval == 0:
-                self._save()
+            if progress.update % self.save_interval == 0 and not self.goal_met():
+                self._save(self.score_for_best())
             self.timer.lap("other")
             self._evaluate_if_due(should_stop)
         # The save comes first. An unbroken run has no such closing row, so a resume must drop it.
         self._save()
         if unlogged is not None:
             self._log(unlogged)
-        elif not progress.launch_updates:
-            self.logger.restore_closing_row(progress.steps)
 
     def goal_met(self) -> str | None:
         """Returns the flag of the goal that the run has reached, or None."""
@@ -117,6 +120,7 @@ class Trainer:
             "ranks": self.shard.comm.rank_info.size,
             "evaluated_at": self.evaluator.last_update if self.evaluator else 0,
             "targets": self.targets.state_dict(),
+            "has_eval_env": self.has_eval_env,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -124,16 +128,16 @@ class Trainer:
         self.progress.load_state_dict(state["progress"])
         self.algorithm.load_state_dict(state)
         self.episode_tracker.load_state_dict(state["scoreboard"])
-        self.targets.load_state_dict(state.get("targets", {}))
+        self.targets.load_state_dict(state["targets"])
         if self.evaluator:
-            self.evaluator.last_update = state.get("evaluated_at", 0)
+            self.evaluator.last_update = state["evaluated_at"]
 
     def resume(self, state: dict[str, Any]) -> None:
         """Rebuilds the games in progress, winds the logs back, and tells the user what changes."""
         progress, comm = self.progress, self.shard.comm
         obstacle = self.collector.resume(state["collector"])
         replay = state["collector"].pop("replay", None)  # So that its memory is freed.
-        self.logger.open(state["logs"])
+        self.logger.open(state["logs"], progress.steps)
         comm.log_info(f"Resuming at update {progress.update}, after {progress.steps:,} steps.")
         if obstacle:
             self.episode_tracker.forget_running_episodes()
@@ -141,10 +145,25 @@ class Trainer:
         else:
             self.algorithm.load_replay_state(replay)
         drift = "Rounding will differ from an unbroken run's, which had"
-        if (ranks := state.get("ranks", 1)) != comm.rank_info.size:
+        if (ranks := state["ranks"]) != comm.rank_info.size:
             comm.log_info(f"{drift} {counted(ranks, 'rank')}.")
         elif state["threads"] != torch.get_num_threads():
             comm.log_info(f"{drift} --num-threads {state['threads']}.")
+
+    def _open_evaluator(self) -> None:
+        """That comes before the first step, since making an environment may empty its own log."""
+        if self.evaluator is None or (obstacle := self.evaluator.open()) is None:
+            return
+        if self.evaluator.interval or self.evaluator is self.closing_evaluator:
+            raise RunError(f"evaluations need environments of their own, and {obstacle}.")
+        self.shard.comm.log_info(f"Training's games alone judge the target, because {obstacle}.")
+        self.targets.do_without_checks()
+
+    def _undo_last_ending(self) -> None:
+        """The last launch's closing row and result hold until a resume has changed the weights."""
+        self.logger.drop_closing_row()
+        if self.checkpointer:
+            self.checkpointer.remove_result()
 
     def _check_finite(self, metrics: UpdateMetrics) -> None:
         # Looking at a GPU's numbers would make it wait. NaN persists, so a later look finds it.
@@ -163,7 +182,7 @@ class Trainer:
 
     def _log(self, metrics: UpdateMetrics) -> None:
         row = self.progress.metrics() | self.episode_tracker.metrics() | metrics.to_row(self.shard)
-        row["action_shares"] = self.episode_tracker.take_action_shares()
+        row |= self.episode_tracker.take_action_shares()
         self.logger.log_row(self.progress.steps, row)
 
     def _check_target_if_due(self, should_stop: Callable[[], bool]) -> None:
@@ -180,7 +199,7 @@ class Trainer:
         if result is not None:
             row = self.progress.state_dict() | result.to_plain()
             self.logger.log_evaluation(self.progress.steps, row, str(result))
-            self._save(evaluated=row["mean"])
+            self._save(row["mean"])
         self.timer.restart()
 
     @contextmanager
@@ -191,9 +210,13 @@ class Trainer:
             self._save()
             raise
 
-    def _save(self, evaluated: float | None = None) -> None:
+    def score_for_best(self) -> float | None:
+        """Returns the score by which the present weights compete for best.pt, if one is known."""
+        return None if self.evaluates_at_intervals else self.episode_tracker.mean()
+
+    def _save(self, score: float | None = None) -> None:
+        """Only a save on the schedule has a `score`, so no stop changes which is the best."""
         self.algorithm.sync_with_main_rank()
         state = self.state_dict()
         if self.checkpointer:
-            score = evaluated if self.evaluates_at_intervals else self.episode_tracker.mean()
             self.checkpointer.save(state, score)

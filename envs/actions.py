@@ -16,8 +16,10 @@ MOST_ACTIONS = 2**20
 
 # Environments write "no limit" as the largest number about as often as they write infinity.
 UNBOUNDED = 1e18
-# Bounds around 0 may mean only "any size" from the first width on, and surely do from the second.
-WIDE_RANGE, LOOSE_RANGE = 20, 99_999
+# Bounds that reach this far on both sides of 0 are too wide for a policy to learn its scale in.
+HUGE_BOUND = 99_999
+# --action-scale loose applies to bounds that are at least this far apart.
+WIDE_RANGE = 20
 LARGEST_EXPONENT = 30
 _SUPPORTED = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
@@ -61,19 +63,27 @@ class ActionPart:
 
     columns: slice  # Where it lies in a row.
 
-    def __init__(self, path: Path, space: Any, scale: str) -> None:
+    def __init__(self, path: Path, space: Any, is_loose: np.ndarray) -> None:
+        """`is_loose` has an entry for each real number of the part."""
         self.path, self.space = path, space
         self.width, self.nvec = math.prod(space.shape), _nvec(space)
         self.loose: np.ndarray | None = None
         if isinstance(space, spaces.Box):
             self._low, self._high = low, high = _bounds(space)
-            bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-            loose = ~bounded | _spans(low, high, WIDE_RANGE if scale == "loose" else LOOSE_RANGE)
-            loose &= scale != "bounds"
+            loose = is_loose.reshape(space.shape)
             self.loose = loose.astype(np.float64) if loose.any() else None
-            low, high = np.where(bounded & ~loose, low, -1), np.where(bounded & ~loose, high, 1)
+            self.has_range = _is_finite(low, high) & ~loose
+            low, high = np.where(self.has_range, low, -1), np.where(self.has_range, high, 1)
             self._half_range = (high - low) / 2
             self._center = np.clip((high + low) / 2, self._low, self._high)
+
+    def limits(self) -> np.ndarray:
+        """Returns the lowest and the highest real numbers [2, width] that are not clipped."""
+        offsets = np.stack([self._low, self._high]).clip(-UNBOUNDED, UNBOUNDED) - self._center
+        if self.loose is not None:
+            offsets = np.where(self.loose, np.arcsinh(offsets), offsets)
+        offsets, has_range = offsets.reshape(2, -1), self.has_range.ravel()
+        return np.where(has_range, [[-1], [1]], offsets)
 
     def map_rows(self, rows: Any, as_array: Callable[[Any], Any] = np.asarray) -> Any:
         """Maps whole rows [..., width] to this part's actions [..., *space.shape]."""
@@ -95,14 +105,23 @@ class ActionMapper:
 
     A real number u goes from [-1, 1] onto its bounds, whatever their units. If they are loose, it
     becomes sinh(u) instead. That explores by about 1, and since it grows exponentially, large
-    actions are still within reach. By `scale`, no bounds are loose ("bounds"), infinite and huge
-    ones are ("auto"), or all wide ones are too ("loose").
+    actions are still within reach. `scale` is the value of --action-scale, which `_is_loose` reads.
+
+    `is_loose` and `has_range` have an entry for each real number of a row, and `limits` [2, reals]
+    holds the values of u at which it is clipped.
     """
 
     def __init__(self, space: spaces.Space, scale: str = "bounds") -> None:
         leaves = list(_leaves(space))
         _check_num_actions(sum(num_values(leaf) or flat_size(leaf) for _, leaf in leaves))
-        self._space, self.parts = space, [ActionPart(path, leaf, scale) for path, leaf in leaves]
+        boxes = [leaf for _, leaf in leaves if isinstance(leaf, spaces.Box)]
+        self._space, self.is_loose = space, _is_loose(boxes, scale)
+        reals = [flat_size(leaf) if isinstance(leaf, spaces.Box) else 0 for _, leaf in leaves]
+        shares = np.split(self.is_loose, np.cumsum(reals)[:-1])
+        self.parts = [ActionPart(*leaf, share) for leaf, share in zip(leaves, shares, strict=True)]
+        of_reals = [part for part in self.parts if not part.nvec]
+        self.has_range = np.concatenate([[], *(x.has_range.ravel() for x in of_reals)]).astype(bool)
+        self.limits = np.concatenate([np.empty((2, 0)), *(x.limits() for x in of_reals)], axis=1)
         self._discrete_start = int(space.start) if isinstance(space, spaces.Discrete) else None
         width, in_row = 0, sorted(self.parts, key=lambda part: not part.nvec)
         for part in in_row:
@@ -110,10 +129,18 @@ class ActionMapper:
         nvec = tuple(size for part in in_row for size in part.nvec)
         self.format = ActionFormat(width, nvec, tuple(part.path for part in in_row if part.path))
 
-    @property
-    def has_loose_bounds(self) -> bool:
-        """Whether the bounds of some real numbers do not set their size."""
-        return any(part.loose is not None for part in self.parts)
+    def describe(self) -> str:
+        """Says in a few words how the actions are read."""
+        nvec, words = self.format.nvec, []
+        if nvec:
+            choices = "a choice" if len(nvec) == 1 else f"{len(nvec):,} choices"
+            words.append(f"{choices} of {'up to ' * (len(set(nvec)) > 1)}{max(nvec):,}")
+        if ranged := int(self.has_range.sum()):
+            words.append(f"{ranged:,} continuous, over the range of the bounds")
+        if free := self.format.reals - ranged:
+            why = "loose bounds" if self.is_loose.any() else "no bounds"
+            words.append(f"{free:,} continuous, with {why} and so of size about 1 at first")
+        return " and ".join(words)
 
     def to_env(self, row: list[Any]) -> Any:
         """Returns the action to give the environment for one row. A Discrete part is an int."""
@@ -157,16 +184,6 @@ def num_values(space: spaces.Space) -> int:
     return sum(num_values(part) for _, part in children(space))
 
 
-def doubtful_boxes(space: spaces.Space) -> list[spaces.Box]:
-    """Returns the parts of the space that have wide bounds, which could be real or loose."""
-    boxes = (leaf for _, leaf in _leaves(space) if isinstance(leaf, spaces.Box))
-    return [
-        box
-        for box in boxes
-        if (_spans(*_bounds(box), WIDE_RANGE) & ~_spans(*_bounds(box), LOOSE_RANGE)).any()
-    ]
-
-
 def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     """Yields the parts that are not nested, and refuses any that no policy can give."""
     check_is_gymnasiums(space)
@@ -206,11 +223,31 @@ def _bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     return box.low.astype(np.float64), box.high.astype(np.float64)
 
 
-def _spans(low: np.ndarray, high: np.ndarray, width: float) -> np.ndarray:
-    """Returns which bounds are at least `width` apart, and hold 0 or begin near it."""
-    low, high = low.clip(-UNBOUNDED, UNBOUNDED), high.clip(-UNBOUNDED, UNBOUNDED)
-    begins_near_zero = np.abs(np.clip(0, low, high)) <= (high - low) / 1000
-    return np.asarray((high - low >= width) & begins_near_zero)
+def _is_finite(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.asarray((low > -UNBOUNDED) & (high < UNBOUNDED))
+
+
+def _is_loose(boxes: list[spaces.Box], scale: str) -> np.ndarray:
+    """Returns which real numbers have bounds that only mean "any size".
+
+    With `auto`, those are the infinite ones, and those that are huge on both sides of 0. With
+    `loose`, wide ones that hold 0 or begin near it are too. With `bounds`, none are. A list such
+    as `bounds,loose` says it of each number.
+    """
+    low = np.concatenate([[], *(box.low.ravel() for box in boxes)]).clip(-UNBOUNDED, UNBOUNDED)
+    high = np.concatenate([[], *(box.high.ravel() for box in boxes)]).clip(-UNBOUNDED, UNBOUNDED)
+    if len(words := scale.split(",")) > 1:
+        if len(words) != len(low):
+            raise EnvSetupError(
+                f"--action-scale lists {len(words)} values, and an action has {len(low)} real "
+                "numbers. Give one value for each, or one for all."
+            )
+        return np.array([word == "loose" for word in words])
+    is_loose = ~_is_finite(low, high) | ((low <= -HUGE_BOUND) & (high >= HUGE_BOUND))
+    if scale == "loose":
+        begins_near_zero = np.abs(np.clip(0, low, high)) <= (high - low) / 1000
+        is_loose |= (high - low >= WIDE_RANGE) & begins_near_zero
+    return np.asarray(is_loose & (scale != "bounds"))
 
 
 def _check_num_actions(count: int) -> None:

@@ -13,6 +13,7 @@ from ale_py import Action, ALEInterface, LoggerMode, roms
 from .errors import EnvSetupError
 from .noise import Noise
 from .screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
+from .spec import Emulator
 
 NOOP_MAX = 30
 # The rows that the A3C scripts keep: Pong's court, without its score.
@@ -23,7 +24,7 @@ CROPPED_PART = (CROPPED_ROWS.start / 210, CROPPED_ROWS.stop / 210)  # Of the usu
 LOSES_COLOUR = {"air_raid"}
 
 
-class AtariEnv(gym.Env):
+class AtariEnv(Emulator):
     """An Atari game with its unclipped rewards and, by default, the protocol of Mnih et al. 2015.
 
     A game starts with 1 to `noop_max` no-ops. With `fire_reset`, FIRE is pressed at the start of

@@ -5,6 +5,8 @@
 
 import importlib
 import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -78,8 +80,10 @@ def import_named_module(name: str) -> ModuleType:
     # Importing these can run a program, and none of them holds anything that we could use.
     if parts[0] in sys.stdlib_module_names or "__main__" in parts:
         raise EnvSetupError(f"the module {name!r} cannot hold an environment or a class of yours.")
-    search_current_folder()
     try:
+        # Otherwise an installed package could find a stranger's file among its optional imports.
+        if is_in_current_folder(parts[0]) and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # Last, so that a stray file hides no library.
         return importlib.import_module(name)
     except Exception as error:
         message = f"cannot import {name!r}: {one_line(error)}"
@@ -88,7 +92,8 @@ def import_named_module(name: str) -> ModuleType:
         raise EnvSetupError(message) from error
 
 
-def search_current_folder() -> None:
-    """Makes this folder's modules importable from now on, even after a change of directory."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # Last, so that a stray file hides no library.
+def is_in_current_folder(package: str) -> bool:
+    """Returns whether this is where a top-level package is to be imported from."""
+    if package in sys.modules or ((spec := find_spec(package)) and spec.origin):
+        return False
+    return PathFinder.find_spec(package, [str(Path.cwd())]) is not None

@@ -6,7 +6,6 @@ Runs are grouped by this text. It must differ between tasks, and be equal for se
 import hashlib
 import inspect
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import Enum
@@ -17,12 +16,8 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from .spec import inner_attribute
 
-# An argument with one of these words in its name is a secret, or is no part of the task.
-LEFT_OUT = re.compile(
-    r"(^|_)(seeds?|rank|port|device|render|video|log|verbose|num_envs|copy"
-    r"|api_?key|token|password|secret)(_|$)",
-    re.IGNORECASE,
-)
+# These arguments of Gymnasium's are no part of the task.
+LEFT_OUT = ("seed", "render_mode", "num_envs", "copy")
 # These only check the environment inside them, or step its copies.
 UNNAMED_LAYERS = ("OrderEnforcing", "PassiveEnvChecker", "DummyVecEnv", "SyncVectorEnv")
 # Where the wrappers of Gymnasium, SB3, SuperSuit and PettingZoo keep what they wrap.
@@ -88,7 +83,7 @@ def _plain(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         value = getattr(value, "__dict__", None)
     if isinstance(value, Mapping):
-        kept = {str(k): _plain(v) for k, v in value.items() if not LEFT_OUT.search(str(k))}
+        kept = {str(k): _plain(v) for k, v in value.items() if k not in LEFT_OUT}
         return {key: kept[key] for key in sorted(kept) if kept[key] is not None}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
@@ -96,8 +91,9 @@ def _plain(value: Any) -> Any:
 
 
 def _short(value: Any) -> str:
+    """Tables show the description, so text, which may be a secret, appears only by its hash."""
     text = json.dumps(value, default=str)
-    return text if len(text) <= LONGEST_VALUE else _digest(text.encode())
+    return text if len(text) <= LONGEST_VALUE and '"' not in text else _digest(text.encode())
 
 
 def _digest(content: bytes) -> str:

@@ -1,12 +1,12 @@
 """Finds what the trainer must know about an environment, by trying one."""
 
-import io
 import traceback
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -21,12 +21,11 @@ from .make import make_env
 from .masks import MASK, NO_FREE_BITS, MaskFlattener, MaskPart, ObservationMask, stackings
 from .observations import ObsFormat, ObsPreprocessor
 from .registry import WrapperSpec, locate
-from .runner import game_stat_names
 from .spec import EnvSpec, core_of
 from .tensors import Step, in_arrays
 from .vector.watchdog import Alarm, Watchdog
 from .wrapper_state.saved import OBSERVATIONS
-from .wrapper_state.wrappers import StatefulWrappers, layers_of
+from .wrapper_state.wrappers import StatefulWrappers
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,12 @@ class EnvSpaces:
     description: str | None = field(default=None, compare=False)  # Of one that came from Python.
     # The `Layer.role` of each wrapper that has state.
     wrapper_roles: tuple[str, ...] = field(default=(), compare=False)
-    # The class of a wrapper, or of the environment, that writes a file from its beginning.
-    file_writer: str | None = field(default=None, compare=False)
     mask_part: MaskPart | None = None  # If the observation holds an action mask.
     # The torch device of a simulator, which is a vector environment that speaks tensors.
     simulator_device: str | None = field(default=None, compare=False)
+    # A simulator's conventions. After which endings does the return go on with the critic's value?
+    bootstraps: Literal["truncated", "all", "none"] = field(default="truncated", compare=False)
+    has_loose_bounds: bool = field(default=False, compare=False)
     module: str | None = field(default=None, compare=False)  # That of the environment's class.
 
     def __post_init__(self) -> None:
@@ -127,16 +127,15 @@ def with_masks(
     name = parts[0].name
     if not actions.format.nvec:
         return _warned(spaces, f"{name} is only an input: continuous actions have no mask.")
-    is_raw = OBSERVATIONS not in spaces.wrapper_roles
-    if is_raw and any(np.min(part.pick(observation)) < 0 for part in parts):
-        obstacle = "it has entries below 0. They must be 1 where an action is allowed, or else 0."
-    else:
-        for how in stackings(env, parts[0]):
-            try:
-                how = replace(how, is_alone=mask is None)
-                return replace(spaces, has_action_masks=True, mask_part=how)
-            except ValueError as error:
-                obstacle = str(error)
+    for how in stackings(env, parts[0]):
+        try:
+            how = replace(how, is_alone=mask is None)
+            masked = replace(spaces, has_action_masks=True, mask_part=how)
+            assert masked.observation_mask is not None
+            masked.observation_mask.check(observation)
+            return masked
+        except ValueError as error:
+            obstacle = str(error)
     if mask is not None:  # A wrapper that changes the actions may give their mask in this way.
         return _warned(spaces, f"{name} is only an input, beside the other mask: {obstacle}")
     raise EnvSetupError(
@@ -153,11 +152,36 @@ def _warned(spaces: EnvSpaces, *warnings: str) -> EnvSpaces:
 
 def probe(spec: EnvSpec, timeout: float | None = None) -> EnvSpaces:
     """Makes, resets and steps one environment, so that a mistake shows before any worker starts."""
+    with _trying(spec, timeout):
+        return _try_one(locate(spec))
+
+
+def check_are_separate(one: EnvSpec, other: EnvSpec, timeout: float | None = None) -> None:
+    """Refuses environments that are to play at once, and are one object, as with `lambda: env`."""
+
+    def made_by(spec: EnvSpec) -> Any:
+        if spec.is_vector:
+            return core_of(spec.given)
+        with _trying(spec, timeout), closing(make_env(spec)) as env:
+            return core_of(env)
+
+    if emulator_family(one) or (one.is_vector and one is other):
+        return
+    if made_by(one) is made_by(other):
+        raise EnvSetupError(
+            "the same environment object is given each time, and one cannot play several games at "
+            "once. Give a function that makes a new one, such as `lambda: MyEnv()`."
+        )
+
+
+@contextmanager
+def _trying(spec: EnvSpec, timeout: float | None) -> Iterator[None]:
+    """Turns what an environment raises in the block into an `EnvSetupError`."""
     one_long_call = Watchdog(spec.name, timeout, np.ones(1, int))
     with closing(Alarm(one_long_call)) as alarm, alarm.watching():
         try:
             with CallersGenerators(), GlobalGenerators(seed=0):
-                return _try_one(locate(spec))
+                yield
         except EnvSetupError:
             raise
         except (Exception, SystemExit) as error:
@@ -188,14 +212,16 @@ def _try_one(spec: EnvSpec) -> EnvSpaces:
         )
         mask = MaskFlattener(env.action_space).given_by(env, first[1])
         spaces = with_masks(spaces, spec, env, first[0], mask)
-        row = mapper.format.first_allowed(allowed_actions(spaces, env, *first))
+        row = mapper.format.first_allowed(_allowed_actions(spaces, env, *first))
         if step := _try_step(spec.name, step_env, mapper.to_env(row)):
             warnings = contract.check_observation(preprocessor, step[0], roles)
-        stats = game_stat_names(spec, env)
-        return replace(_warned(spaces, *warnings), game_stats=stats, file_writer=_file_writer(env))
+        # The keys of `info` to log for each game: the environment's own, then the user's.
+        names = *env.metadata.get("game_stats", ()), *spec.info_keys
+        stats = tuple(dict.fromkeys(map(str, names)))
+        return replace(_warned(spaces, *warnings), game_stats=stats)
 
 
-def allowed_actions(
+def _allowed_actions(
     spaces: EnvSpaces, env: gym.Env, observation: Any, info: dict[str, Any] | None
 ) -> np.ndarray | None:
     """Returns the flat mask for a trial's step, from all places where the environment has one."""
@@ -205,25 +231,6 @@ def allowed_actions(
     preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
     own: np.ndarray = spaces.observation_mask.read(preprocessor.preprocess(observation))
     return own if mask is None else own & mask
-
-
-def _file_writer(env: gym.Env) -> str | None:
-    """Finds `RecordVideo`, or a layer that holds an open file, perhaps in a part of its own."""
-
-    def attributes(owner: Any) -> list[Any]:
-        return list(getattr(owner, "__dict__", {}).values())
-
-    def is_written_anew(value: Any) -> bool:
-        if not isinstance(value, io.IOBase) or "w" not in str(getattr(value, "mode", "")):
-            return False
-        return isinstance(name := getattr(value, "name", None), str) and Path(name).is_file()
-
-    for layer in (env, *(inner for _, inner in layers_of(env))):
-        parts = [part for part in attributes(layer) if not isinstance(part, gym.Env)]
-        values = [value for part in parts for value in (part, *attributes(part))]
-        if isinstance(layer, gym.wrappers.RecordVideo) or any(map(is_written_anew, values)):
-            return type(layer).__name__
-    return None
 
 
 def _try_step(name: str, step_env: Step, action: Any) -> tuple[Any, ...] | None:

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+# Stands for a key that a game's info lacks. NaN stands for one that holds no finite number.
+MISSING = -math.inf
+
 
 def as_number(value: Any) -> float | None:
     """Returns a number, a bool, or an array that holds one of them, as a float. Otherwise None."""
@@ -33,7 +36,7 @@ def monitored_score(info: Mapping[str, Any], length: int) -> float | None:
 
 
 class GameStatsReader:
-    """Reads the keys `names`. One that is missing or is no finite number reads as NaN."""
+    """Reads the keys `names`. One that holds no finite number reads as NaN."""
 
     def __init__(self, names: Sequence[str], warn: Callable[[str], None]) -> None:
         self._names, self._warn = names, warn
@@ -53,9 +56,9 @@ class GameStatsReader:
                 keys = ", ".join(map(repr, info)) or "no keys"
                 self._warn(
                     f"The info key {name!r} is missing at the end of a game: that step's info "
-                    f"has {keys}. Nothing is logged for such games. Check --info-keys."
+                    f"has {keys}. Check --info-keys, unless only some games have that key."
                 )
-            return math.nan
+            return MISSING
         self._ever_seen.add(name)
         if (number := as_number(info[name])) is None:
             self._warn(

@@ -48,15 +48,15 @@ class MaskFlattener:
     def one(self, mask: Any) -> np.ndarray:
         """Returns the bools [size] of one environment's mask."""
         if _is_numbers(mask) and mask.size == self.size:
-            return np.asarray(mask.ravel(), bool)
-        entries, forbidding = _entries(self._space, mask)
+            return np.asarray(checked(mask).ravel(), bool)
+        entries, forbidding = _entries(self._space, mask, check=checked)
         return np.asarray(entries != forbidding)
 
     def batch(self, masks: Any, count: int) -> np.ndarray:
         """Returns [count, size], given a mask for each environment or one of batched parts."""
         masks = to_arrays(masks)
         if _is_numbers(masks) and masks.size == count * self.size:
-            return np.asarray(masks.reshape(count, self.size), bool)
+            return np.asarray(checked(masks).reshape(count, self.size), bool)
         if isinstance(masks, list) and len(masks) != count:
             with suppress(EnvSetupError):  # They may all lie end to end.
                 return self.batch(_flat(masks, WHOLE), count)
@@ -67,22 +67,48 @@ class MaskFlattener:
         return np.stack([self.one(_row(masks, row, count)) for row in range(count)])
 
 
-def _entries(space: spaces.Space, mask: Any, path: Path = ()) -> tuple[np.ndarray, np.ndarray]:
+def checked(entries: Any, *, has_free_bits: bool = False) -> Any:
+    """Returns a mask's array or tensor, and refuses it unless its entries are 0 and 1.
+
+    A mask of one entry for each bit may also hold 2.
+    """
+    if str(entries.dtype).endswith("bool"):
+        return entries
+    is_odd = (entries != 0) & (entries != 1)
+    if has_free_bits:
+        is_odd &= entries != 2
+    if is_odd.any():
+        raise EnvSetupError(
+            f"the action mask holds {entries[is_odd][0].item():g}. It must be 1 where an action is "
+            "allowed and otherwise 0, with no entries below 0. For a mask that is made to be added "
+            "to logits, give `mask == 0`."
+        )
+    return entries
+
+
+def _entries(
+    space: spaces.Space,
+    mask: Any,
+    path: Path = (),
+    check: Callable[..., np.ndarray] = lambda entries, **_: entries,
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the mask's entry for each value of each choice, and the entry that forbids it."""
     size, name = num_values(space), f"the mask of {part_name(path)}" if path else WHOLE
     if mask is None or not size:
         return np.full(size, NOT_GIVEN), np.zeros(size, int)
     if (by_key := _by_key(space, mask, name)) is not None:
-        parts = [_entries(part, by_key.get(key), (*path, key)) for key, part in children(space)]
+        parts = [
+            _entries(part, by_key.get(key), (*path, key), check) for key, part in children(space)
+        ]
         entries, forbidding = map(np.concatenate, zip(*parts, strict=True))
         return entries, forbidding
     entries = _flat(mask, name)
     if entries.size == size:
-        return entries, np.zeros(size, int)
+        return check(entries), np.zeros(size, int)
     if isinstance(space, spaces.MultiBinary) and 2 * entries.size == size:
         if entries.dtype == bool:
             raise EnvSetupError(NO_FREE_BITS)
-        return entries.repeat(2), np.tile([1, 0], entries.size)
+        return check(entries, has_free_bits=True).repeat(2), np.tile([1, 0], entries.size)
     raise EnvSetupError(
         f"{name} has {entries.size} entries. It needs {size}: one for each value of "
         "each choice, true where that is allowed."
@@ -178,8 +204,16 @@ class ObservationMask:
         columns, self._above, self._below = table[entries, forbidding].T
         self._columns = columns.astype(np.int64)
         self._is_plain = not self._above.any()
+        self._raw_parts = [x for x in observations.parts if x.path in numbers and not is_normalized]
         if np.isnan(self._above).any() or (forbidding.any() and is_normalized):
             raise EnvSetupError(NO_FREE_BITS)
+
+    def check(self, observation: Any) -> None:
+        """Refuses an observation, or a batch, whose mask is of no form that we know."""
+        for part in self._raw_parts:
+            entries = part.pick(observation)
+            entries = entries if hasattr(entries, "dtype") else np.asarray(entries)
+            checked(entries, has_free_bits=not self._is_plain)
 
     def read(self, observations: Any, as_array: Callable[[Any], Any] = np.asarray) -> Any:
         """Returns the bools [..., sum(nvec)] of single observations [..., *format.shape].

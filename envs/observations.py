@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from .errors import EnvSetupError, check_is_gymnasiums
 
-# Larger images shrink to the usual size, or the first dense layer would dwarf the network.
+# Larger images of bytes shrink to the usual size, or the first dense layer would dwarf the network.
 LARGEST_UNRESIZED_SIDE = 128
 USUAL_SIDE = 84
 # One observation before any resizing: a 4K colour picture takes 25 MB.
@@ -48,6 +48,14 @@ class ObsFormat:
     def stacked_shape(self, num_stack: int) -> tuple[int, ...]:
         """Returns the shape of a stack of `num_stack` observations."""
         return (*self.shape[:-1], self.shape[-1] * num_stack)
+
+
+class ResampledBox(spaces.Box):
+    """An image that an agent learnt from as `resample` makes it, at `side` pixels a side."""
+
+    def __init__(self, box: spaces.Box, side: int) -> None:
+        vars(self).update(vars(box))
+        self.side = side
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,16 @@ class ObsPreprocessor:
         random = np.random.default_rng(0)
         members = ([_example(part.space, random) for part in self.parts] for _ in range(count))
         return np.stack([self._join(member) for member in members])
+
+    def describe(self) -> str:
+        """Says in a few words how the observations are read."""
+        images = [part.convert for part in self.parts if isinstance(part.convert, _Image)]
+        words = [image.describe() for image in images[:3]]
+        if images[3:]:
+            words.append(f"{len(images) - 3:,} more images")
+        if count := sum(part.convert.format.shape[0] for part in self.parts[len(images) :]):
+            words.append(f"a vector of {count:,}")
+        return " and ".join(words)
 
     def integers_and_images(self) -> np.ndarray:
         """Returns which elements of a vector [D] come from an image or from a space of integers."""
@@ -201,7 +219,11 @@ class _Image:
         self.channels_first = len(shape) == 4 or _has_channels_first(*shape)
         height, width, channels = (*shape[1:3], shape[0]) if self.channels_first else shape
         channels *= prod(shape[3:])
-        side = frame_size or (USUAL_SIDE if max(height, width) > LARGEST_UNRESIZED_SIDE else None)
+        self.size, self.resize, side = (height, width), resize, frame_size
+        if isinstance(space, ResampledBox):
+            self.resize, side = resample, space.side
+        elif not side and _holds_bytes(space) and max(height, width) > LARGEST_UNRESIZED_SIDE:
+            side = USUAL_SIDE
         self.resize_to = (side, side) if side and (height, width) != (side, side) else None
         self.rescale = 1 / 255 if space.high.max() == 255 and not _holds_bytes(space) else 1.0
         dtype = "uint8" if _holds_bytes(space) else "float32"
@@ -214,7 +236,7 @@ class _Image:
         if self.channels_first:
             image = _channels_last(image)
         if self.resize_to:
-            image = resize(image, self.resize_to)
+            image = self.resize(image, self.resize_to)
         if self.rescale != 1:
             image = image * self.rescale
         return image.reshape(self.format.shape)
@@ -225,6 +247,12 @@ class _Image:
             return None
         sources = np.arange(prod(self._declared)).reshape(self._declared)
         return (_channels_last(sources) if self.channels_first else sources).argsort(axis=None)
+
+    def describe(self) -> str:
+        height, width, channels = self.format.shape
+        order = " first" if self.channels_first else ""
+        text = f"a {self.size[0]}x{self.size[1]} image of {channels} channel{'s' * (channels > 1)}"
+        return text + order + (f", resized to {height}x{width}" if self.resize_to else "")
 
     def _fit(self, image: np.ndarray) -> np.ndarray:
         """Accepts an image of an undeclared shape only if its pixels stay in their places."""
@@ -251,12 +279,20 @@ def _has_channels_first(first: int, second: int, third: int) -> bool:
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Area-averages an image [H, W] or [H, W, C] to [*size, C], for any number of channels."""
+    """Resizes an image [H, W] or [H, W, C] to [*size, C], so that every row and column counts."""
+    shrunk = tuple(map(min, image.shape[:2], size))
+    if shrunk not in (image.shape[:2], tuple(size)):
+        image = resample(image, shrunk)
+    return resample(image, size)
+
+
+def resample(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Applies OpenCV's area filter, which skips pixels if one side grows as the other shrinks."""
     image = np.atleast_3d(image)
     if image.shape[2] == 1 or (image.shape[2] in (3, 4) and image.dtype == np.uint8):
         return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA))
     # OpenCV takes four channels at most, and its rounding of others depends on their number.
-    return np.dstack([resize(plane, size) for plane in np.moveaxis(image, 2, 0)])
+    return np.dstack([resample(plane, size) for plane in np.moveaxis(image, 2, 0)])
 
 
 class _Vector:

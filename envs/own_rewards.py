@@ -31,16 +31,20 @@ class Tally(gym.Wrapper):
         return total
 
 
+def monitors_of(env: gym.Env) -> list[gym.Wrapper]:
+    """Returns the wrappers that put a game's score in `info["episode"]`, outermost first."""
+    return [
+        layer
+        for layer, _ in layers_of(env)
+        if isinstance(layer, wrappers.RecordEpisodeStatistics) or is_sb3s(layer, "Monitor")
+    ]
+
+
 def insert_tally(env: gym.Env) -> Tally | None:
     """Reads the rewards where a monitor does, or else before they are normalized."""
     layers = [layer for layer, _ in layers_of(env)]
-    monitors = [
-        each
-        for each in layers
-        if isinstance(each, wrappers.RecordEpisodeStatistics) or is_sb3s(each, "Monitor")
-    ]
     normalizers = [each for each in layers if isinstance(each, wrappers.NormalizeReward)]
-    for layer in monitors[:1] or normalizers[-1:]:
+    for layer in monitors_of(env)[:1] or normalizers[-1:]:
         layer.env = tally = Tally(layer.env)
         return tally
     return None

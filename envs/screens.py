@@ -8,7 +8,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from .observations import resize
+from .observations import resample
 
 FRAME_SKIP = 4
 # What every emulated environment tells Gymnasium about its pictures.
@@ -26,7 +26,7 @@ class WarpFrame:
     def __call__(self, screen: np.ndarray) -> np.ndarray:
         """Turns an RGB screen [H, W, 3], or a grey one [H, W], into a member of `space`."""
         if self._colour:
-            return resize(screen, self._size)
+            return resample(screen, self._size)
         if screen.ndim == 3:
             screen = cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
         return _shrinker(screen.shape, self._size)(screen)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from .errors import EnvSetupError
-from .observations import check_observation_size
+from .observations import ResampledBox, check_observation_size
 
 MOST_PARTS = 4096  # Of a Dict or a Tuple, at all depths.
 MOST_AXES = 64  # NumPy's own limit.
@@ -24,7 +24,8 @@ def to_plain(space: spaces.Space) -> dict[str, Any]:
         return {"tuple": [to_plain(part) for part in space.spaces]}
     common = {"dtype": str(space.dtype), "shape": [int(n) for n in space.shape or ()]}
     if isinstance(space, spaces.Box):
-        return common | {"low": _compact(space.low), "high": _compact(space.high)}
+        resampling = {"resampled_to": space.side} if isinstance(space, ResampledBox) else {}
+        return common | {"low": _compact(space.low), "high": _compact(space.high)} | resampling
     if isinstance(space, spaces.Discrete):
         return common | {"n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -80,7 +81,8 @@ def _build(plain: dict[str, Any]) -> spaces.Space:
     shape, dtype = plain["shape"], plain["dtype"]
     if "low" in plain:
         low, high = (np.full(shape, plain[bound], dtype) for bound in ("low", "high"))
-        return spaces.Box(low, high, dtype=dtype)
+        box = spaces.Box(low, high, dtype=dtype)
+        return ResampledBox(box, int(plain["resampled_to"])) if "resampled_to" in plain else box
     if "n" in plain:
         takes_type = "dtype" in signature(spaces.Discrete).parameters  # Older ones are all int64.
         options = {"dtype": dtype} if takes_type else {}

@@ -32,6 +32,14 @@ def core_of(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
+class Emulator(Env):
+    """One of our games. Its `info` has keys that mean nothing in any other environment's.
+
+    `game_continues` is true in a step that ends only a life. The game is then reset with the
+    option `continue_game`. `game_score` is the score so far, if that is not the sum of the rewards.
+    """
+
+
 class RunnerMaker(Protocol):
     """Has a subclass of `EnvRunner` play the environments."""
 

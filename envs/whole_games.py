@@ -17,9 +17,11 @@ from .env_spaces import EnvSpaces
 from .errors import EnvSetupError, missing_extra, one_line
 from .families import emulator_family
 from .make import make_env, with_render_mode
+from .observations import ObsPreprocessor, ResampledBox
 from .own_rewards import insert_tally
 from .resets import Resetter
-from .spec import EnvSpec
+from .spec import Emulator, EnvSpec
+from .tensors import to_arrays
 from .wrapper_state.callers import restore_callers
 from .wrapper_state.saved import OBSERVATIONS, WrapperState
 from .wrapper_state.wrappers import StatefulWrappers, layers_of
@@ -65,19 +67,15 @@ def make_whole_games(
         max_episode_steps=spec.max_episode_length or limit,
         kwargs={"render_mode": render_mode},
     )
-    space = env.observation_space
-    is_frame = space.dtype == np.uint8 and space.shape == spaces.observations.shape
-    stacks = is_frame and emulator_family(spec) and not state.normalizer
-    return WholeGames(
-        env, registration, spaces, num_stack if stacks else 1, spec.max_episode_length
-    )
+    return WholeGames(env, registration, spaces, num_stack, spec.max_episode_length)
 
 
 class WholeGames(gym.Wrapper):
     """Makes each game one episode, whose rewards add up to its score.
 
     An episode that ends with a life is continued as `EnvRunner` continues it, and that step's info
-    has `life_lost`. A stack of `num_stack` frames starts afresh there, as it does in training.
+    has `life_lost`. Observations of a Box come in stacks of `num_stack`, which start afresh there,
+    as they do in training.
     """
 
     def __init__(
@@ -98,10 +96,21 @@ class WholeGames(gym.Wrapper):
         if "rgb_array" in (modes := list(env.metadata.get("render_modes") or ())):
             modes = list(dict.fromkeys([*modes, "human"]))
         self.metadata = env.metadata | {"render_modes": modes}
-        if num_stack > 1:
-            shape = spaces.observations.stacked_shape(num_stack)
-            self._stack = np.zeros(shape, np.uint8)
-            self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        space = env.observation_space
+        if num_stack > 1 and isinstance(space, gym.spaces.Box) and space.shape:
+            if isinstance(agents := spaces.observation_space, ResampledBox):
+                space = ResampledBox(space, agents.side)
+            self._preprocessor = ObsPreprocessor(space, spaces.frame_size)
+            low, high = space.low.astype(np.float32), space.high.astype(np.float32)
+            frame = self._preprocessor.format
+            shape = frame.stacked_shape(num_stack)
+            if frame.is_image:
+                low, high = np.full(frame.shape, low.min()), np.full(frame.shape, high.max())
+            # Zeros come before an episode's first observation.
+            low, high = (np.tile(x.reshape(frame.shape), num_stack) for x in (low, high))
+            low, high = low.clip(max=0).astype(frame.dtype), high.clip(min=0).astype(frame.dtype)
+            self._stack = np.zeros(shape, frame.dtype)
+            self.observation_space = gym.spaces.Box(low, high, shape, self._stack.dtype.type)
 
     @property
     def spec(self) -> Registration:  # type: ignore[override]
@@ -131,16 +140,17 @@ class WholeGames(gym.Wrapper):
         """Plays one step, and goes on to the next life if it has ended one."""
         self._check_has_begun("step")
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if "game_score" in info:  # It also counts the moves that the game plays by itself.
+        is_emulator = isinstance(self.unwrapped, Emulator)
+        if is_emulator and "game_score" in info:  # It also counts the game's own moves.
             reward, self._score = info["game_score"] - self._score, info["game_score"]
         elif self._own_rewards:
             reward = self._own_rewards.take()
         self._length += 1
         truncated = bool(truncated) or self._length >= self._max_length
-        life_lost = bool(terminated and info.get("game_continues"))
+        life_lost = bool(terminated and is_emulator and info.get("game_continues"))
         terminated = bool(terminated) and not life_lost
         info = {key: value for key, value in info.items() if not self._is_unplayed(key, value)}
-        if "game_continues" in info:
+        if is_emulator and "game_continues" in info:
             info["life_lost"] = life_lost
         if goes_on := life_lost and not truncated:
             observation, of_next_life = self._resetter.next_life()
@@ -168,6 +178,9 @@ class WholeGames(gym.Wrapper):
     def _stacked(self, observation: Any, *, is_first: bool) -> Any:
         if self._stack is None:
             return observation
+        observation = self._preprocessor.preprocess(to_arrays(observation))
+        if (rescale := self._preprocessor.rescale) != 1:  # `predict` takes the environment's units.
+            observation = (observation / rescale).clip(max=255)
         older = self._stack[..., observation.shape[-1] :]
         self._stack = np.concatenate([np.zeros_like(older) if is_first else older, observation], -1)
         return self._stack.copy()  # The caller may write to it.

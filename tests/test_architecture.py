@@ -78,19 +78,26 @@ def test_the_public_api_is_the_released_one():
         *("config", "predict", "policy", "value", "action_probabilities", "obs_to_tensor"),
         *("restore_wrappers", "save"),
     }
-    own_parts = "network=None, objectives=()"
+    loading = "network=None, network_kwargs=None, trust=False"
+    own_parts = "network=None, objectives=(), eval_env=None, trust=False"
     assert parameters_of(a2c.train) == f"(config, env=None, *, callback=None, {own_parts})"
     assert parameters_of(a2c.resolve) == f"(config, env=None, *, {own_parts})"
-    assert parameters_of(a2c.load) == "(run, *, network=None)"
+    assert parameters_of(a2c.load) == f"(run, *, {loading})"
     assert parameters_of(a2c.evaluate) == (
-        "(agent_or_run, episodes=10, *, deterministic=False, seed=0, env=None, network=None, "
+        f"(agent_or_run, episodes=10, *, deterministic=False, seed=0, env=None, {loading}, "
         "**changes)"
     )
-    assert parameters_of(a2c.make_env) == "(config_or_agent_or_run, render_mode=None, **changes)"
-    assert parameters_of(a2c.export) == "(agent_or_run, out, *, env=None, network=None, **options)"
+    assert (
+        parameters_of(a2c.make_env)
+        == "(config_or_agent_or_run, render_mode=None, *, trust=False, **changes)"
+    )
+    assert (
+        parameters_of(a2c.export)
+        == f"(agent_or_run, out, *, env=None, {loading}, publish_args=(), **options)"
+    )
     assert parameters_of(a2c.play) == (
         "(agent_or_run, video=None, episodes=1, *, deterministic=False, seed=0, env=None, "
-        "network=None, **changes)"
+        f"{loading}, **changes)"
     )
     assert parameters_of(a2c.Agent.save) == "(self, path)"
     assert parameters_of(a2c.Agent.predict) == (

@@ -99,6 +99,9 @@ class Algorithm(ABC):
             metrics.add(batch_metrics)
             self.timer.lap("optimise")
         self.objectives.after_update()
+        if isinstance(encoder := self.model.encoder, CustomEncoder):
+            encoder.update_batch_norms(rollout.observations[:-1].flatten(0, 1))
+            self.shard.broadcast_buffers([encoder])
         return metrics
 
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:

@@ -270,6 +270,8 @@ class Archive:
             for step in steps:
                 if step.state:
                     states.check_is_data(step.state, self._env_module)
+        except MemoryError:
+            raise
         except Exception as error:  # A class of the user's may also have changed since.
             for step in steps:
                 step.state = None

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from a2c.archive import states
-from a2c.envs.actions import ActionMapper
+from a2c.envs.actions import ActionFormat
 from a2c.envs.errors import EnvSetupError, one_line
 from a2c.envs.runner import EnvRunner, Outcome, ResumePoint, game_seed
 from a2c.envs.wrapper_state.wrappers import layers_of
@@ -88,6 +88,7 @@ class SavedStates(gym.Wrapper):
         self.game = env.unwrapped
         self.start: bytes | None = None  # A reset goes to this state.
         self.has_moved = self._is_checked = False
+        self.stops_at_dead_ends = True
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
@@ -103,7 +104,7 @@ class SavedStates(gym.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._shown, self.has_moved = (observation, info), True
         # Ending here makes a wrapper that skips frames stop at a dead end.
-        terminated = terminated or bool(info.get("dead_end"))
+        terminated = terminated or (self.stops_at_dead_ends and bool(info.get("dead_end")))
         return deepcopy(observation), reward, terminated, truncated, dict(info)
 
     def save(self) -> bytes:
@@ -153,10 +154,10 @@ class ArchiveRunner(EnvRunner):
 
     def __init__(self, archiving: Archiving, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._archiving = archiving
+        self._archiving, spaces = archiving, arguments[-1]
         layers = (self.env, *(inner for _, inner in layers_of(self.env)))
         self._saved = next((each for each in layers if isinstance(each, SavedStates)), None)
-        self._actions = ActionMapper(self.env.action_space).format
+        self._actions: ActionFormat = spaces.actions
         self._offer = Offer([], {})
         self._report: Report = []
 
@@ -171,6 +172,8 @@ class ArchiveRunner(EnvRunner):
 
     def start(self, point: ResumePoint) -> None:
         self.offer(Offer([point.start] if point.start else [], {}))
+        if self._saved:
+            self._saved.stops_at_dead_ends = point.evaluation is None
         super().start(point)
         self._offer, self._report = Offer([], {}), []
 
@@ -206,6 +209,8 @@ class ArchiveRunner(EnvRunner):
         self._stalled_steps, self._unpaid = 0, 0.0
 
     def _play(self, action: list[Any], rebuilding: bool) -> Outcome:
+        if self._is_evaluation:
+            return super()._play(action, rebuilding)
         out, row = self._out, self._row
         mask = out.action_masks[row].copy() if out.action_masks.size else None
         explores = bool(self._start and self._start.explores and not self._actions.reals)

@@ -1,6 +1,7 @@
 """The commands that take a saved agent: `eval`, `export` and `play`."""
 
 from contextlib import suppress
+from functools import partial
 from json import dumps
 from typing import Any
 
@@ -24,20 +25,19 @@ def eval_command(
     deterministic: bool,
     seed: int,
     json: bool,
-    network: str | None = None,
     **changes: Any,
 ) -> None:
     """Plays `episodes` games and prints their scores. `changes` replace the run's settings.
 
     If `run` is a folder of runs, such as a sweep's, each of them is scored.
     """
-    runs, results, problems = runs_in(run), [], []
+    runs, results, problems, loading = runs_in(run), [], [], _take_loading(changes)
     is_one_run = runs == [run]
     for each in runs:
         result = None
         try:
             with stdout_to_stderr(), suppress(EnvInterrupted), as_our_errors():
-                policy = InferencePolicy.load(each, network)
+                policy = InferencePolicy.load(each, **loading)
                 result = score_policy(
                     policy, episodes, seed, changes, stop.requested, deterministic=deterministic
                 )
@@ -63,10 +63,11 @@ def eval_command(
 
 
 def export_command(
-    stop: StopRequest, run: str, *, out: str, network: str | None = None, **options: Any
+    stop: StopRequest, run: str, *, out: str, publish_args: tuple[str, ...], **options: Any
 ) -> None:
     """Writes the agent of `run` to the file or the folder `out`."""
-    export(lambda: InferencePolicy.load(run, network), out, stop.requested, options)
+    load = partial(InferencePolicy.load, run, **_take_loading(options))
+    export(load, out, stop.requested, options, publish_args)
 
 
 def play_command(
@@ -77,14 +78,13 @@ def play_command(
     episodes: int,
     deterministic: bool,
     seed: int,
-    network: str | None = None,
     **changes: Any,
 ) -> None:
     """Plays `episodes` games and prints each score. `changes` replace the run's settings.
 
     If `run` is a folder of runs, such as a sweep's, each of them plays in turn.
     """
-    policies = policies_in(run, network)
+    policies = policies_in(run, **_take_loading(changes))
     play(
         policies,
         video,
@@ -94,3 +94,10 @@ def play_command(
         deterministic=deterministic,
         seed=seed,
     )
+
+
+def _take_loading(flags: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns the flags that say how to load the agent."""
+    return {
+        name: flags.pop(name) for name in ("network", "network_kwargs", "trust") if name in flags
+    }

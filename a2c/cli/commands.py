@@ -7,7 +7,7 @@ from typing import Any
 from a2c.cli.parser import Parser
 from a2c.errors import UsageError
 from a2c.experiments.suites import SUITES
-from a2c.settings.config import SETTINGS
+from a2c.settings.config import PUBLISH_ARGS, SETTINGS
 from a2c.settings.unknown import OUR_NAMES, explain, nearest_name
 from a2c.settings.values import Setting, flag_of
 
@@ -78,10 +78,21 @@ _NETWORK = _flag(
 _PLAY_OVERRIDES = (
     *_training_flags(*_GAME, "sticky_actions", "noop_max", "max_episode_length"),
     _NETWORK,
+    _flag(
+        "network_kwargs", dict, {}, "any of its arguments that were not published", metavar="JSON"
+    ),
+    SETTINGS["trust"],
+)
+_AT_ONCE = _flag(
+    "num_processes",
+    int,
+    None,
+    "environments to play in at once; one outside the emulators",
+    least=1,
 )
 _ENCODER_INPUTS = _training_flags(
     *(*_GAME, "preset", "frame_size", "colour", "crop", "network"),
-    *("seed", "device", "no_cuda", "num_threads"),
+    *("seed", "device", "no_cuda", "num_threads", "trust"),
 )
 
 COMMANDS = {
@@ -93,7 +104,7 @@ COMMANDS = {
             *_episode_flags(episodes=10),
             _flag("json", bool, False, "print a JSON object, or a list for a folder of runs"),
         ),
-        _PLAY_OVERRIDES,
+        (*_PLAY_OVERRIDES, _AT_ONCE),
     ),
     "play": Command(
         "a2c.cli.agents:play_command",
@@ -177,8 +188,11 @@ COMMANDS = {
         "a2c.cli.agents:export_command",
         "write an agent as ONNX, without its training state, or as a folder to publish",
         "run",
-        (_flag("out", str, None, "an .onnx, a .pt, or a folder such as DIR/", metavar="PATH"),),
-        (*_episode_flags(episodes=10), *_PLAY_OVERRIDES),
+        (
+            _flag("out", str, None, "an .onnx, a .pt, or a folder such as DIR/", metavar="PATH"),
+            PUBLISH_ARGS,
+        ),
+        (*_episode_flags(episodes=10), *_PLAY_OVERRIDES, _AT_ONCE),
         required=("out",),
     ),
     "pretrain-encoder": Command(

@@ -13,10 +13,11 @@ from typing import Any
 from a2c.cli.commands import COMMANDS, TRAINING_FLAGS
 from a2c.cli.parser import Parser, opposite_flag
 from a2c.errors import UsageError
+from a2c.runs.trust import check_imports
 from a2c.runtime.terminal import log_info, shell_words
 from a2c.settings.algorithms import Overrides
 from a2c.settings.config import SETTINGS, Config, chosen_settings
-from a2c.settings.files import SETTINGS_OF_A_RUN, read_settings_file
+from a2c.settings.files import read_settings_file
 from a2c.settings.presets import PRESETS
 from a2c.settings.protocols import PROTOCOLS
 from a2c.settings.unknown import explain, nearest_name
@@ -97,12 +98,17 @@ def config_from_flags(flags: dict[str, Any]) -> Config:
     if flags.get("vec_env") == "dummy":
         raise UsageError("Stable-Baselines3's DummyVecEnv is --vec-env serial here.")
     file = flags.pop("config", None)
-    from_file = read_settings_file(Path(os.path.expanduser(file))) if file is not None else {}
+    if file is None:
+        return Config(**flags)
+    from_file, is_of_a_run = read_settings_file(path := Path(os.path.expanduser(file)))
     if _file_overrides_preset(preset := SETTINGS["preset"].read(flags.get("preset")), from_file):
         raise UsageError(f"{file} sets all that --preset {preset} would. Drop one of the two.")
-    if len(from_file) >= SETTINGS_OF_A_RUN:  # A run's config.json would cancel a whole protocol.
+    if is_of_a_run:
+        # It would cancel a whole protocol.
         of_protocol = PROTOCOLS.get(SETTINGS["protocol"].read(flags.get("protocol")), {})
         from_file = {name: value for name, value in from_file.items() if name not in of_protocol}
+        if not flags.get("trust"):
+            check_imports({name: from_file[name] for name in from_file.keys() - flags}, path)
     return Config(**from_file | flags)
 
 

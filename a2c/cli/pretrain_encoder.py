@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.make import make_env
 from a2c.envs.observations import resize
 from a2c.envs.screens import part_of
-from a2c.envs.vector.choose import open_for_games
+from a2c.envs.vector.choose import best_back_end, open_back_end
 from a2c.envs.vector.protocol import VecEnvSpec
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.errors import RunError, UsageError
@@ -30,6 +31,7 @@ from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import as_path
 from a2c.runs.output_files import output_path
 from a2c.runs.torch_file import non_finite_tensors
+from a2c.runs.trust import check_imports, remember_modules
 from a2c.runtime.devices import choose_device, choose_threads, using_threads
 from a2c.runtime.machine import usable_cores
 from a2c.runtime.seeding import seeded_init
@@ -37,7 +39,7 @@ from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import log_info, progress_bar
 from a2c.settings.config import Config, is_own_class, saved_settings
 from a2c.settings.resolve import resolve
-from a2c.startup.compatibility import check_same_spaces
+from a2c.startup.compatibility import check_wrappers_write_nothing, spaces_for
 from a2c.startup.memory import check_fits
 
 BATCH_SIZE = 64
@@ -62,15 +64,27 @@ def pretrain_command(
     """Trains on `num_frames` images. `chosen` are the settings that describe the game."""
     if agent and screenshots:
         raise UsageError("give --agent or --screenshots, not both.")
-    policy = InferencePolicy.load(agent) if agent else None
+    trust = chosen.get("trust", False)
+    policy = InferencePolicy.load(agent, trust=trust) if agent else None
     inherited = saved_settings(policy.config) | {"device": "auto"} if policy else {}
-    config, spec, spaces = resolve(inherited | chosen)
+    remember_modules(chosen)
+    of_file: dict[str, Any] = {
+        name: inherited[name]
+        for name in ("env_name", "env_wrapper")
+        if name in inherited.keys() - chosen
+    }
+    if not trust:
+        check_imports(of_file, agent)
+    check_wrappers_write_nothing(of_file.get("env_wrapper", ()))
+
+    def fit(config: Config, spaces: EnvSpaces) -> EnvSpaces:
+        return spaces_for(agent, policy.spaces, spaces, config.env_name) if policy else spaces
+
+    config, spec, spaces = resolve(inherited | chosen, fit=fit)
     if not spaces.observations.is_image or config.network == "mlp":
         raise UsageError(f"an encoder needs images, and {config.env_name} does not give one.")
     if is_own_class(config.network):
         raise UsageError("pretrain-encoder needs a built-in --network, such as nature or small.")
-    if policy:
-        check_same_spaces(agent, policy.spaces, spaces, config.env_name)
     check_fits(num_frames * prod(spaces.observations.shape) * 4, "Lower --num-frames.")
     path, device = output_path(out, ".pt"), choose_device(config.device, config.no_cuda)
 
@@ -82,7 +96,7 @@ def pretrain_command(
             images = _screenshot_images(as_path(screenshots), vec_spec, num_frames)
         else:
             policy = policy or _random_policy(config, vec_spec)
-            vec_spec = evaluation_spec(vec_spec, GAMES_AT_ONCE)
+            vec_spec = evaluation_spec(vec_spec, GAMES_AT_ONCE, GAMES_AT_ONCE)
             images = _played_images(policy, vec_spec, num_frames, stop.requested)
         if stop.requested():
             log_info("Stopped before training began, so nothing was written.")
@@ -164,7 +178,7 @@ def _played_images(
     )
     filled = 0
     with (
-        closing(open_for_games(vec_spec, None, usable_cores())) as envs,
+        closing(open_back_end(best_back_end(vec_spec), vec_spec, usable_cores())) as envs,
         progress_bar(count, "frames") as bar,
     ):
         for step, _ in play_games(policy, envs, vec_spec, 2**40, deterministic=False):

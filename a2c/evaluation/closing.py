@@ -7,7 +7,6 @@ from statistics import fmean, pvariance
 from typing import Any
 
 from a2c.envs.errors import EnvFailure, EnvInterrupted
-from a2c.envs.global_generators import may_use_global_generators
 from a2c.errors import RunError, UsageError
 from a2c.evaluation.evaluator import CHOOSING_GAMES, REPORTED_GAMES, Evaluator, Play, first_line
 from a2c.evaluation.scoring import DEFAULT_CAP, Evaluation, Score
@@ -17,6 +16,7 @@ from a2c.runs.checkpoint import Checkpoint, reading, without_replay
 from a2c.runs.folder import RunFolder
 from a2c.runs.result import remove_result, write_result
 from a2c.runtime.terminal import counted, log_info
+from a2c.settings.resolve import evaluation_config
 from a2c.settings.values import flag_of
 
 # An agent is far below its training games if it is behind by this share of their mean, and by
@@ -30,6 +30,7 @@ class Ending:
 
     agent: Checkpoint | None  # None if there was none, which leaves the last weights as the agent.
     summary: str  # A sentence for the run's last line.
+    was_stopped: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Closing:
     evaluator: Evaluator | None
     folder: RunFolder
     tracker: EpisodeTracker
-    read_last: Callable[[], Checkpoint]  # Only rank 0 calls it.
+    last: Checkpoint | None  # Only rank 0 has it.
     met_target: bool  # Then the last weights are the agent, since no others were checked.
 
     def run(self, should_stop: Callable[[], bool]) -> Ending:
@@ -55,20 +56,18 @@ class Closing:
         else:
             ending = evaluator.run(self._play_safely, should_stop)
         if ending is None:
-            return self._skipped("the closing evaluation was stopped. A resume makes it")
+            why = "the closing evaluation was stopped. A resume makes it"
+            return replace(self._skipped(why), was_stopped=True)
         if ending.agent:
             evaluator.policy.take_weights(ending.agent)
         return ending
 
     def _play_safely(self, play: Play) -> Ending | None:
         """The run is whole and saved, so no fault in these games may fail it."""
-        evaluator = self.evaluator
-        assert evaluator is not None
-        if evaluator.obstacle:
-            return self._skipped(evaluator.obstacle)
+        evaluator, last = self.evaluator, self.last
+        assert evaluator is not None and last is not None
         if self.tracker.games_played < evaluator.episodes:
             return self._too_short(evaluator.episodes)
-        last = self.read_last()
         if evaluator.vec_spec.spaces.wrapper_roles and not last.wrapper_state.layers:
             return self._skipped("the run is from a release that did not save its wrappers' state")
         config = evaluator.policy.config
@@ -86,12 +85,10 @@ class Closing:
             evaluator.policy.take_weights(last)
 
     def _play(self, evaluator: Evaluator, play: Play, last: Checkpoint) -> Ending:
-        episodes, candidates = evaluator.episodes, self._candidates(last)
+        episodes, candidates = evaluator.episodes, self._candidates(evaluator, last)
         games = episodes * (len(candidates) + 1) if candidates[1:] else episodes
         if self.tracker.games_played < games:
             return self._too_short(games)
-        if not evaluator.can_play():
-            return self._skipped(str(evaluator.obstacle))
 
         def score(saved: Checkpoint, first_game: int) -> Evaluation:
             with reading(saved.path):
@@ -119,23 +116,20 @@ class Closing:
             )
         return Ending(agent, f"{describe(self.folder, result)}: {evaluation}")
 
-    def _candidates(self, last: Checkpoint) -> list[Checkpoint]:
+    def _candidates(self, evaluator: Evaluator, last: Checkpoint) -> list[Checkpoint]:
         """Returns the last weights, the best, and the agent from before any resume."""
-        if self.met_target:
+        # Where a success ends a game that pays at every step, a better agent can score less.
+        if self.met_target or evaluator.vec_spec.spaces.bootstraps == "all":
             return [last]
+        best, agent = map(checkpoint.read_if_intact, (self.folder.best, self.folder.agent))
+        if best and (best.training or {}).get("best_score") is None:
+            best = None  # It is only the newest save, which may be that of a stop.
         found = {last.update: last}
-
-        def add(saved: Checkpoint | None) -> None:
+        for saved in (best, agent):
             if saved and saved.training and saved.update:  # Update 0 has learnt nothing.
                 if not saved.wrapper_state.layers:  # An earlier release saved none.
                     saved = replace(saved, wrapper_state=last.wrapper_state)
                 found.setdefault(saved.update, saved)
-
-        add(checkpoint.read_if_intact(self.folder.best))
-        # A score window lags, so the best save can be the very one that has just collapsed.
-        if len(found) == 1 and not (self.evaluator and self.evaluator.policy.config.replay_ratio):
-            add(checkpoint.read_if_intact(self.folder.previous))  # Unless it holds a large buffer.
-        add(checkpoint.read_if_intact(self.folder.agent))
         return list(found.values())
 
     def _save(
@@ -150,7 +144,8 @@ class Closing:
         checkpoint.write(
             folder.agent, config, agent.spaces, agent.model, agent.wrapper_state, training
         )
-        result = Score(evaluation, config).to_plain() | {
+        played_in = evaluation_config(config, evaluator.policy.eval_env)
+        result = Score(evaluation, played_in).to_plain() | {
             "deterministic": evaluator.deterministic,
             "checkpoint": folder.agent.relative_to(folder.path).as_posix(),
             "frames": agent.frames,
@@ -161,7 +156,9 @@ class Closing:
 
     def _is_far_below_training(self, evaluation: Evaluation) -> bool:
         trained, played = self.tracker.scores(), [game.score for game in evaluation.games]
-        error = sqrt(pvariance(trained) / len(trained) + pvariance(played) / len(played))
+        # A few games that all score the same do not show that scores never vary.
+        variance = max(pvariance(trained), pvariance(played))
+        error = sqrt(variance / len(trained) + variance / len(played))
         gap = fmean(trained) - evaluation.mean
         return gap > max(FAR_SHARE * abs(fmean(trained)), FAR_ERRORS * error)
 
@@ -184,7 +181,6 @@ def describe(folder: RunFolder, result: dict[str, Any]) -> str:
 
 
 def _likely_cause(evaluator: Evaluator, evaluation: Evaluation) -> str:
-    spec = evaluator.vec_spec.spec
     if not evaluator.policy.config.max_episode_length and any(
         game.truncated and game.length == DEFAULT_CAP for game in evaluation.games
     ):
@@ -192,15 +188,11 @@ def _likely_cause(evaluator: Evaluator, evaluation: Evaluation) -> str:
             f"Its games were cut off at {DEFAULT_CAP:,} steps, and training's were not. "
             "--max-episode-length sets one limit for both."
         )
+    if evaluator.policy.eval_env or evaluator.policy.config.eval_env_kwargs:
+        return "It was evaluated in another environment, to which its skill may not carry over."
     if evaluator.deterministic:
         return (
             "It took only its likeliest actions, and it was trained to sample them. Score it with "
             "`eval`, which samples."
         )
-    collapse = "policy got worse in its last updates, which a lower --lr makes rarer."
-    if spec.wrappers or may_use_global_generators(spec):  # That is, it has code of the user's.
-        return (
-            "If the environment or a wrapper carries state from game to game, a new one lacks it: "
-            f"put it in a wrapper with state_dict and load_state_dict. If not, the {collapse}"
-        )
-    return f"Most likely the {collapse}"
+    return "Most likely the policy got worse in its last updates, which a lower --lr makes rarer."

@@ -1,4 +1,4 @@
-"""Plays a run's own games in separate environments, for --eval-interval, targets and its end."""
+"""Plays a run's evaluations: those of --eval-interval, a target's checks, and the closing one."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from a2c.distributed.communicator import Communicator
-from a2c.envs.errors import EnvFailure, EnvInterrupted, EnvSetupError
-from a2c.envs.runner import FIRST_EVALUATION_GAME, ResumePoint
+from a2c.envs.errors import EnvFailure, EnvSetupError
 from a2c.envs.vector.protocol import VecEnvSpec, VectorEnv
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import Evaluation, evaluate
@@ -33,15 +32,27 @@ class Evaluator:
 
     policy: InferencePolicy
     vec_spec: VecEnvSpec
-    open_envs: Callable[[], VectorEnv]
+    open_envs: Callable[[], VectorEnv]  # Only rank 0 calls it.
+    at_once: int  # The rows of `envs` that play.
     comm: Communicator
     interval: int | None
     episodes: int
     levels: int  # Games go through this many in turn, as with --stages.
     deterministic: bool
-    obstacle: str | None  # Why no separate games can be played. Only rank 0 finds all reasons.
-    envs: VectorEnv | None = None  # Opened when they are first needed, unless they are given.
+    envs: VectorEnv | None = None
     last_update: int = 0  # It is saved, so that a resume repeats an evaluation that was cut short.
+
+    def open(self) -> str | None:
+        """Makes the environments now. If that fails, every rank gets the reason."""
+
+        def try_to_open() -> str | None:
+            try:
+                self.envs = self.envs or self.open_envs()
+            except (EnvFailure, EnvSetupError) as error:
+                return f"no second environment could be made: {first_line(error)}"
+            return None
+
+        return self.run(lambda play: try_to_open(), lambda: False)
 
     def is_due(self, update: int) -> bool:
         """Returns whether --eval-interval asks for an evaluation now."""
@@ -70,7 +81,7 @@ class Evaluator:
             return any(players), any(stops)
 
         def play(episodes: int, first_game: int) -> Evaluation:
-            assert self.envs is not None
+            self.envs = self.envs or self.open_envs()
             games = evaluate(
                 self.policy,
                 self.envs,
@@ -79,6 +90,7 @@ class Evaluator:
                 lambda: poll_ranks(playing=True)[1],
                 deterministic=self.deterministic,
                 first_game=first_game,
+                at_once=self.at_once,
             )
             if games is None:
                 raise _Stopped
@@ -90,25 +102,6 @@ class Evaluator:
         while poll_ranks(playing=False)[0]:
             pass
         return comm.all_gather_object(result)[0]
-
-    def can_play(self) -> bool:
-        """Opens the environments if need be, or else sets `obstacle`. A job asks this first."""
-        if self.envs is None and self.obstacle is None:
-            try:
-                self.envs = self.open_envs()
-                self.envs.start([ResumePoint(FIRST_EVALUATION_GAME)] * self.vec_spec.size)
-            except EnvInterrupted:
-                raise _Stopped from None
-            except (EnvFailure, EnvSetupError) as error:
-                self.obstacle = f"no separate environment could be made: {first_line(error)}"
-                self.close()
-        return self.obstacle is None
-
-    def close(self) -> None:
-        """Closes the environments, if they are open."""
-        if self.envs is not None:
-            self.envs.close()
-            self.envs = None
 
 
 def first_line(error: Exception) -> str:

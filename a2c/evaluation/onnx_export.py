@@ -17,7 +17,7 @@ from a2c.envs.errors import one_line
 from a2c.envs.observations import ObsPreprocessor, Path
 from a2c.errors import RunError, UsageError
 from a2c.evaluation.policy import InferencePolicy, StackNormalizer
-from a2c.runs.redaction import redacted
+from a2c.settings.allow_list import AllowList
 from a2c.settings.config import saved_settings
 
 TOLERANCE = 1e-3
@@ -77,8 +77,10 @@ def _output_name(path: Path) -> str:
     return ".".join(["actions", *keys])
 
 
-def to_checked_onnx(policy: InferencePolicy) -> bytes:
+def to_checked_onnx(policy: InferencePolicy, allowed: AllowList) -> bytes:
     """Returns the bytes of the ONNX file, once onnxruntime has given torch's outputs on it."""
+    metadata = _preprocessing(policy, allowed)
+    allowed.check_names()
     step, inputs = _OneStep(policy).eval(), _random_inputs(policy, batch=2)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -100,7 +102,7 @@ def to_checked_onnx(policy: InferencePolicy) -> bytes:
     assert program is not None
     proto = program.model_proto
     _drop_exporters_notes(proto)
-    for key, value in _preprocessing(policy).items():
+    for key, value in metadata.items():
         text = value if isinstance(value, str) else _strict_json(value)
         proto.metadata_props.add(key=key, value=text)
     content: bytes = proto.SerializeToString()
@@ -134,9 +136,9 @@ def _as_json(state: Any) -> Any:
     return str(state) if isinstance(state, complex) else state
 
 
-def _preprocessing(policy: InferencePolicy) -> dict[str, Any]:
+def _preprocessing(policy: InferencePolicy, allowed: AllowList) -> dict[str, Any]:
     """Returns what a caller must know to make the graph's inputs. docs/agents.md lists it."""
-    settings, plain = redacted(saved_settings(policy.config)), policy.spaces.to_plain()
+    settings, plain = allowed.settings(saved_settings(policy.config)), policy.spaces.to_plain()
     obs_format = policy.spaces.observations
     is_square = obs_format.is_image and obs_format.shape[0] == obs_format.shape[1]
     described = {
@@ -150,7 +152,7 @@ def _preprocessing(policy: InferencePolicy) -> dict[str, Any]:
         "observation_space": plain["observation_space"],
         "action_space": plain["action_space"],
         "wrapper_state": [
-            {"name": layer.name, "state": redacted(_as_json(layer.state))}
+            {"name": layer.name, "state": _as_json(allowed.layer(layer).state)}
             for layer in policy.wrapper_state.needed_in_env()
         ],
         "config": settings,

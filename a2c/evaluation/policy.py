@@ -1,5 +1,7 @@
 """A policy that only acts, for `Agent.predict`, evaluation and export."""
 
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from math import isqrt
 from pathlib import Path
@@ -17,9 +19,11 @@ from a2c.networks.actor_critic import ActorCritic
 from a2c.rollouts.actor import push_onto_stacks
 from a2c.runs import checkpoint
 from a2c.runs.folder import as_path
-from a2c.runs.saved_model import announce_imports, rebuild_model
+from a2c.runs.saved_model import rebuild_model
+from a2c.runs.trust import check_imports, remember_modules
 from a2c.runtime.devices import choose_threads
-from a2c.settings.config import Config, PathLike, is_own_class
+from a2c.settings.allow_list import check_arguments_given
+from a2c.settings.config import SETTINGS, Config, PathLike, is_own_class
 
 
 class StackNormalizer(nn.Module):
@@ -70,19 +74,29 @@ class InferencePolicy:
         wrapper_state: WrapperState,
         env: Any = None,
         source: Path | None = None,
+        is_trusted: bool = True,
     ) -> None:
         self.config, self.spaces, self.model = config, spaces, model
         self.wrapper_state = wrapper_state  # Like the model, it changes while training goes on.
-        self.env = env  # The function from Python that made its environments, if one did.
+        self.env = env  # What it is evaluated in, if that came from Python.
+        self.eval_env: Any = None  # The same, if it is not the one that it was trained in.
         self.source = source  # The checkpoint or the run folder that it came from.
+        self.is_trusted = is_trusted  # Any module that its settings name may be imported.
         self.device = model.device
         self.generator = torch.Generator(self.device).manual_seed(config.seed)
 
     @classmethod
-    def load(cls, run: PathLike, network: str | type | None = None) -> Self:
+    def load(
+        cls,
+        run: PathLike,
+        network: str | type | None = None,
+        network_kwargs: Mapping[str, Any] | None = None,
+        trust: bool = False,
+    ) -> Self:
         """Returns the policy of a run folder or a checkpoint file, on the CPU.
 
-        `network` takes the place of the user's encoder class that the checkpoint names.
+        `network` takes the place of the user's encoder class that the checkpoint names, and
+        `network_kwargs` are merged over its arguments.
         """
         saved = checkpoint.read(as_path(run))
         config = Config(**saved.settings)
@@ -95,14 +109,21 @@ class InferencePolicy:
                     f"{saved.path} has the network {named}, so it cannot be loaded as "
                     f"{config.network}. Leave that out."
                 )
-        announce_imports([config.network], saved.path)
+            remember_modules({"network": config.network})
+        elif not trust:
+            check_imports({"network": config.network}, saved.path)
+        if network_kwargs is not None:
+            given = SETTINGS["network_kwargs"].read(network_kwargs)
+            config = replace(config, network_kwargs=dict(config.network_kwargs) | given)
+        check_arguments_given(config, "network_kwargs")
         model = rebuild_model(config, saved.spaces, saved)
-        return cls(config, saved.spaces, model, saved.wrapper_state, source=saved.path)
+        return cls(config, saved.spaces, model, saved.wrapper_state, None, saved.path, trust)
 
     def twin(self) -> Self:
         """Returns the same policy with a generator of its own, so that this one is undisturbed."""
-        parts = self.config, self.spaces, self.model, self.wrapper_state, self.env, self.source
-        return type(self)(*parts)
+        twin = copy(self)
+        twin.generator = torch.Generator(self.device).manual_seed(self.config.seed)
+        return twin
 
     def take_weights(self, saved: checkpoint.Checkpoint) -> None:
         """Becomes the agent of another checkpoint of the same run."""
@@ -135,6 +156,10 @@ class InferencePolicy:
         """Returns flat masks [N, sum(nvec)] as a tensor, or None if there are none."""
         return None if action_masks is None or not action_masks.size else self.tensor(action_masks)
 
+    def noise(self, count: int) -> Tensor:
+        """Draws the noise for sampling `count` actions."""
+        return self.model.actor.noise((count,), self.generator)
+
     @torch.no_grad()
     def act(
         self,
@@ -142,11 +167,12 @@ class InferencePolicy:
         core_state: Tensor,
         starts: Tensor,
         action_masks: np.ndarray | None,
-        *,
-        deterministic: bool,
+        noise: Tensor | None,
     ) -> tuple[np.ndarray, Tensor]:
-        """Returns the actions [N, A] for stacks [N, ...], and the LSTM's next state."""
+        """Returns the actions [N, A] for stacks [N, ...], and the LSTM's next state.
+
+        Without `noise`, they are the likeliest.
+        """
         masks = self.mask_tensor(action_masks)
-        noise = None if deterministic else self.model.actor.noise((len(stacks),), self.generator)
         actions, core_state = self.model.act(stacks, core_state, starts, masks, noise)
         return actions.numpy(force=True), core_state

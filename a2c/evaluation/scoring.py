@@ -4,14 +4,16 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import sqrt
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from a2c.envs.families import emulator_family
 from a2c.envs.mario.ids import MarioId
-from a2c.envs.runner import FIRST_EVALUATION_GAME, ResumePoint
-from a2c.envs.spec import EnvSpec
-from a2c.envs.vector.protocol import VecEnvSpec, VectorEnv
+from a2c.envs.runner import FIRST_EVALUATION_GAME, EvaluationGame, ResumePoint
+from a2c.envs.spec import EnvSpec, inner_attribute
+from a2c.envs.vector.protocol import ResumePoints, VecEnvSpec, VectorEnv
 from a2c.envs.vector.step import VecStep
 from a2c.evaluation.policy import InferencePolicy
 from a2c.metrics.episodes import format_score, mean_of_known, metric_name, stat_labels
@@ -22,7 +24,8 @@ from a2c.settings.config import SETTINGS, Config
 from a2c.settings.presets import FAMILY_DEFAULTS
 from a2c.settings.values import flag_of
 
-MOST_AT_ONCE = 32
+# Games are seeded in blocks of this many, and one block at most is played at once.
+BLOCK = 32
 # Half an hour of an emulated game.
 DEFAULT_CAP = 27_000
 
@@ -122,10 +125,22 @@ def capped(spec: EnvSpec) -> EnvSpec:
     return replace(spec, max_episode_length=DEFAULT_CAP)
 
 
-def evaluation_spec(vec_spec: VecEnvSpec, episodes: int) -> VecEnvSpec:
-    """Describes the environments in which `episodes` games are to be played, from the start."""
+def evaluation_spec(vec_spec: VecEnvSpec, episodes: int, at_once: int | None = None) -> VecEnvSpec:
+    """Describes new environments in which `episodes` games are to be played, from the start."""
     spec = replace(capped(vec_spec.spec), runner=None)
-    return replace(vec_spec, spec=spec, size=min(episodes, MOST_AT_ONCE))
+    rows = rows_to_use(vec_spec, at_once)
+    return replace(vec_spec, spec=spec, size=rows if spec.is_vector else min(episodes, rows))
+
+
+def rows_to_use(vec_spec: VecEnvSpec, at_once: int | None) -> int:
+    """Returns how many environments an evaluation plays in, where the user has asked for `at_once`.
+
+    Copies of a user's environment may all begin with the same game, or may not be able to coexist.
+    So it plays its games one after another, unless it is a vector, which plays in its rows.
+    """
+    if vec_spec.spec.is_vector:
+        return int(inner_attribute(vec_spec.spec.given, "num_envs"))
+    return at_once or (BLOCK if emulator_family(vec_spec.spec) else 1)
 
 
 def evaluate(
@@ -137,12 +152,19 @@ def evaluate(
     *,
     deterministic: bool = False,
     first_game: int = 0,
+    at_once: int | None = None,
 ) -> Evaluation | None:
     """Plays `episodes` games. If stopped it returns None: the first to end are no fair sample."""
     games = []
     with progress_bar(episodes, "games") as bar:
         for _, finished in play_games(
-            policy, envs, vec_spec, episodes, deterministic=deterministic, first_game=first_game
+            policy,
+            envs,
+            vec_spec,
+            episodes,
+            deterministic=deterministic,
+            first_game=first_game,
+            at_once=at_once,
         ):
             if should_stop():
                 return None
@@ -159,28 +181,72 @@ def play_games(
     *,
     deterministic: bool,
     first_game: int = 0,
+    at_once: int | None = None,
 ) -> Iterator[tuple[VecStep, list[GameResult]]]:
-    """Yields each step, with the games that it finished.
+    """Yields each step, with the games that it finished. `at_once` limits the rows that play.
 
-    Games go in waves of one for each environment, and every game that starts is played to its
-    end. Counting the first to finish would favour short games. Calls whose ranges of game
-    numbers from `first_game` on do not overlap share no seed.
+    Each row has its share of the games from the start, since counting the first to finish would
+    favour short games. Calls whose ranges of game numbers from `first_game` on do not overlap share
+    no seed.
     """
-    key = (first_game,) if first_game else ()
-    policy.generator.manual_seed(seed_of(vec_spec.seed, Stream.EVALUATION, *key))
-    for played in range(0, episodes, vec_spec.size):
-        game, wrappers = FIRST_EVALUATION_GAME + first_game + played, policy.wrapper_state.layers
-        step = envs.start([ResumePoint(game, wrappers=wrappers, frozen=True)] * vec_spec.size)
-        step.idle[:] = np.arange(vec_spec.size) >= episodes - played
-        stacks, core_state = None, policy.model.initial_state(vec_spec.size)
-        starts = policy.tensor(np.ones(vec_spec.size, bool))
-        while not step.idle.all():
-            stacks = policy.stack(stacks, step.observations, starts)
-            actions, core_state = policy.act(
-                stacks, core_state, starts, step.action_masks, deterministic=deterministic
-            )
-            step = envs.step(actions)
-            starts = policy.tensor(step.terminated | step.truncated)
-            rows = np.flatnonzero(step.game_over & ~step.idle).tolist()
-            step.idle[rows] = True
-            yield step, [finished_game(step, row) for row in rows]
+    size, limit = vec_spec.size, capped(vec_spec.spec).max_episode_length
+    played = 0
+    while played < episodes:
+        left = episodes - played
+        if vec_spec.spec.is_vector:  # It goes on to each next game by itself.
+            first, block = 0, size
+            shares = np.bincount(np.arange(left) % size, minlength=size)
+        else:  # A game's seed and noise follow from its place in its block, whichever row plays it.
+            first = played % BLOCK
+            block = min(BLOCK, first + left)
+            shares = np.ones(min(at_once or size, size, block - first), int)
+        game, layers = first_game + played - first, policy.wrapper_state.layers
+        points: list[ResumePoint | None] = [None] * size
+        for row in range(len(shares)):
+            evaluation = EvaluationGame(first + row, limit)
+            points[row] = ResumePoint(FIRST_EVALUATION_GAME + game, None, layers, evaluation)
+        key = (game,) if game else ()
+        policy.generator.manual_seed(seed_of(vec_spec.seed, Stream.EVALUATION, *key))
+        noise_rows = None if deterministic else slice(first, first + len(shares))
+        for step, games in _play_shares(policy, envs, points, shares, limit, block, noise_rows):
+            played += len(games)
+            yield step, games
+
+
+def _play_shares(
+    policy: InferencePolicy,
+    envs: VectorEnv,
+    points: ResumePoints,
+    shares: np.ndarray,
+    limit: int | None,
+    block: int,
+    noise_rows: slice | None,
+) -> Iterator[tuple[VecStep, list[GameResult]]]:
+    """Plays `shares[i]` games in row i, with these rows of the noise for `block` games."""
+    step, rows = envs.start(points), slice(len(shares))
+    actions, turns = np.zeros_like(step.actions), np.zeros_like(shares)
+    stacks, core_state = None, policy.model.initial_state(len(shares))
+    starts = policy.tensor(np.ones(len(shares), bool))
+    later_games: list[tuple[int, GameResult]] = []
+    step.idle[:] = True
+    step.idle[rows] = shares == 0
+    while not step.idle.all():
+        stacks = policy.stack(stacks, step.observations[rows], starts)
+        noise = None if noise_rows is None else policy.noise(block)[noise_rows]
+        masks = step.action_masks[rows]
+        actions[rows], core_state = policy.act(stacks, core_state, starts, masks, noise)
+        step = envs.step(actions)
+        starts = policy.tensor((step.terminated | step.truncated | step.autoreset)[rows])
+        games = []
+        for row in np.flatnonzero(step.game_over & ~step.idle).tolist():
+            game = finished_game(step, row)
+            if turns[row]:
+                later_games.append((turns[row], game))
+            else:
+                games.append(game)
+            turns[row] += 1
+            # A game that was cut off needs a reset before another can follow.
+            step.idle[row] = turns[row] == shares[row] or game.length == limit
+        if step.idle.all():  # Each row's first game comes first, and then each row's second.
+            games += [game for _, game in sorted(later_games, key=itemgetter(0))]
+        yield step, games

@@ -22,6 +22,8 @@ from a2c.settings.values import flag_of
 MEASURES = {"target_score": "score", "target_flag_rate": "flag"}
 # Training makes this many steps for each that the checks cost.
 STEPS_PER_CHECK_STEP = 10
+# Training makes about this many steps in the time that one environment, played alone, makes one.
+STEPS_PER_LONE_STEP = 4
 FEWEST_GAMES = 10
 # A check may double its games this often whatever it costs, so that most checks reach a verdict.
 FREE_DOUBLINGS = 1
@@ -61,7 +63,7 @@ class TargetChecks:
     ) -> None:
         given = {name: getattr(config, name) for name in MEASURES}
         self._targets: dict[str, float] = {n: t for n, t in given.items() if t is not None}
-        self._evaluator = evaluator if evaluator and not evaluator.obstacle else None
+        self._evaluator = evaluator
         self._tracker, self._progress, self._num_envs = tracker, progress, config.num_processes
         self._account = _Account()
         self._met: MetTarget | None = None
@@ -81,6 +83,10 @@ class TargetChecks:
         return bool(self._evaluator and is_affordable and self._met_in_training()) and (
             self.met() is None
         )
+
+    def do_without_checks(self) -> None:
+        """Leaves the targets to training's games, for a run that cannot play others."""
+        self._evaluator = None
 
     def note_scores(self) -> None:
         """Takes in the score window after an update."""
@@ -120,12 +126,9 @@ class TargetChecks:
         evaluator, steps, names = self._evaluator, self._progress.steps, self._met_in_training()
         assert evaluator is not None
         account = _Account(**asdict(self._account))
-        if not evaluator.can_play():
-            why = f"training's games alone judge the target, because {evaluator.obstacle}."
-            return _Verdict(account, names[0], why)
         # A game in every environment takes no longer, and each level must weigh the same.
         fewest, levels = max(evaluator.episodes, FEWEST_GAMES), evaluator.levels
-        first_round = max(ceil(fewest / levels), evaluator.vec_spec.size // levels) * levels
+        first_round = max(ceil(fewest / levels), evaluator.at_once // levels) * levels
         played, cost = Evaluation([], evaluator.vec_spec.spaces.game_stats), 0
         while True:
             new = play(len(played.games) or first_round, TARGET_GAMES + account.games)
@@ -172,15 +175,15 @@ class TargetChecks:
         return fmean(values) - margin >= target - TOLERANCE * min(abs(target), way)
 
     def _cost_of(self, evaluation: Evaluation) -> int:
-        """Returns an upper estimate of the steps that training makes in the time of these games.
+        """Returns an estimate of the steps that training makes in the time of these games.
 
         A wave of games lasts as long as its longest, and rank 0 plays it while the others wait.
         """
         assert self._evaluator is not None
-        size, ranks = self._evaluator.vec_spec.size, self._evaluator.comm.rank_info.size
+        size, ranks = self._evaluator.at_once, self._evaluator.comm.rank_info.size
         lengths = [game.length for game in evaluation.games]
         waves = sum(max(lengths[first : first + size]) for first in range(0, len(lengths), size))
-        return waves * max(self._num_envs, size * ranks)
+        return waves * max(min(self._num_envs, STEPS_PER_LONE_STEP * size), size * ranks)
 
 
 def _values(evaluation: Evaluation, measure: str) -> list[float]:

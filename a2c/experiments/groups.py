@@ -17,7 +17,7 @@ from a2c.settings.protocols import ARGUMENT_NAMES, PROTOCOLS
 T = TypeVar("T")
 
 # These decide where a run ends and how it is scored there, and not the path that it takes.
-GOALS = ("num_frames", "target_score", "target_flag_rate", "eval_deterministic")
+GOALS = ("num_frames", "target_score", "target_flag_rate", "eval_deterministic", "eval_env_kwargs")
 # These change neither what is learned nor its score. What counts of init_from is in `History`.
 INCIDENTAL = {
     *(name for name, setting in SETTINGS.items() if setting.group in (RUN, HARDWARE)),
@@ -202,9 +202,7 @@ def _before_resumes(settings: dict[str, Any], history: History) -> str | None:
         # A run that is older than history.json does not say which environment it had.
         python_env = leg.python_env or after["python_env"]
         before = curve_settings(leg.settings) | {"python_env": python_env}
-        # A fixed setting can differ only in the name of a class that has moved.
-        names = [n for n in before if n not in SETTINGS or not SETTINGS[n].fixed]
-        if changed := [f"{n}={as_text(before[n])}" for n in names if before[n] != after.get(n)]:
+        if changed := [f"{n}={as_text(before[n])}" for n in before if before[n] != after.get(n)]:
             changes.append(f"{' and '.join(changed)} until {leg.frames}")
         after = before
     return "; ".join(reversed(changes)) or None

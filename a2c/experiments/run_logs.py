@@ -13,10 +13,12 @@ import numpy as np
 
 from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
+from a2c.migrations import migrate_config
 from a2c.runs.folder import RunFolder, as_path
-from a2c.runs.history import History, Source, read_history, with_defaults
+from a2c.runs.history import History, Source, read_history
 from a2c.runs.result import MetTarget, TargetRecord, read_result, read_target_record
 from a2c.runtime.terminal import log_info
+from a2c.settings.config import with_defaults
 
 Row = dict[str, Any]
 
@@ -183,14 +185,11 @@ def runs_in(run: str) -> list[str]:
 
 
 def read_run_settings(folder: RunFolder) -> dict[str, Any]:
-    """Returns the settings in the run's config.json, or raises a `UsageError` with the cause.
-
-    A setting that is newer than the run gets its default.
-    """
+    """Returns the settings in the run's config.json, or raises a `UsageError` with the cause."""
     try:
         saved = json.loads(folder.config.read_bytes())
         if isinstance(saved, dict) and "env_name" in saved:
-            return with_defaults(saved)
+            return with_defaults(migrate_config(saved))
         cause = "it sets no env_name"
     except OSError as error:
         raise UsageError(f"cannot read {folder.config}: {error.strerror}.") from None

@@ -20,7 +20,6 @@ from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_setting
 from a2c.settings.presets import SCALING_SETTINGS
 from a2c.settings.unknown import usage_error
 from a2c.settings.values import flag_of
-from a2c.startup.compatibility import why_no_separate_games
 from a2c.startup.memory import check_fits, host_bytes, learner_bytes
 from a2c.startup.plan import Plan, make_plan
 
@@ -39,7 +38,6 @@ class SweepRun:
     resolved: dict[str, Any]
     memory_bytes: int
     source_sha256: str | None  # Of the agent that it would start from today.
-    plays_separate_games: bool
 
     def log(self) -> RunLog:
         """Returns the end of the run's log, which is judged by this sweep's goals."""
@@ -63,10 +61,9 @@ class SweepRun:
             return False
         if training is None or training["progress"]["frames"] < log.steps:
             return False
-        # Shorter runs may rightly have no result, and so do those of releases without "targets".
+        # Shorter runs may rightly have no result.
         enough_games = MOST_CLOSING_ROUNDS * self.resolved["eval_episodes"]
-        is_long = log.last_row.get("episodes", 0) >= enough_games
-        is_owed = self.plays_separate_games and is_long and "targets" in training
+        is_owed = 0 < enough_games <= log.last_row.get("episodes", 0)
         return not is_owed or read_result(self.folder) is not None
 
 
@@ -145,10 +142,7 @@ def _sweep_run(
     memory = host_bytes(plan.config, plan.vec_spec, workers) + learner_bytes(
         plan.config, plan.vec_spec
     )
-    plays = bool(plan.config.eval_episodes) and not why_no_separate_games(
-        plan.vec_spec.spec, plan.vec_spec.spaces
-    )
-    return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256, plays)
+    return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256)
 
 
 def _shares(plan: Plan, cores: int) -> dict[str, int]:

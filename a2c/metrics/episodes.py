@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.game_stats import MISSING
 from a2c.rollouts.stats import RolloutStats
 
 # A stat of one of these names would take the place of one of our own columns or log keys.
@@ -32,9 +34,14 @@ def metric_name(label: str) -> str:
 
 
 def mean_of_known(values: Iterable[float]) -> float | None:
-    """Returns the mean, without the NaN of games that reported nothing. It is None if all are."""
+    """Returns the mean over the games that reported a number, or None if none did.
+
+    A key whose values are all 0 or 1 is a flag, and a game that lacks it counts as 0.
+    """
+    values = list(values)
     known = [value for value in values if isfinite(value)]
-    return fsum(known) / len(known) if known else None
+    unset = values.count(MISSING) if set(known) <= {0, 1} else 0
+    return fsum(known) / (len(known) + unset) if known else None
 
 
 def format_score(value: float | None, decimals: int) -> str:
@@ -54,7 +61,9 @@ def saved_mean_score(state: dict[str, Any]) -> float | None:
 class EpisodeTracker:
     """Follows all ranks' environments, and keeps the last `window` games for the mean score."""
 
-    def __init__(self, spaces: EnvSpaces, num_envs: int, window: int) -> None:
+    def __init__(
+        self, spaces: EnvSpaces, num_envs: int, window: int, action_scale: str = "bounds"
+    ) -> None:
         self.games_played = 0
         self.largest_reward = 0.0  # By its size, in this launch.
         self._stat_names = stat_labels(spaces.game_stats)
@@ -66,6 +75,8 @@ class EpisodeTracker:
         nvec = spaces.actions.nvec
         self._action_offsets = np.cumsum([0, *nvec[:-1]])
         self._action_counts = np.zeros(sum(nvec), np.int64)
+        self._limits = ActionMapper(spaces.action_space, action_scale).limits
+        self._clipped_actions = np.zeros(2, np.int64)  # Real numbers that were clipped, and all.
 
     def add(self, stats: RolloutStats) -> None:
         """Takes in one rollout."""
@@ -85,6 +96,10 @@ class EpisodeTracker:
             choices = stats.actions[..., : len(self._action_offsets)].astype(np.int64, copy=False)
             chosen = (choices + self._action_offsets).ravel()
             self._action_counts += np.bincount(chosen, minlength=size)
+        if count := self._limits.shape[1]:
+            reals, (low, high) = stats.actions[..., -count:], self._limits
+            self._clipped_actions[0] += np.count_nonzero((reals < low) | (reals > high))
+            self._clipped_actions[1] += reals.size
 
     def mean(self, name: str = "score") -> float | None:
         """Returns the mean of `name` over the window of games, or None before the first game."""
@@ -111,11 +126,17 @@ class EpisodeTracker:
             **{metric_name(name): self.mean(name) for name in self._stat_names},
         }
 
-    def take_action_shares(self) -> list[float]:
-        """Returns the share of steps that took each discrete action since the last call."""
+    def take_action_shares(self) -> dict[str, Any]:
+        """Returns how often each discrete action was taken since the last call.
+
+        For continuous actions, it also returns the share of their numbers that were clipped.
+        """
         steps = self._action_counts.sum() / len(self._action_offsets)
-        shares: list[float] = (self._action_counts / max(steps, 1)).tolist()
-        self._action_counts[:] = 0
+        shares = {"action_shares": (self._action_counts / max(steps, 1)).tolist()}
+        if self._limits.size:
+            clipped, count = self._clipped_actions.tolist()
+            shares["clipped_action_share"] = clipped / max(count, 1)
+        self._action_counts[:] = self._clipped_actions[:] = 0
         return shares
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,19 +149,18 @@ class EpisodeTracker:
             "latest_rewards": tensor(self._latest_rewards),
             "has_ended": tensor(self._has_ended),
             "action_counts": self._action_counts.tolist(),
+            "clipped_actions": self._clipped_actions.tolist(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.games_played = state["games_played"]
         self._window.extend(state["window"])
         self._action_counts[:] = state["action_counts"]
+        self._clipped_actions[:] = state["clipped_actions"]
         if len(state["running_rewards"]) == len(self._running_rewards):
             self._running_rewards[:] = state["running_rewards"]
-            if isinstance(latest := state["latest_rewards"], dict):  # An earlier release's.
-                rows = list(latest)
-                self._latest_rewards[rows], self._has_ended[rows] = list(latest.values()), True
-            else:
-                self._latest_rewards[:], self._has_ended[:] = latest, state["has_ended"]
+            self._latest_rewards[:] = state["latest_rewards"]
+            self._has_ended[:] = state["has_ended"]
 
     def forget_running_episodes(self) -> None:
         """Drops each environment's reward so far, for a resume that starts fresh episodes."""

@@ -15,6 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from a2c.envs.game_stats import MISSING
 from a2c.metrics.episodes import stat_labels
 from a2c.metrics.trackers import Trackers
 from a2c.metrics.writers import JsonLines, Listener, Row, Writer, evaluation_row, scalars
@@ -28,8 +29,8 @@ from a2c.runtime.terminal import log_info
 class Logger:
     """This base class logs nothing. The ranks other than 0 use it."""
 
-    def open(self, state: dict[str, Any] | None) -> None:
-        """Starts the logs, or winds them back to a checkpoint's `state` and continues them."""
+    def open(self, state: dict[str, Any] | None, step: int = 0) -> None:
+        """Starts the logs, or winds them back to the `state` of a checkpoint at `step`."""
 
     def add_writer(self, writer: Writer) -> None:
         """Sends each later row to `writer` too."""
@@ -43,8 +44,8 @@ class Logger:
     def log_row(self, step: int, row: Row) -> None:
         """Logs the metrics of an update."""
 
-    def restore_closing_row(self, step: int) -> None:
-        """Logs again the row at `step` that `open` dropped, for a launch that made no update."""
+    def drop_closing_row(self) -> None:
+        """Drops the row that the last launch logged as it stopped, since training has gone on."""
 
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
         """Logs an evaluation, and shows its `summary` to the user."""
@@ -71,11 +72,11 @@ class FolderLogger(Logger):
         self._listeners: list[Listener] = []
         self._files: dict[str, LineLog] = {}
 
-    def open(self, state: dict[str, Any] | None) -> None:
+    def open(self, state: dict[str, Any] | None, step: int = 0) -> None:
         folder, files, state = self._folder, self._files, state or {}
         self._last_step = state.get("last_step", 0)
-        self._last_row = last_row_of(folder.progress)
-        files["progress"] = LineLog(folder.progress, state.get("progress"))
+        is_closing_row = last_row_of(folder.progress).get("frames") == step
+        files["progress"] = LineLog(folder.progress, state.get("progress"), spare=is_closing_row)
         columns = _csv_header(["r", "l", "t", *self._game_stats])
         _add_new_columns(folder.monitor, columns)
         files["monitor"] = LineLog(folder.monitor, state.get("monitor"))
@@ -107,10 +108,13 @@ class FolderLogger(Logger):
         scores[is_small] = scores[is_small].round(6)
         line = f"%r,%r,{round(seconds, 6)}" + ",%r" * len(self._game_stats)
         cells = zip(scores.tolist(), games.lengths, strict=True)
-        self._files["monitor"].append(*map(line.__mod__, map(add, cells, games.stats)))
+        numbers = np.array(games.stats)
+        numbers[numbers == MISSING] = np.nan
+        all_stats = list(map(tuple, numbers.tolist()))
+        self._files["monitor"].append(*map(line.__mod__, map(add, cells, all_stats)))
         for listener in self._listeners:
-            for game in games if listener.wants_games else ():
-                stats = dict(zip(self._game_stats, game.stats, strict=True))
+            for game, values in zip(games, all_stats, strict=True) if listener.wants_games else ():
+                stats = dict(zip(self._game_stats, values, strict=True))
                 listener.write_game({"score": game.score} | stats | {"length": game.length})
 
     def log_row(self, step: int, row: Row) -> None:
@@ -121,10 +125,8 @@ class FolderLogger(Logger):
             listener.write(step, row)
         self._last_step = step
 
-    def restore_closing_row(self, step: int) -> None:
-        was_dropped = self._last_row != last_row_of(self._folder.progress)
-        if was_dropped and self._last_row.get("frames") == step:
-            JsonLines(self._files["progress"]).write(step, self._last_row)
+    def drop_closing_row(self) -> None:
+        self._files["progress"].drop_spare()
 
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
         JsonLines(self._files["evaluations"]).write(step, row)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from a2c.envs.class_spec import ClassSpec
@@ -16,6 +17,7 @@ from a2c.errors import UsageError, blaming
 from a2c.networks.encoders import Encoder
 
 TRIAL_BATCH = 3
+MAX_STATISTICS_BATCH = 256  # Of the observations that BatchNorm's statistics see in one update.
 
 
 class CustomEncoder(Encoder):
@@ -45,17 +47,39 @@ class CustomEncoder(Encoder):
             self.module: nn.Module = spec.cls(space, **spec.kwargs)
         self.can_be_captured = bool(getattr(self.module, "can_be_captured", False))
         self._frozen_parts = tuple(_frozen_parts(self.module))
+        frozen = {layer for part in self._frozen_parts for layer in part.modules()}
+        self._batch_norms = tuple(
+            layer
+            for layer in self.module.modules()
+            if isinstance(layer, _BatchNorm) and layer.track_running_stats and layer not in frozen
+        )
         examples = torch.from_numpy(ObsPreprocessor(source, frame_size).examples(TRIAL_BATCH))
         with _LookupWatch() as watch:
             self.features = self._count_features(spec.name, space, examples)
         self.looks_up = watch.has_seen_lookup
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode, except of the parts that the module froze and put in eval mode."""
+        """Sets the mode, except of BatchNorm and of the parts that the module froze in eval mode.
+
+        With a batch's own statistics, the network that learns would not be the one that acts.
+        """
         super().train(mode)
-        for part in self._frozen_parts:
+        for part in (*self._frozen_parts, *self._batch_norms):
             part.eval()
         return self
+
+    @torch.no_grad()
+    def update_batch_norms(self, observations: Tensor) -> None:
+        """Moves the running statistics of any BatchNorm towards those of stacks [B, ...]."""
+        if not self._batch_norms or len(observations) < 2:
+            return
+        for layer in self._batch_norms:
+            layer.train()
+        try:
+            self.forward(observations[:: -(-len(observations) // MAX_STATISTICS_BATCH)])
+        finally:
+            for layer in self._batch_norms:
+                layer.eval()
 
     def forward(self, observations: Tensor) -> Tensor:
         # The module may keep a tensor that it makes while acting, and later differentiate it.

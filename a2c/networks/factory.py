@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from torch import nn
 
+from a2c.envs.actions import ActionMapper
 from a2c.envs.class_spec import ClassSpec
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.errors import EnvSetupError
@@ -53,7 +54,7 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
         if config.recurrent_policy:
             core = Lstm(encoder.features, config.hidden_size)
         features = core.features // 2 if encoder.has_towers else core.features
-        actor = policy_head(features, spaces.actions)
+        actor = policy_head(features, ActionMapper(spaces.action_space, config.action_scale))
         # Normalized advantages magnify a random critic's noise, which can then fix the policy
         # before a sparse reward is found. Those of a critic of 0 are 0 until the first reward.
         starts_at_zero = config.normalizer == "robust" and config.normalize_advantages

@@ -1,14 +1,16 @@
 """Policy heads turn features into a distribution, and draw the noise that it samples with."""
 
+from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor, nn
 
-from a2c.envs.actions import ActionFormat
+from a2c.envs.actions import ActionMapper
 from a2c.networks.distributions import (
     FORBIDDEN_LOGIT,
     Categorical,
+    Distribution,
     Gaussian,
     GroupedCategorical,
     Mixed,
@@ -22,6 +24,12 @@ POLICY_GAIN = 0.01
 MOST_PADDING = 10_000
 # Beside choices, real numbers start with less noise, which also blurs the choices' advantages.
 MIXED_LOG_STD = -1.0
+# Within a range, the first deviation is a half, so that hardly any action is clipped.
+RANGE_LOG_STD = -0.7
+# The scale of actions may be wrong a thousandfold, so it is learnt this many times as fast.
+SCALE_SPEED = 10
+# How far a mean can lie past a bound, in halves of the range. It lets most actions be the bound.
+MEAN_OVERSHOOT = 0.2
 
 
 class CategoricalHead(nn.Module):
@@ -88,15 +96,43 @@ def categorical_head(features: int, nvec: tuple[int, ...]) -> CategoricalHead:
 
 
 class GaussianHead(nn.Module):
-    """The policy for continuous actions, with a learnt deviation that no observation changes."""
+    """The policy for continuous actions, with a learnt deviation that no observation changes.
 
-    def __init__(self, features: int, width: int) -> None:
+    Where an action has a range, which is [-1, 1] here, the useful actions may fill only a little
+    of it. So a learnt scale s of at most 1 multiplies both the mean and the deviation:
+
+        mean = limit(s * linear(features)),    deviation = s * exp(log_std)
+
+    `limit` changes nothing inside the range, and flattens out just past it. A mean that lay far
+    outside would have all its samples clipped to one action, and no gradient to bring it back.
+    """
+
+    has_range: Tensor
+
+    def __init__(self, features: int, has_range: Sequence[bool], log_std: float = 0.0) -> None:
         super().__init__()
-        self.linear = Dense(features, width, POLICY_GAIN)
-        self.log_std = nn.Parameter(torch.zeros(width))
+        self.linear = Dense(features, len(has_range), POLICY_GAIN)
+        self.register_buffer("has_range", torch.tensor(has_range))
+        self.log_std = nn.Parameter(
+            torch.where(self.has_range, min(log_std, RANGE_LOG_STD), log_std)
+        )
+        self.log_scale = nn.Parameter(torch.zeros(len(has_range)))
 
-    def forward(self, features: Tensor, action_masks: Tensor | None) -> Gaussian:
-        return Gaussian(self.linear(features), self.log_std)
+    def forward(self, features: Tensor, action_masks: Tensor | None) -> Distribution:
+        return self.gaussian(features)
+
+    def gaussian(self, features: Tensor) -> Gaussian:
+        """Returns the distribution of the real numbers, for features [..., F]."""
+        log_scale = self.learnt_log_scale()
+        mean = self.linear(features) * log_scale.exp()
+        inside = torch.where(self.has_range, mean.clamp(-1, 1), mean)
+        overshoot = MEAN_OVERSHOOT * torch.tanh((mean - inside) / MEAN_OVERSHOOT)
+        return Gaussian(inside + overshoot, self.log_std + log_scale)
+
+    def learnt_log_scale(self) -> Tensor:
+        """Returns log s. The parameter is mirrored at 0, where a clamp would lose its gradient."""
+        slopes = torch.where(self.log_scale > 0, -SCALE_SPEED, SCALE_SPEED) * self.has_range
+        return slopes * self.log_scale
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws normal noise for sampling a batch of actions of the shape `batch`."""
@@ -104,34 +140,30 @@ class GaussianHead(nn.Module):
         return torch.randn(shape, generator=generator, device=self.log_std.device)
 
 
-class MixedHead(nn.Module):
-    """The policy for actions that have both discrete choices and `reals` real numbers."""
+class MixedHead(GaussianHead):
+    """The policy for actions that have both discrete choices and real numbers."""
 
-    def __init__(self, features: int, nvec: tuple[int, ...], reals: int) -> None:
-        super().__init__()
-        self.choices = categorical_head(features, nvec)
-        # These have the names of `GaussianHead`'s, by which K-FAC knows the deviation.
-        self.linear = Dense(features, reals, POLICY_GAIN)
-        self.log_std = nn.Parameter(torch.full((reals,), MIXED_LOG_STD))
+    def __init__(self, features: int, nvec: tuple[int, ...], has_range: Sequence[bool]) -> None:
+        choices = categorical_head(features, nvec)
+        super().__init__(features, has_range, MIXED_LOG_STD)
+        self.choices = choices
 
     def forward(self, features: Tensor, action_masks: Tensor | None) -> Mixed:
-        reals = Gaussian(self.linear(features), self.log_std)
-        return Mixed(self.choices(features, action_masks), reals, self.choices.noise_shape)
+        choices = self.choices(features, action_masks)
+        return Mixed(choices, self.gaussian(features), self.choices.noise_shape)
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws the noise of both kinds for sampling a batch of actions of the shape `batch`."""
         gumbel = self.choices.noise(batch, generator).flatten(len(batch))
-        normal = torch.randn((*batch, len(self.log_std)), generator=generator, device=gumbel.device)
-        return torch.cat([gumbel, normal], -1)
+        return torch.cat([gumbel, super().noise(batch, generator)], -1)
 
 
-PolicyHead = CategoricalHead | GaussianHead | MixedHead
+PolicyHead = CategoricalHead | GaussianHead
 
 
-def policy_head(features: int, actions: ActionFormat) -> PolicyHead:
-    """Returns the head that gives actions of this format."""
-    if not actions.reals:
-        return categorical_head(features, actions.nvec)
-    if not actions.nvec:
-        return GaussianHead(features, actions.reals)
-    return MixedHead(features, actions.nvec, actions.reals)
+def policy_head(features: int, actions: ActionMapper) -> PolicyHead:
+    """Returns the head that gives these actions."""
+    nvec, has_range = actions.format.nvec, actions.has_range.tolist()
+    if not has_range:
+        return categorical_head(features, nvec)
+    return MixedHead(features, nvec, has_range) if nvec else GaussianHead(features, has_range)

@@ -16,6 +16,10 @@ PIXEL_VARIANCE_FLOOR = 0.1
 # The robust normalizers' floors: a variance that is small in any unit, and the share of a number
 # below which its changes may be only float32's rounding.
 LEAST_VARIANCE, RESOLUTION = 1e-30, 1e-6
+# An element's extremes are markers if they make its variance this many times as large, and if at
+# least this share of its values lie between them.
+MARKER_VARIANCE_RATIO, MIN_INNER_SHARE = 10, 0.1
+MAX_MEASUREMENT = 1e16  # The squares of larger numbers would overflow in a sum.
 CENTER_MEMORY = 100  # Rollouts.
 
 
@@ -40,6 +44,41 @@ class RunningMoments(nn.Module):
         self.count += added
         share = added / self.count
         shift = mean - self.mean
+        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
+        self.mean.lerp_(mean, share)
+
+    def forget(self, kept: Tensor) -> None:
+        """Leaves the rows so far only the share `kept` of their weight."""
+        self.count -= (self.count * (1 - kept)).long()
+
+
+class MaskedMoments(nn.Module):
+    """Does what `RunningMoments` does, for only some of each element's values."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        for name in ("mean", "variance", "count"):
+            self.register_buffer(name, torch.zeros(shape))
+
+    def update(self, rows: Tensor, mask: Tensor, shard: Shard) -> None:
+        """Adds those of every rank's `rows` [B, ...] where `mask` is true."""
+
+        def total(values: Tensor) -> Tensor:
+            sums = values.sum(0)
+            shard.comm.all_reduce(sums)
+            return sums
+
+        weights = mask.float()
+        added = total(weights)
+        divisor = added.clamp(min=1)
+        mean = total(rows * weights) / divisor
+        variance = total((rows - mean).mul_(weights).square_()) / divisor
+        self.count += added
+        share, shift = added / self.count.clamp(min=1), mean - self.mean
         self.variance.lerp_(variance + (1 - share) * shift.square(), share)
         self.mean.lerp_(mean, share)
 
@@ -74,9 +113,15 @@ class RobustObsNormalizer(ObsNormalizer):
 
     An element is a measurement once it has been other than 0 or 1, or with `spares_whole_numbers`
     other than a whole number. Those that `spared` marks never are.
+
+    A measurement that has never varied is given as 0, since nothing can have been learnt from it.
+    A marker for missing values, such as -9999, is an element's lowest or highest value. So `inner`
+    has the moments of the values between those two, and they apply where they are far narrower.
     """
 
     is_measurement: Tensor
+    lowest: Tensor
+    highest: Tensor
     spared: Tensor
     shift: Tensor
     limit: Tensor
@@ -93,30 +138,62 @@ class RobustObsNormalizer(ObsNormalizer):
         self._image_sizes = [prod(image) for image in images]
         self._spares_whole_numbers = spares_whole_numbers
         self.register_buffer("is_measurement", torch.zeros(shape, dtype=torch.bool))
+        self.register_buffer("lowest", torch.full(shape, MAX_MEASUREMENT))
+        self.register_buffer("highest", torch.full(shape, -MAX_MEASUREMENT))
+        self.inner = MaskedMoments(shape)
         self.register_buffer("spared", torch.tensor(spared), persistent=False)
         self.register_buffer("shift", torch.empty(shape), persistent=False)
         self.register_buffer("limit", torch.empty(shape), persistent=False)
         self._refresh_scale()
 
     def update(self, rows: Tensor, shard: Shard) -> None:
-        rows = rows.float()
+        holds_bytes = rows.dtype == torch.uint8  # No byte is large enough to drown the others.
+        rows = (
+            rows.float() if holds_bytes else rows.float().clamp(-MAX_MEASUREMENT, MAX_MEASUREMENT)
+        )
         off = rows.frac() if self._spares_whole_numbers else rows * (rows - 1)
         self.is_measurement |= (shard.average(off.abs_().amax(0).sign_()) > 0) & ~self.spared
+        if not holds_bytes:
+            lowest, highest = rows.aminmax(dim=0)
+            if not shard.is_whole:
+                of_ranks = shard.all_gather(torch.stack([lowest, highest])).to(rows.device)
+                lowest, highest = of_ranks.aminmax(dim=0)
+            torch.minimum(self.lowest, lowest, out=self.lowest)
+            torch.maximum(self.highest, highest, out=self.highest)
+            self.inner.update(rows, (rows > self.lowest) & (rows < self.highest), shard)
         super().update(rows, shard)
+
+    def forget(self, kept: Tensor) -> None:
+        super().forget(kept)
+        self.inner.count *= kept
 
     def forward(self, observations: Tensor) -> Tensor:
         return (observations - self.shift).mul_(self.scale).clamp_(-self.limit, self.limit)
 
     def _refresh_scale(self, *_: object) -> None:
-        variance = self.variance + (RESOLUTION * self.mean).square() + LEAST_VARIANCE
+        mean, variance = self._moments_without_markers()
+        resolution = RESOLUTION * mean.abs()
+        variance = variance + resolution.square() + LEAST_VARIANCE
+        has_varied = self.highest - self.lowest > resolution
         start = 0
         for size in self._image_sizes:
-            pixels = variance.view(-1)[start : (start := start + size)]
+            image = slice(start, start := start + size)
+            pixels = variance.view(-1)[image]
             pixels += PIXEL_VARIANCE_FLOOR * pixels.mean()
-        self.scale.copy_(torch.where(self.is_measurement, variance.rsqrt(), 1.0))
-        torch.mul(self.mean, self.is_measurement, out=self.shift)
+            has_varied.view(-1)[image] = True  # A convolution knows it from other pixels.
+        self.scale.copy_(torch.where(self.is_measurement, variance.rsqrt() * has_varied, 1.0))
+        torch.mul(mean, self.is_measurement, out=self.shift)
         may_be_id = ~self.is_measurement & (self.spared | self._spares_whole_numbers)
         self.limit.copy_(torch.where(may_be_id, torch.finfo(torch.float32).max, CLIP))
+
+    def _moments_without_markers(self) -> tuple[Tensor, Tensor]:
+        mean, variance = self.inner.mean, self.inner.variance
+        # Where only one value lies between the extremes, the nearer of them gives the scale.
+        gap = torch.minimum(mean - self.lowest, self.highest - mean)
+        variance = torch.where(variance > (RESOLUTION * mean).square(), variance, gap.square())
+        has_marker = self.variance > MARKER_VARIANCE_RATIO * variance
+        has_marker &= self.inner.count > MIN_INNER_SHARE * self.count
+        return mean.where(has_marker, self.mean), variance.where(has_marker, self.variance)
 
 
 class RewardNormalizer(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
-from a2c.envs.actions import ActionFormat
+from a2c.envs.actions import ActionMapper
 from a2c.envs.observations import ObsFormat
 from a2c.networks.actor_critic import PolicyOutput
 from a2c.networks.encoders import ConvEncoder, Encoder, MlpEncoder
@@ -30,6 +30,7 @@ class Curiosity(AddOn):
     """
 
     needs_final_observations = True
+    limits: Tensor
     typical_error: Tensor
     updates: Tensor
 
@@ -37,7 +38,7 @@ class Curiosity(AddOn):
         self,
         obs_format: ObsFormat,
         num_stack: int,
-        actions: ActionFormat,
+        mapper: ActionMapper,
         shard: Shard,
         *,
         eta: float,
@@ -46,7 +47,9 @@ class Curiosity(AddOn):
         gamma: float,
     ) -> None:
         super().__init__()
+        actions = mapper.format
         self._nvec, self._shard = actions.nvec, shard
+        self.register_buffer("limits", torch.tensor(mapper.limits).float(), persistent=False)
         self._eta, self._beta, self._a2c_weight, self._gamma = eta, beta, a2c_weight, gamma
         shape = obs_format.stacked_shape(num_stack)
         self.encoder: Encoder
@@ -75,7 +78,9 @@ class Curiosity(AddOn):
         before, after = self._features(rollout)
         choices = rollout.actions[..., : len(self._nvec)].long()
         # What lies beyond the bounds never reached the environment.
-        reals = rollout.actions[..., len(self._nvec) :].float().clamp(-1, 1)
+        reals = (
+            rollout.actions[..., len(self._nvec) :].float().clamp(self.limits[0], self.limits[1])
+        )
         predicted = self.forward_model(torch.cat([before, *self._one_hots(choices), reals], -1))
         errors = rollout.mask_autoresets(0.5 * (predicted - after).square().mean(-1))
         forward_loss = errors.mean()

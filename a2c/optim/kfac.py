@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
 from a2c.errors import UsageError
+from a2c.networks.heads import SCALE_SPEED
 from a2c.networks.layers import Conv, Dense
 from a2c.optim.flat import FlatParameters, trainable_parameters
 from a2c.optim.kfac_layer import DAMPING, KfacLayer
@@ -28,7 +29,7 @@ MOMENTUM = 0.9
 STATISTICS_DECAY = 0.99
 KL_CLIP = 0.001
 EIGEN_INTERVAL = 10
-LOG_STD = "actor.log_std"
+LOG_STD, LOG_SCALE = "actor.log_std", "actor.log_scale"
 LOG_STD_FISHER = 2.0  # The exact Fisher information of a Gaussian's log standard deviation.
 
 
@@ -86,6 +87,8 @@ class Kfac(Optimizer):
         flat = self.parameters
         # This is right for the log standard deviation. The layers overwrite all other parts.
         torch.div(flat.grads, LOG_STD_FISHER + DAMPING, out=self._natural)
+        if LOG_SCALE in flat.slices:  # It acts on the log standard deviation, but faster.
+            self._natural[flat.slices[LOG_SCALE]] /= SCALE_SPEED**2
         for name, layer in self._layers.items():
             if (weight := self._weight_names[name]) in unused:
                 continue
@@ -153,7 +156,7 @@ def check_kfac_can_train(
     refused = [
         f"{name} ({kinds.get(id(parameter), 'outside the policy')})"
         for name, parameter in trainable.items()
-        if name != LOG_STD and parameter.numel() and id(parameter) not in covered
+        if name not in (LOG_STD, LOG_SCALE) and parameter.numel() and id(parameter) not in covered
     ]
     if refused:
         listed = ", ".join(refused[:4])

@@ -114,7 +114,7 @@ class Optimizer(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
-        self._skipped_steps = Counter(state.get("skipped_steps", {}))
+        self._skipped_steps = Counter(state["skipped_steps"])
         for name, count in self._count_of.items():
             count.fill_(self._steps_of(name))
 

@@ -1,21 +1,21 @@
 """Writes an agent as one file, or hands it on to be written as a folder to publish."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from a2c.errors import UsageError
 from a2c.evaluation.policy import InferencePolicy
-from a2c.outputs.publishing import publish
+from a2c.outputs.publishing import publish, report
 from a2c.runs import checkpoint
 from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import as_path
 from a2c.runs.output_files import output_path, require
-from a2c.runs.redaction import SOURCES, redacted
 from a2c.runs.saved_model import rebuild_model
-from a2c.runtime.terminal import log_info
+from a2c.settings.allow_list import SOURCES, AllowList
 from a2c.settings.config import PathLike
 from a2c.settings.values import flag_of
 
@@ -27,13 +27,16 @@ def export(
     out: PathLike,
     should_stop: Callable[[], bool],
     options: dict[str, Any],
+    publish_args: Iterable[str] = (),
 ) -> None:
     """Writes the agent to `out`, whose name chooses the format. `options` are for a folder's games.
 
     `get_policy` is called once `out` has passed its checks.
     """
+    allowed = AllowList(publish_args)
     if _names_folder(out):
-        publish(lambda: _snapshot(get_policy()), as_path(out).absolute(), should_stop, **options)
+        folder = as_path(out).absolute()
+        publish(lambda: _snapshot(get_policy()), folder, should_stop, allowed, **options)
         return
     if options:
         raise UsageError(
@@ -42,21 +45,23 @@ def export(
         )
     if is_onnx := as_path(out).suffix.lower() == ".onnx":
         require("ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
+    elif publish_args:
+        raise UsageError("--publish-args is for a folder or ONNX. A .pt keeps all its arguments.")
     policy = _snapshot(get_policy())
     path = output_path(out, *SUFFIXES)
-    _check_is_not_its_source(path, policy.source)
     content: bytes | memoryview
     if is_onnx:
         from a2c.evaluation.onnx_export import to_checked_onnx
 
-        content = to_checked_onnx(policy)
+        content = to_checked_onnx(policy, allowed)
     else:
         # The other settings stay whole, since the file must still play on this machine.
-        names = redacted({name: getattr(policy.config, name) for name in SOURCES})
+        paths = {name: getattr(policy.config, name) for name in SOURCES}
+        names: Any = {name: PureWindowsPath(x).name or "." for name, x in paths.items() if x}
         config, weights = replace(policy.config, **names), policy.model.state_dict()
         content = checkpoint.encode(config, policy.spaces, weights, policy.wrapper_state, None)
     write_atomically(path, content)
-    log_info(f"Wrote {path}")
+    report(path, allowed)
 
 
 def _names_folder(out: PathLike) -> bool:
@@ -81,11 +86,10 @@ def _snapshot(policy: InferencePolicy) -> InferencePolicy:
     content = checkpoint.encode(config, spaces, weights, policy.wrapper_state, None)
     saved = checkpoint.decode(content, Path("the agent"))
     model = rebuild_model(config, spaces, saved)
-    return InferencePolicy(config, spaces, model, saved.wrapper_state, policy.env, policy.source)
-
-
-def _check_is_not_its_source(path: Path, source: Path | None) -> None:
-    if not (source and path.exists() and source.exists() and path.samefile(source)):
-        return
-    if (saved := checkpoint.read_if_intact(source)) and saved.training:
-        raise UsageError(f"writing over {source} would lose its training state. Change --out.")
+    snapshot = copy(policy)
+    snapshot.model, snapshot.wrapper_state, snapshot.device = (
+        model,
+        saved.wrapper_state,
+        model.device,
+    )
+    return snapshot.twin()

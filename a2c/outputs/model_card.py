@@ -18,7 +18,6 @@ from a2c.envs.retro.game import LONGEST_GAME
 from a2c.envs.screens import FRAME_SKIP
 from a2c.envs.spec import FROM_PYTHON, EnvSpec
 from a2c.metrics.episodes import format_score
-from a2c.runs.redaction import REMOVED, redacted
 from a2c.runtime.terminal import counted
 from a2c.settings.config import HARDWARE, RUN, SETTINGS, Config, is_own_class, saved_settings
 
@@ -30,17 +29,17 @@ STAT_KEY = re.compile(r"mean_.+|flag_rate.*")
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What a card says. Only `spec` may still hold a local path."""
+    """What a card says. Only `spec` may still hold a user's text that is not to be published."""
 
     config: Config
     spaces: EnvSpaces
     frames: int  # That the weights had trained for, or 0 if that is not known.
-    description: str | None  # Of an environment that came from Python.
+    env_class: str | None  # The class or the id of an environment that came from Python.
     spec: EnvSpec | None  # Of the environment that the export played in, if it could.
     result: dict[str, Any] | None  # What `eval --json` prints, and `deterministic`.
     seed: int | None  # None if `result` is the run's closing evaluation.
     changes: dict[str, Any]  # The settings that the games had in place of the run's.
-    cut: list[str]  # The settings that lost a path or a secret.
+    left_out: list[str]  # The names of all that is not published.
     video: str | None
 
     @property
@@ -54,8 +53,8 @@ def write_card(facts: Facts, path: Path) -> None:
     from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
     algo, name, results = facts.config.algo.upper(), facts.env_name, None
-    if name == FROM_PYTHON:  # Its description begins with its id or its class.
-        name = re.split(r"[ (]", facts.description or "")[0] or name
+    if name == FROM_PYTHON:
+        name = facts.env_class or name
     env_id = _hub_id(name)
     if result := facts.result:
         # Stable-Baselines3's cards have this form, which the Hub's leaderboards read.
@@ -90,7 +89,7 @@ def _introduction(facts: Facts) -> str:
     text = f"It was trained{steps} with {LIBRARY}{preset}"
     if config.env_name == FROM_PYTHON:
         text += ", in an environment that was made in Python"
-        text += f": {_code(facts.description)}" if facts.description else ""
+        text += f": {_code(facts.env_class)}" if facts.env_class else ""
     elif config.env_name != facts.env_name:
         text += f", on {_code(config.env_name)}"
     if config.init_from:
@@ -135,7 +134,7 @@ def _protocol(spec: EnvSpec, spaces: EnvSpaces) -> dict[str, str]:
     limit = f"{steps:,} steps" if steps and steps > 0 else "none"
     if not (family := emulator_family(spec)):
         return {"Episode limit": limit}
-    given = redacted(emulator_arguments(spec, family))
+    given = emulator_arguments(spec, family)
     sticky, noops = given["repeat_action_probability"], given.get("noop_max", 0)
     actions = f"{spaces.actions.nvec[0]} actions" if len(spaces.actions.nvec) == 1 else "custom"
     lines = {
@@ -172,10 +171,11 @@ def _usage(facts: Facts) -> list[str]:
     )
     if modules := _own_code(facts):
         text += f" Python must also be able to import {', '.join(map(_code, modules))}."
-    if facts.cut:
+        text += " Unless those are installed packages, read their code and add `trust=True`."
+    if facts.left_out:
         text += (
-            f" Local paths in {', '.join(map(_code, facts.cut))} were cut down to their last "
-            f"names, so put those files there too. Secrets were replaced by `{REMOVED}`."
+            f" These were not published: {', '.join(map(_code, facts.left_out))}. A command that "
+            "needs one of them as an argument names it."
         )
     changes = "".join(f", {name}={value!a}" for name, value in facts.changes.items())
     lines = ["import a2c", "", 'agent = a2c.load(".")']

@@ -74,12 +74,13 @@ def play(
     return scores
 
 
-def policies_in(
-    run: str, network: str | type | None
-) -> Iterator[tuple[str | None, InferencePolicy]]:
-    """Loads the agent of a run, or one by one and with their names, those of a folder of runs."""
+def policies_in(run: str, **loading: Any) -> Iterator[tuple[str | None, InferencePolicy]]:
+    """Loads the agent of a run, or one by one and with their names, those of a folder of runs.
+
+    `loading` are the arguments of `InferencePolicy.load`.
+    """
     for each in runs_in(run):
-        yield None if each == run else each, InferencePolicy.load(each, network)
+        yield None if each == run else each, InferencePolicy.load(each, **loading)
 
 
 class Camera:
@@ -89,6 +90,8 @@ class Camera:
     """
 
     def __init__(self, policy: InferencePolicy, vec_spec: VecEnvSpec) -> None:
+        if vec_spec.spec.is_vector:
+            raise CannotDraw("env must be a function that makes one environment.")
         spec = capped(vec_spec.spec)
         self._policy, self._env = policy, _RenderEachStep(_make_drawing_env(vec_spec))
         self.fps: float = self._env.metadata.get("render_fps") or DEFAULT_FPS

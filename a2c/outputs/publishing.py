@@ -1,11 +1,12 @@
 """Writes the folder that is ready for the Hugging Face Hub. docs/agents.md lists its files."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from os.path import lexists
 from pathlib import Path
@@ -19,14 +20,14 @@ from a2c.errors import UsageError
 from a2c.evaluation.displays import Video
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.scoring import capped
+from a2c.experiments.run_logs import read_rows
 from a2c.outputs.model_card import Facts, write_card
 from a2c.outputs.playing import Camera, CannotDraw
 from a2c.runs import checkpoint
-from a2c.runs.atomic import write_atomically, writing
-from a2c.runs.folder import RunFolder, copy_log
+from a2c.runs.atomic import write_atomically, write_json, writing
+from a2c.runs.folder import RunFolder, write_versioned
 from a2c.runs.history import History, file_digest, read_history
 from a2c.runs.output_files import make_folder, require
-from a2c.runs.redaction import SOURCES, redacted
 from a2c.runs.result import (
     last_row_of,
     read_result,
@@ -36,8 +37,9 @@ from a2c.runs.result import (
 )
 from a2c.runtime.devices import using_threads
 from a2c.runtime.terminal import log_info
+from a2c.settings.allow_list import AllowList, holds_text
 from a2c.settings.config import Config, chosen_settings, saved_settings
-from a2c.settings.values import flag_of
+from a2c.settings.resolve import evaluation_config
 from a2c.startup.saved_env import score_policy, vec_spec_for
 
 CARD, VIDEO = "README.md", "replay.mp4"  # The Hub shows the files that have these names.
@@ -59,6 +61,7 @@ def publish(
     get_policy: Callable[[], InferencePolicy],
     path: Path,
     should_stop: Callable[[], bool],
+    allowed: AllowList,
     /,
     *,
     episodes: int | None = None,
@@ -70,15 +73,20 @@ def publish(
     require("a folder to publish", "hub", "huggingface_hub", "imageio_ffmpeg")
     _check_nothing_would_be_lost(path)
     policy, changes = get_policy(), chosen_settings(Config(**changes))
-    origin, obstacle = _origin_of(policy), _why_no_games(policy)
-    plays = not obstacle or episodes or deterministic is not None or seed or changes
+    origin = _origin_of(policy)
+    has_env = policy.env is not None or policy.config.env_name != FROM_PYTHON
+    plays = has_env or episodes or deterministic is not None or seed or changes
     # A vector environment of the caller's is played as it is, and gives no pictures of one game.
     vec_spec = (
         vec_spec_for(policy, seed, changes) if plays and not is_vector_env(policy.env) else None
     )
     with ExitStack() as stack:
         draft, result = _make_draft(path, stack), origin.result
-        video = draft.path / VIDEO
+        video, public = draft.path / VIDEO, _write_agent(policy, draft, allowed)
+        public_changes = allowed.settings(changes)
+        if origin.history != History() and allowed.allows("history"):
+            write_versioned(draft.history, asdict(origin.history))
+        allowed.check_names()
         if plays:
             count = episodes or max(policy.config.eval_episodes, LEAST_GAMES)
             likeliest = bool(
@@ -104,40 +112,45 @@ def publish(
             result = score.to_plain() | {"deterministic": likeliest}
         else:
             log_info(
-                f"Warning: {obstacle}, so the folder has no video"
+                "Warning: the environment came from Python, so the folder has no video"
                 f"{'' if result else ' and no score'}. Give --env-name, or give a2c.export an env."
             )
-        public, cut = _write_agent(policy, draft)
+        description = policy.spaces.description or origin.history.python_env
         facts = Facts(
             config=public,
             spaces=policy.spaces,
             frames=origin.frames,
-            description=redacted(policy.spaces.description or origin.history.python_env),
+            # The rest of a description is the environment's arguments.
+            env_class=re.split(r"[^\w./<-]", description)[0].lstrip("<") if description else None,
             spec=capped(vec_spec.spec) if vec_spec else None,
-            result=redacted(result),
+            result=result and allowed.settings(result),
             seed=seed if plays else None,
-            changes=redacted(changes),
-            cut=sorted({*cut, *_losing_something(changes)}),
+            changes=public_changes,
+            left_out=allowed.left_out,
             video=VIDEO if video.exists() else None,
         )
         # `compare` takes result.json for a score under the settings of config.json.
         rules = changes | ({} if deterministic is None else {"eval_deterministic": deterministic})
-        is_as_trained = all(value == getattr(policy.config, name) for name, value in rules.items())
+        rules.pop("num_processes", None)
+        as_trained = evaluation_config(policy.config)
+        is_as_trained = all(value == getattr(as_trained, name) for name, value in rules.items())
         _write_records(draft, origin, facts.result if is_as_trained else None)
         with writing(path / CARD):
             write_card(facts, draft.path / CARD)
         digests = {file.name: file_digest(file) for file in sorted(draft.path.iterdir())}
-        _write_json(draft.manifest, {"sha256": digests})
+        write_json(draft.manifest, {"sha256": digests})
         _move_in(draft.path, path)
+    report(path, allowed)
+
+
+def report(path: Path, allowed: AllowList) -> None:
+    """Says what an export has written, and what it has left out."""
+    if allowed.left_out:
+        log_info(
+            f"Left out, since they may hold secrets or paths: {', '.join(allowed.left_out)}. To "
+            "publish any of them, name it in --publish-args."
+        )
     log_info(f"Wrote {path}")
-
-
-def _why_no_games(policy: InferencePolicy) -> str | None:
-    """Returns what keeps the export from playing, unless the user asks for games."""
-    if policy.env is None:
-        return "the environment came from Python" if policy.config.env_name == FROM_PYTHON else None
-    writer = policy.spaces.file_writer
-    return f"another {writer} would write over the run's files" if writer else None
 
 
 def _film(
@@ -188,30 +201,14 @@ def _equal(one: Any, other: Any) -> bool:
     return not hasattr(one, "equal") or bool(one.to_dense().equal(other.to_dense()))
 
 
-def _write_agent(policy: InferencePolicy, draft: RunFolder) -> tuple[Config, list[str]]:
-    """Returns the settings that it has written, and the names of those that no longer work."""
-    own = saved_settings(policy.config) | {"logger": ()}
-    settings = redacted(own)
-    cut = _losing_something(own)
-    layers = tuple(
-        each._replace(state=redacted(each.state)) for each in policy.wrapper_state.layers
-    )
-    if repr(layers) != repr(policy.wrapper_state.layers) and "env_wrapper" not in cut:
-        cut.append("env_wrapper")  # As text, since arrays have no plain equality.
-    if cut:
-        log_info(
-            f"Warning: a local path or a secret was taken out of {', '.join(map(flag_of, cut))}. "
-            "The exported agent looks for a file of the same name in the working directory."
-        )
-    config, weights = Config(**settings), redacted(policy.model.state_dict())
+def _write_agent(policy: InferencePolicy, draft: RunFolder, allowed: AllowList) -> Config:
+    """Returns the settings that it has written."""
+    config = replace(Config(**allowed.settings(saved_settings(policy.config))), logger=())
+    layers = tuple(map(allowed.layer, policy.wrapper_state.layers))
+    weights = {name: allowed.state(x, name) for name, x in policy.model.state_dict().items()}
     checkpoint.write(draft.exported, config, policy.spaces, weights, WrapperState(layers), None)
-    _write_json(draft.config, settings)
-    return config, cut
-
-
-def _losing_something(settings: dict[str, Any]) -> list[str]:
-    public = redacted(settings)
-    return [name for name in settings if public[name] != settings[name] and name not in SOURCES]
+    write_versioned(draft.config, saved_settings(config))
+    return config
 
 
 def _write_records(draft: RunFolder, origin: _Origin, result: dict[str, Any] | None) -> None:
@@ -219,18 +216,18 @@ def _write_records(draft: RunFolder, origin: _Origin, result: dict[str, Any] | N
     if run := origin.folder:
         for log, copy in ((run.progress, draft.progress), (run.evaluations, draft.evaluations)):
             if log.exists():
-                copy_log(log, copy)
+                _copy_numbers(log, copy)
         write_target_record(draft, read_target_record(run))
-    if origin.history != History():
-        _write_json(draft.history, redacted(asdict(origin.history)))
     if result:
         run_frames = max(origin.frames, last_row_of(draft.progress).get("frames", 0))
         where = {"checkpoint": draft.exported.name, "frames": origin.frames}
         write_result(draft, result | where | {"run_frames": run_frames})
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+def _copy_numbers(log: Path, copy: Path) -> None:
+    """A user's objective may log text too."""
+    rows = ({k: v for k, v in row.items() if not holds_text(v)} for row in read_rows(log))
+    write_atomically(copy, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
 
 
 def _our_files(path: Path) -> list[Path]:

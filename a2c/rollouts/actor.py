@@ -12,11 +12,16 @@ from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.vector.protocol import halves, rows_of
 from a2c.envs.vector.step import VecStep
 from a2c.networks.actor_critic import ActorCritic
+from a2c.networks.heads import GaussianHead
 from a2c.networks.normalizers import RewardCenterer, RewardNormalizer
 from a2c.rollouts.buffer import Rollout, allocate_raw_observations
 from a2c.runtime.devices import on_device, upload
 from a2c.runtime.seeding import RandomStreams, Stream
 from a2c.settings.config import Config
+
+# A step's weight in the normalizers falls with this power of the actions' scale since then. Its
+# variance can fall with the square, so the power must be higher for old steps to fade.
+FORGETTING_POWER = 4
 
 
 def push_onto_stacks(stacks: Tensor, newest: Tensor, starts: Tensor, out: Tensor) -> Tensor:
@@ -79,6 +84,7 @@ class Actor:
     ) -> None:
         self.rollout, self.model, self._shard, self._streams = rollout, model, shard, streams
         self._num_steps, self._epsilon = config.num_steps, config.epsilon
+        self._bootstraps = spaces.bootstraps
         if raw_observations is None and model.normalizer is not None:
             raw_observations = allocate_raw_observations(rollout, spaces, model)
         self._raw_observations = raw_observations
@@ -91,6 +97,9 @@ class Actor:
         is_shared = not model.encoder.has_towers and not config.replay_ratio
         if config.normalize_rewards and config.normalizer == "robust" and is_shared:
             self._centerer = RewardCenterer(shard, config.gamma).to(model.device)
+        self._least_log_scale = torch.zeros((), device=model.device)
+        if isinstance(model.actor, GaussianHead):
+            self._least_log_scale += model.actor.learnt_log_scale().detach().mean()
         self._terminated = torch.zeros_like(rollout.starts[1:])  # For the centerer.
         self._generator = streams.generator(Stream.ACTIONS, model.device)
         self._core_state = model.initial_state(shard.size)
@@ -187,12 +196,25 @@ class Actor:
         """Completes the rollout with its rewards [T, N], and updates the normalizers."""
         rollout, normalizer = self.rollout, self.model.normalizer
         upload(rewards, rollout.rewards)
+        self._forget_larger_scales()
         if self._reward_normalizer is not None:
             rollout.rewards.copy_(self._reward_normalizer(rollout.rewards, rollout.starts[1:]))
         if self._centerer is not None:
             rollout.rewards.copy_(self._centerer(rollout.rewards, self._terminated))
         if normalizer is not None and self._raw_observations is not None:
             normalizer.update(self._raw_observations.flatten(0, 1), self._shard)
+
+    def _forget_larger_scales(self) -> None:
+        """Steps that were played at a far larger scale would drown today's in the statistics."""
+        if not isinstance(head := self.model.actor, GaussianHead):
+            return
+        least = torch.minimum(self._least_log_scale, head.learnt_log_scale().mean())
+        kept = (FORGETTING_POWER * (least - self._least_log_scale)).exp()
+        self._least_log_scale.copy_(least)
+        if self.model.normalizer is not None:
+            self.model.normalizer.forget(kept)
+        if self._reward_normalizer is not None:
+            self._reward_normalizer.moments.forget(kept)
 
     def discard_rollout(self) -> None:
         """Goes back to the state before `begin_rollout`, so that the run can be saved there."""
@@ -203,6 +225,7 @@ class Actor:
     def state_dict(self) -> dict[str, Any]:
         """Returns the state of all ranks' environments. Every rank must call it."""
         state: dict[str, Any] = self._shard.all_gather(self._per_env_state())
+        state["least_log_scale"] = self._least_log_scale
         if self._reward_normalizer is not None:
             state["return_moments"] = self._reward_normalizer.moments.state_dict()
         if self._centerer is not None:
@@ -211,6 +234,7 @@ class Actor:
 
     def load_state_dict(self, state: dict[str, Any], *, same_games: bool) -> None:
         """Restores the state. The part that belongs to the games is left out unless they go on."""
+        self._least_log_scale.fill_(float(state["least_log_scale"]))
         if self._reward_normalizer is not None:
             self._reward_normalizer.moments.load_state_dict(state["return_moments"])
         if self._centerer is not None and "reward_center" in state:
@@ -250,12 +274,16 @@ class Actor:
     def _note_endings(self, part: Part, t: int, step: VecStep, ended: Any) -> None:
         """This is no part of `act`, since the number of rows in `ended` varies."""
         rollout = part.rollout
+        is_ending = step.terminated | step.truncated
+        is_terminal = step.terminated
+        if self._bootstraps != "truncated":
+            is_terminal = is_ending & (self._bootstraps == "none")
         if self._centerer is not None:
-            upload(step.terminated, self._terminated[t, part.rows])
+            upload(is_terminal, self._terminated[t, part.rows])
         if rollout.final_observations is not None:
             rows, finals = self._final_stacks(rollout.observations[t], step, ended)
             rollout.final_observations[t, rows] = finals
-        if len(truncated := _rows_where(step.truncated & ~step.terminated)):
+        if len(truncated := _rows_where(is_ending & ~is_terminal)):
             rows, finals = self._final_stacks(rollout.observations[t], step, truncated)
             rollout.truncation_values[t, rows] = self.model(finals, part.core_state[rows]).values
 

@@ -1,5 +1,6 @@
 """Writes files so that a crash loses nothing: whole or not at all, or a line at a time."""
 
+import json
 import os
 import shutil
 import sys
@@ -31,6 +32,11 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Writes `content` to `path`. After a crash, the file is either the old or the new one."""
     with open_atomically(path) as file:
         file.write(content)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Writes a JSON file for people to read, whole or not at all."""
+    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
 @contextmanager
@@ -77,8 +83,13 @@ def _replace_patiently(draft: Path, path: Path) -> None:
 class LineLog:
     """A file that lines are appended to. Its state is the count of its lines."""
 
-    def __init__(self, path: Path, state: dict[str, Any] | None = None) -> None:
-        """Keeps the lines that `state` counted, and drops later ones, which will be made again."""
+    def __init__(
+        self, path: Path, state: dict[str, Any] | None = None, *, spare: bool = False
+    ) -> None:
+        """Keeps the lines that `state` counted, and drops later ones, which will be made again.
+
+        With `spare`, one more line stays, uncounted, until `drop_spare` is called.
+        """
         self._path = path
         self.lines, self._last = 0, ""
         with writing(path):
@@ -89,11 +100,19 @@ class LineLog:
                 if line.endswith(b"\n"):
                     self.lines += 1
                     size += len(line)
-            self._file.truncate(size)
+            line = self._file.readline() if spare else b""
+            self._size_without_spare = size if line.endswith(b"\n") else None
+            self._file.truncate(size if self._size_without_spare is None else size + len(line))
         if state:
             self._last = state["last"]
             if self.lines == state["lines"] - 1:  # The tear reached a counted line.
                 self.append(state["last"])
+
+    def drop_spare(self) -> None:
+        if self._size_without_spare is not None:
+            with writing(self._path):
+                self._file.truncate(self._size_without_spare)
+            self._size_without_spare = None
 
     def append(self, *lines: str) -> None:
         with writing(self._path):

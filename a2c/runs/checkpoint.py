@@ -12,7 +12,8 @@ from torch import Tensor
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.errors import EnvFailure, EnvSetupError, one_line
 from a2c.envs.wrapper_state.saved import WrapperState
-from a2c.errors import RunError, UsageError
+from a2c.errors import RunError, UsageError, is_out_of_memory
+from a2c.migrations import FORMAT_VERSION, VERSION_KEY, migrate_checkpoint
 from a2c.runs import torch_file
 from a2c.runs.atomic import open_atomically
 from a2c.runs.folder import RunFolder
@@ -20,10 +21,9 @@ from a2c.runs.result import read_result
 from a2c.runs.torch_file import DamagedFile
 from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import SETTINGS, Config, saved_settings, with_newer_settings
+from a2c.settings.config import SETTINGS, Config, saved_settings
 from a2c.settings.files import read_settings
 
-FORMAT_VERSION = 1
 FROZEN_ENCODER = "coder."
 
 
@@ -37,7 +37,8 @@ class Checkpoint:
     spaces: EnvSpaces
     model: dict[str, Tensor]
     wrapper_state: WrapperState  # What its environments' wrappers had learnt by then.
-    training: dict[str, Any] | None  # An exported agent has none.
+    # An exported agent has none. It has the replay buffer only if that was asked for.
+    training: dict[str, Any] | None
 
     def weights_of(self, prefix: str) -> dict[str, Tensor]:
         """Returns the state of the part of the model whose names begin with `prefix`."""
@@ -61,7 +62,7 @@ class Checkpoint:
             return int(self.training["progress"]["frames"]) if self.training else 0
 
     def setting(self, name: str) -> Any:
-        """Returns the value that the run had for a setting, even one that is newer than it."""
+        """Returns the value that the run had for a setting."""
         return self.settings[name]
 
 
@@ -103,7 +104,7 @@ def _contents(
     training: dict[str, Any] | None,
 ) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
+        VERSION_KEY: FORMAT_VERSION,
         "config": saved_settings(config),
         "interface": spaces.to_plain(),
         "model": model,
@@ -141,9 +142,9 @@ def read_chosen(folder: RunFolder) -> tuple[Checkpoint, dict[str, Any]] | None:
     return None
 
 
-def read_newest(run: Path) -> Checkpoint:
+def read_newest(run: Path, *, with_replay: bool = False) -> Checkpoint:
     """Reads one checkpoint file, or the newest state of a run folder."""
-    saved = _read_run(run)
+    saved = _read_run(run, with_replay)
     if saved.model and len(saved.frozen_encoder) == len(saved.model):
         raise UsageError(f"{saved.path} holds an encoder and no agent. Give it to --encoder-from.")
     return saved
@@ -174,6 +175,8 @@ def reading(path: Path) -> Iterator[None]:
     except (EnvFailure, RunError):
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise UsageError(f"{path} is incomplete or damaged ({one_line(error)}).") from error
 
 
@@ -191,14 +194,15 @@ def _warn_if_collapsed(saved: Checkpoint, folder: RunFolder) -> None:
             )
 
 
-def _read_run(run: Path) -> Checkpoint:
+def _read_run(run: Path, with_replay: bool = False) -> Checkpoint:
     """For a folder whose latest.pt is missing or damaged, this reads the newest intact one."""
     if not run.is_dir():
-        return _read_file(run)
+        return _read_file(run, with_replay)
     if (folder := RunFolder(run)).is_export():
         return _read_file(folder.exported)
-    if latest := read_if_intact(folder.latest):
-        return latest
+    with suppress(DamagedFile):
+        if folder.latest.is_file():
+            return _read_file(folder.latest, with_replay)
     beside_config = [folder.path / file.name for file in folder.checkpoints]
     files = folder.previous, folder.best, *beside_config
     others = list(filter(None, map(read_if_intact, files)))
@@ -215,31 +219,34 @@ def _read_run(run: Path) -> Checkpoint:
         f"{folder.latest} is {'damaged' if folder.latest.exists() else 'missing'}, so "
         f"{newest.path.name}, from update {newest.update}, takes its place."
     )
-    return newest
+    return _read_file(newest.path, with_replay) if with_replay else newest
 
 
-def _read_file(path: Path) -> Checkpoint:
+def _read_file(path: Path, with_replay: bool = False) -> Checkpoint:
     if not path.is_file():
         raise UsageError(f"there is no checkpoint at {path}. Name a run folder or a .pt file.")
-    content, size = torch_file.load(path)
+    content, size = torch_file.load(path, None if with_replay else _all_but_replay)
     return _decode(content, path.absolute(), size)
 
 
+def _all_but_replay(content: Any) -> Any:
+    match content:
+        case {"training": {"collector": dict()} as training}:
+            return content | {"training": without_replay(training)}
+    return content
+
+
 def _decode(content: Any, path: Path, size: int) -> Checkpoint:
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise UsageError(f"{path} is not a checkpoint of this trainer: it has no format_version.")
-    if version > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has the newer checkpoint format {version}, and this version reads up to "
-            f"{FORMAT_VERSION}. Upgrade the trainer."
-        )
+    if not (isinstance(content, dict) and VERSION_KEY in content):
+        raise UsageError(f"{path} is not a checkpoint of this trainer: it has no {VERSION_KEY}.")
     with reading(path):
-        settings = with_newer_settings(read_settings(content["config"].items()))
+        content = migrate_checkpoint(content)
+        settings = read_settings(content["config"].items())
         for name in settings:
             if not SETTINGS[name].saved:  # Or a stranger's file could choose where we write.
                 raise UsageError(f"a checkpoint may not set {name}.")
+        settings = saved_settings(Config(**settings))
         spaces = EnvSpaces.from_plain(content["interface"])
         weights = {str(name): tensor for name, tensor in content["model"].items()}
         wrappers = WrapperState(layers_from_entry(content.get("wrappers", [])))
-        return Checkpoint(path, size, settings, spaces, weights, wrappers, content.get("training"))
+        return Checkpoint(path, size, settings, spaces, weights, wrappers, content["training"])

@@ -13,6 +13,7 @@ from a2c.runs import checkpoint
 from a2c.runs.atomic import duplicate
 from a2c.runs.checkpoint import Checkpoint, reading, without_replay
 from a2c.runs.folder import RunFolder
+from a2c.runs.result import remove_result
 from a2c.runs.torch_file import non_finite_tensors
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config
@@ -26,6 +27,8 @@ def measure_of(config: Config) -> dict[str, Any]:
     measure = {name: getattr(config, name) for name in (games, "max_episode_length")}
     if config.eval_interval and config.eval_deterministic:
         measure["eval_deterministic"] = True
+    if config.eval_interval and config.eval_env_kwargs:
+        measure["eval_env_kwargs"] = dict(config.eval_env_kwargs)
     return measure
 
 
@@ -58,8 +61,7 @@ class Checkpointer:
             return None
         with reading(best.path):
             training = best.training or {}
-            measure = training.get("best_measure", measure_of(Config(**best.settings)))
-            is_comparable = measure == self._measure
+            is_comparable = training["best_measure"] == self._measure
             self._best_score = training["best_score"] if is_comparable else math.inf
         return None if is_comparable else best
 
@@ -68,6 +70,9 @@ class Checkpointer:
         trained_under = measure_of(replace(Config(**best.settings), eval_interval=None))
         if self._config.eval_interval is None and trained_under != self._measure:
             self._folder.keep_copy(best.path, best.update)  # Its old games say too little.
+        self._write_best(best, score)
+
+    def _write_best(self, best: Checkpoint, score: float | None) -> None:
         self._best_score = score
         training = without_replay(best.training or {}) | self._best_entries()
         settings = Config(**best.settings)
@@ -76,7 +81,10 @@ class Checkpointer:
         )
 
     def save(self, training: dict[str, Any], score: float | None) -> None:
-        """Writes a checkpoint with the trainer's state `training`. `score` may make it the best."""
+        """Writes a checkpoint with the trainer's state `training`. `score` may make it the best.
+
+        Until a save has a score, best.pt is the newest.
+        """
         folder, weights, is_first = self._folder, self._model.state_dict(), self._non_finite is None
         self._check_not_diverged({"model": dict(weights), "training": training})
         if folder.follow():
@@ -106,6 +114,20 @@ class Checkpointer:
         agent = self._config, self._spaces, self._model.state_dict(), self._wrapper_state
         content = checkpoint.encode(*agent, self._last_training)
         return checkpoint.decode(content, self._folder.latest)
+
+    def remove_result(self) -> None:
+        """Removes result.json, whose agent was chosen without the weights that are to come."""
+        remove_result(self._folder)
+
+    def offer_as_best(self, last: Checkpoint, score: float | None) -> None:
+        """Makes a finished run's last save best.pt, if its `score` beats that file's.
+
+        That waits for the closing evaluation, in which the earlier best is to play too.
+        """
+        if score is None or self.take_over_best():
+            return
+        if self._best_score is None or score > self._best_score:
+            self._write_best(last, score)
 
     def _best_entries(self) -> dict[str, Any]:
         return {"best_score": self._best_score, "best_measure": self._measure}

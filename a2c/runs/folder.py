@@ -1,6 +1,6 @@
 """The run folder: the names of its files, and the lock that keeps other runs out."""
 
-import json
+import filecmp
 import os
 import re
 import shutil
@@ -15,7 +15,8 @@ import psutil
 from filelock import FileLock, Timeout
 
 from a2c.errors import UsageError
-from a2c.runs.atomic import duplicate, write_atomically, writing
+from a2c.migrations import FORMAT_VERSION, VERSION_KEY
+from a2c.runs.atomic import duplicate, write_atomically, write_json, writing
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config, PathLike, saved_settings
 
@@ -99,7 +100,10 @@ class RunFolder:
 
     def keep_copy(self, file: Path, update: int) -> None:
         """Gives a checkpoint a second name, which no save replaces."""
-        duplicate(file, copy := file.with_name(f"{file.stem}-update-{update}.pt"))
+        copy = file.with_name(f"{file.stem}-update-{update}.pt")
+        while copy.exists() and not filecmp.cmp(file, copy, shallow=False):
+            copy = copy.with_stem(f"{copy.stem}-again")
+        duplicate(file, copy)
         log_info(f"{file.name} is kept as {copy.name}, since this launch may replace it.")
 
     def never_trained(self) -> bool:
@@ -139,7 +143,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         with _usable(self.path):
             self.latest.parent.mkdir(exist_ok=True)
-        write_atomically(self.config, json.dumps(saved_settings(config), indent=2).encode() + b"\n")
+        write_versioned(self.config, saved_settings(config))
 
     def set_aside(self, file: Path) -> None:
         """Renames a damaged checkpoint, if there is one, so that no save replaces it."""
@@ -167,6 +171,11 @@ class RunFolder:
 
     def _is_our_lock(self, file: Path) -> bool:
         return _identity(file) == self._lock_identity
+
+
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    """Writes config.json or history.json, with the version of its format."""
+    write_json(path, {VERSION_KEY: FORMAT_VERSION} | content)
 
 
 def as_path(given: PathLike) -> Path:

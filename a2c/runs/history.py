@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from a2c.envs.errors import one_line
 from a2c.errors import UsageError
-from a2c.runs.atomic import write_atomically, writing
-from a2c.runs.folder import RunFolder, as_path
+from a2c.migrations import migrate_history
+from a2c.runs.atomic import writing
+from a2c.runs.folder import RunFolder, as_path, write_versioned
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import SETTINGS, Config, migrated, saved_settings
+from a2c.settings.config import Config, saved_settings, with_defaults
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
@@ -48,13 +49,6 @@ class History:
     earlier: tuple[Leg, ...] = ()
 
 
-def with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
-    """Returns checked settings, with the default for each one that is newer than `saved`."""
-    saved = migrated(saved)
-    known = {n: s.read(saved[n]) if n in saved else s.default for n, s in SETTINGS.items()}
-    return known | {name: value for name, value in saved.items() if name not in known}
-
-
 def file_digest(path: Path) -> str:
     """Returns the SHA-256 of a file."""
     with path.open("rb") as file:
@@ -64,7 +58,7 @@ def file_digest(path: Path) -> str:
 def read_history(folder: RunFolder) -> History:
     """Raises `UsageError` if the file is damaged."""
     try:
-        return _from_plain(json.loads(folder.history.read_bytes()))
+        return _from_plain(migrate_history(dict(json.loads(folder.history.read_bytes()))))
     except FileNotFoundError:
         return History()
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
@@ -120,7 +114,7 @@ def _write(folder: RunFolder, history: History) -> None:
         with writing(folder.history):
             folder.history.unlink(missing_ok=True)
     else:
-        write_atomically(folder.history, json.dumps(asdict(history), indent=2).encode() + b"\n")
+        write_versioned(folder.history, asdict(history))
 
 
 def _from_plain(plain: Any) -> History:

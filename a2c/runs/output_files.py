@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,8 +34,29 @@ def output_path(given: PathLike, *suffixes: str) -> Path:
         raise UsageError(f"{path} is a run's own log. Choose another name.")
     if beside.is_export() and beside.exported == path.resolve():
         raise UsageError(f"{path} is the agent of a model card. Export to the whole folder.")
+    _check_holds_no_training_state(path)
     make_folder(path.parent)
     return path
+
+
+def _check_holds_no_training_state(path: Path) -> None:
+    """A checkpoint may be replaced only if it can be read, and is seen to hold none."""
+    if not os.path.isfile(path):
+        return
+    try:
+        with path.open("rb") as file:
+            if file.read(2) != b"PK":  # torch's files are zip files.
+                return
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Choose another name.") from None
+    from a2c.runs import checkpoint  # Imports torch.
+
+    with suppress(UsageError):
+        if (saved := checkpoint.read_if_intact(path)) and saved.training is None:
+            return
+    raise UsageError(
+        f"writing over {path} could lose its training state. Delete it, or choose another name."
+    )
 
 
 def figure_path(given: str) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from a2c.envs.errors import one_line
-from a2c.runs.atomic import write_atomically, writing
+from a2c.runs.atomic import write_json, writing
 from a2c.runs.folder import RunFolder
 from a2c.runtime.terminal import log_info
 
@@ -52,11 +52,11 @@ def read_result(folder: RunFolder) -> dict[str, Any] | None:
 
 def write_result(folder: RunFolder, result: dict[str, Any]) -> None:
     """Makes agent.pt, which must be in place already, the run's agent."""
-    _write(folder.result, result)
+    write_json(folder.result, result)
 
 
 def remove_result(folder: RunFolder) -> None:
-    """Call this before the run trains further, and before agent.pt is replaced."""
+    """Call this once the run has trained further, and before agent.pt is replaced."""
     with writing(folder.result):
         folder.result.unlink(missing_ok=True)
 
@@ -79,7 +79,7 @@ def read_target_record(folder: RunFolder) -> TargetRecord | None:
 def write_target_record(folder: RunFolder, record: TargetRecord | None) -> None:
     """Writes target.json, or removes it for None."""
     if record:
-        _write(folder.target, asdict(record))
+        write_json(folder.target, asdict(record))
     else:
         with writing(folder.target):
             folder.target.unlink(missing_ok=True)
@@ -95,10 +95,6 @@ def last_row_of(log: Path) -> dict[str, Any]:
                     row: dict[str, Any] = json.loads(line)
                     return row | {"frames": int(row["frames"]), "seconds": float(row["seconds"])}
     return {}
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
 def _logged_steps(folder: RunFolder) -> int:

@@ -1,9 +1,8 @@
 """Rebuilds the model that a checkpoint holds, without trusting the sizes that it declares."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from torch import Tensor, nn
 from torch.nn.modules.module import (
@@ -11,15 +10,13 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from a2c.envs.class_names import ClassName
-from a2c.envs.class_spec import split_arguments
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.errors import EnvSetupError, one_line
+from a2c.envs.wrapper_state.saved import filled_in
 from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.factory import build_model
 from a2c.runs.checkpoint import Checkpoint, reading
-from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config, is_own_class
 
 # For tensors that a network makes and does not save, such as a head that it then replaces.
@@ -43,17 +40,10 @@ def rebuild_model(config: Config, spaces: EnvSpaces, source: Checkpoint) -> Acto
     return model
 
 
-def announce_imports(names: Iterable[str], path: Path) -> None:
-    """Tells the user of each class that is about to be imported because the file names it."""
-    for name in names:
-        if is_own_class(name) and not isinstance(name, ClassName):
-            log_info(f"Importing {split_arguments(name)[0]!r}, which {path} names.")
-
-
 def load_state(module: nn.Module, weights: dict[str, Tensor], config: Config) -> None:
     """Loads `weights` into a model or a part of it. A misfit is put down to a user's class."""
     try:
-        module.load_state_dict(weights)
+        module.load_state_dict(filled_in(weights, module.state_dict))
     except RuntimeError as error:
         if not is_own_class(config.network):
             raise

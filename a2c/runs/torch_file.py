@@ -1,11 +1,13 @@
 """Writes and reads torch's files, holding only tensors and plain data, so that none runs code."""
 
 import io
+import os
 import pickle
 import stat
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,9 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from a2c.errors import UsageError
+from a2c.envs.errors import one_line
+from a2c.errors import OutOfMemory, UsageError, is_out_of_memory
 
 ZIP_MAGIC = b"PK\x03\x04"
+# What torch says of wrong bytes in those parts of a zip file that have no checksum.
+BAD_HEADER = ("invalid header", "unsupported multidisk")
+TORCHS_ZIP_FLAGS = 0x808  # Of an entry: its name is UTF-8, and its sizes follow its data.
 # What a file holds may be this many times its size, since it stores a repeated key only once.
 MOST_EXPANSION = 20
 
@@ -82,48 +88,99 @@ def non_finite_tensors(value: Any, name: str = "checkpoint") -> Iterator[str]:
         yield name
 
 
-def load(path: Path) -> tuple[Any, int]:
-    """Returns what the file holds, and its size in bytes. Raises `UsageError` if it is bad."""
+def load(path: Path, keep: Callable[[Any], Any] | None = None) -> tuple[Any, int]:
+    """Returns what the file holds, and its size in bytes.
+
+    With `keep`, only the tensors in `keep(contents)` are read into memory, and that is returned.
+    Wrong bytes raise `DamagedFile`. No other failure does, since it says nothing of the file.
+    """
     try:
-        with path.open("rb") as file:
-            if not ZIP_MAGIC.startswith(file.read(len(ZIP_MAGIC))):
-                raise DamagedFile(f"{path} is not a checkpoint of this trainer.")
-            file.seek(0)
-            raw = file.read()
+        while True:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                with _naming_file_if_out_of_memory(path, status.st_size):
+                    _check_is_intact(file, path, status.st_size)
+                    if keep is None:
+                        return _unpickle(file, path, status.st_size), status.st_size
+                    # torch maps a file by its name, which a run may give to its next save.
+                    try:
+                        content = to_cpu(keep(_unpickle(path, path, status.st_size)))
+                    except UsageError:
+                        if os.path.samestat(status, path.stat()):
+                            raise
+                    if os.path.samestat(status, path.stat()):
+                        return content, status.st_size
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
-    return from_bytes(raw, path), len(raw)
 
 
 def from_bytes(raw: bytes | memoryview, path: Path) -> Any:
     """Returns what the bytes of a file hold. `path` names the file in errors."""
-    if not _is_intact(raw):
+    _check_is_intact(file := io.BytesIO(raw), path, len(raw))
+    return _unpickle(file, path, len(raw))
+
+
+@contextmanager
+def _naming_file_if_out_of_memory(path: Path, size: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(
+            f"out of memory while reading {path}, which holds {size / 2**20:,.0f} MB. Nothing has "
+            "changed, so try again with more memory."
+        ) from error
+
+
+def _check_is_intact(file: BinaryIO, path: Path, size: int) -> None:
+    """torch never looks at the checksums, and reads an entry marked as a folder as garbage."""
+    if not ZIP_MAGIC.startswith(file.read(len(ZIP_MAGIC))):
+        raise DamagedFile(f"{path} is not a checkpoint of this trainer.")
+    try:
+        archive = zipfile.ZipFile(file)
+        entries = archive.infolist()
+        is_intact = (
+            sum(entry.file_size for entry in entries) <= size
+            and all(_is_as_torch_writes(entry, size) for entry in entries)
+            and archive.testzip() is None
+        )
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError) as error:
+        if isinstance(error.__context__, OSError):  # zipfile also says so of a failed read.
+            raise error.__context__ from None
+        is_intact = False
+    if not is_intact:
         raise DamagedFile(f"{path} is truncated or damaged. Copy it again, or use another.")
+    file.seek(0)
+
+
+def _is_as_torch_writes(entry: zipfile.ZipInfo, file_size: int) -> bool:
+    return (
+        entry.compress_type == zipfile.ZIP_STORED
+        and entry.compress_size == entry.file_size
+        and 0 <= entry.header_offset < file_size
+        and not entry.flag_bits & ~TORCHS_ZIP_FLAGS
+        and not entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY
+    )
+
+
+def _unpickle(source: BinaryIO | Path, path: Path, size: int) -> Any:
     foreign = f"{path} is not a checkpoint of this trainer"
     try:
         with warnings.catch_warnings(action="ignore"):
-            content = torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise UsageError(f"{foreign}: it holds pickled objects, which are never run.") from None
+            is_mapped = isinstance(source, Path)
+            content = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
     except Exception as error:
-        raise DamagedFile(f"{foreign}, or it is damaged.") from error
-    if _is_larger(content, MOST_EXPANSION * len(raw)):
+        if isinstance(error, OSError) or is_out_of_memory(error):
+            raise
+        if isinstance(error, pickle.UnpicklingError):
+            raise UsageError(f"{foreign}: it holds pickled objects, which are never run.") from None
+        if any(words in str(error) for words in BAD_HEADER):
+            raise DamagedFile(f"{path} is damaged. Copy it again, or use another.") from error
+        raise UsageError(f"{foreign}, or it cannot be read ({one_line(error)}).") from error
+    if _is_larger(content, MOST_EXPANSION * size):
         raise UsageError(f"{foreign}: it declares far more data than it holds.")
     return content
-
-
-def _is_intact(raw: bytes | memoryview) -> bool:
-    """torch never looks at the checksums, and reads an entry marked as a folder as garbage."""
-    try:
-        archive = zipfile.ZipFile(io.BytesIO(raw))
-        entries = archive.infolist()
-        return (
-            sum(entry.file_size for entry in entries) <= len(raw)
-            and not any(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for entry in entries)
-            and archive.testzip() is None
-        )
-    except Exception:
-        return False
 
 
 def _is_larger(content: Any, budget: int) -> bool:

@@ -1,5 +1,6 @@
 """Refuses settings that are each valid, but cannot work together."""
 
+from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.errors import UsageError
 from a2c.settings.algorithms import ALGORITHMS, REPLAY_SETTINGS
@@ -40,6 +41,7 @@ def check_combination(config: Config, spaces: EnvSpaces) -> None:
         raise UsageError(
             "--lr-schedule imitation needs --self-imitation-coef. Give another, such as inverse."
         )
+    ActionMapper(spaces.action_space, config.action_scale)  # Refuses a list of the wrong length.
     if config.epsilon and not spaces.actions.nvec:
         raise UsageError(
             f"--epsilon needs discrete actions, and those of {config.env_name} are continuous."
@@ -154,7 +156,10 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
         "curiosity_lambda": ("--curiosity", config.curiosity),
         "imitated_successes": ("--self-imitation-coef", config.self_imitation_coef),
         "rank_reg_coef": ("--rank-reg-type", config.rank_reg_type),
-        "eval_deterministic": ("--eval-episodes above 0", config.eval_episodes),
+        **dict.fromkeys(
+            ("eval_deterministic", "eval_env_kwargs", "eval_processes"),
+            ("--eval-episodes above 0", config.eval_episodes),
+        ),
     }
     for name, (companion, is_there) in needs.items():
         unasked = SETTINGS[name].default, getattr(inherited, name)

@@ -9,7 +9,6 @@ from typing import Any, Self, get_args, get_origin
 
 from a2c.envs.class_names import ClassName
 from a2c.envs.class_spec import split_arguments
-from a2c.envs.mario.ids import MarioId
 from a2c.settings.algorithms import ALGORITHMS
 from a2c.settings.presets import PRESETS, names_with_other_defaults
 from a2c.settings.protocols import PROTOCOLS
@@ -57,7 +56,7 @@ class Config:
     num_stack: int = _setting(
         4, ENV, "observations in one frame stack; 1 for vectors", least=1, most=64, fixed=True)
     frame_size: int | None = _setting(
-        None, ENV, "resize images to this side; 84 for emulators and large images",
+        None, ENV, "resize images to this side; 84 for emulators and large images of bytes",
         least=8, most=512, fixed=True)
     colour: bool = _setting(
         False, ENV, "keep an emulator's frames in colour", aliases=("color",), fixed=True,
@@ -104,9 +103,10 @@ class Config:
         "classic", ENV, "robust leaves flags and ids alone, and suits any units; robust outside "
         "the emulators", choices=("classic", "robust"), fixed=True)
     action_scale: str = _setting(
-        "bounds", ENV, "which bounds of continuous actions are loose: none, huge ones (auto), "
-        "or all wide ones; outside the emulators, a trial chooses auto or loose",
-        choices=("bounds", "auto", "loose"), fixed=True)
+        "bounds", ENV, "which bounds of continuous actions are loose: none, infinite and huge ones "
+        "(auto), or all wide ones; auto outside the emulators", metavar="SCALE", fixed=True,
+        pattern=(r"auto|(bounds|loose)(,(bounds|loose))*",
+                 "bounds, auto, loose, or a list such as bounds,loose"))
     observation_mask: bool = _setting(
         False, ENV, "take the part of the observation called action_mask as the action mask; on "
         "where there is one", fixed=True)
@@ -202,7 +202,7 @@ class Config:
 
     network: str = _setting(
         "nature", NET, "the encoder: nature, small, a3c-elu, a3c-relu, impala, small-impala, mlp "
-        "or your own module:Class; small for images under 36 pixels, mlp for vectors",
+        "or your own module:Class; small for images that nature cannot cover, mlp for vectors",
         choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "small-impala", "mlp"),
         metavar="NAME", fixed=True, takes_classes=True)
     network_kwargs: Mapping[str, Any] = _setting(
@@ -278,11 +278,23 @@ class Config:
     init_encoder_only: bool = _setting(
         False, RUN, "take only the encoder from --init-from, for a game with other actions",
         fixed=True)
+    trust: bool = _setting(
+        False, RUN, "import the modules that a checkpoint or a run's config.json names",
+        saved=False)
+    unpublished_args: tuple[str, ...] = _setting(
+        (), RUN, "set by export: the arguments that it left out, which must be given again",
+        metavar="NAME")
     eval_interval: int | None = _setting(
         None, RUN, "updates between evaluations, which then choose best.pt", least=1)
     eval_episodes: int = _setting(
         10, RUN, "games in each evaluation; 0 for no closing one, and no check of a target",
         least=0, most=100_000)
+    eval_env_kwargs: Mapping[str, Any] = _setting(
+        {}, RUN, "arguments that replace those of --env-kwargs in evaluations, as for held-out "
+        "data", metavar="JSON")
+    eval_processes: int | None = _setting(
+        None, RUN, "environments that an evaluation plays in at once; one outside the emulators",
+        least=1, most=32)
     eval_deterministic: bool = _setting(
         False, RUN, "take the likeliest action in evaluations during and after training")
     target_score: float | None = _setting(
@@ -351,6 +363,12 @@ SETTINGS = {
 }
 
 
+PUBLISH_ARGS = Setting(
+    "publish_args", tuple, (), "also publish the text arguments of these names",
+    group="", metavar="LIST", is_list=True
+)
+
+
 def chosen_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that the caller gave, which outrank presets and resumed runs."""
     return {name: getattr(config, name) for name in SETTINGS if name in config._chosen}
@@ -365,20 +383,12 @@ def saved_settings(config: Config) -> dict[str, Any]:
     return saved
 
 
-def with_newer_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    """Returns a run's saved settings, with the plain default for each that is newer than the run.
-
-    So a new setting's plain default must mean the old behaviour. Families and presets change it.
-    """
-    return {name: each.default for name, each in SETTINGS.items() if each.saved} | migrated(saved)
+def with_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns checked settings, with the default for each one that `saved` lacks."""
+    known = {n: s.read(saved[n]) if n in saved else s.default for n, s in SETTINGS.items()}
+    return known | {name: value for name, value in saved.items() if name not in known}
 
 
-def migrated(saved: dict[str, Any]) -> dict[str, Any]:
-    """Returns a run's saved settings, with new values for any whose meaning has changed since."""
-    # Until sticky actions came, Mario ignored --noop-max, and its runs saved Atari's 30.
-    if "sticky_actions" not in saved and MarioId.parse(str(saved.get("env_name"))):
-        return saved | {"noop_max": 0}
-    return saved
 
 
 def is_own_class(network: str) -> bool:

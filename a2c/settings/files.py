@@ -6,29 +6,14 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from a2c.errors import UsageError
-from a2c.settings.config import SETTINGS, migrated
+from a2c.migrations import is_run_config, migrate_config
+from a2c.settings.config import SETTINGS
 from a2c.settings.unknown import unknown_settings
 
 LARGEST_FILE_BYTES = 1 << 20
-# A file with this many settings is a run's config.json, which the first release's had.
-SETTINGS_OF_A_RUN = 58
-# A family or a preset changes these, and an older run's config.json lacks them.
-NEWER_DEFAULTS = (
-    "normalizer",
-    "action_scale",
-    "observation_mask",
-    "layer_norm",
-    "frontier_penalties",
-    "normalize_advantages",
-    "self_imitation_coef",
-    "imitated_successes",
-    "weight_decay",
-    "random_shift",
-    "replay_method",
-)
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
 JSON_START = re.compile(r"(?:\s|(?:#|//).*+|/\*(?s:.*?)\*/)*+\{")
 # After any comments, a document marker or `key:`.
@@ -44,19 +29,27 @@ STRING_COMMENT_OR_BOOLEAN = re.compile(
 )
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
-    """Returns the file's checked settings by name, or raises a `UsageError` that names it."""
+class SettingsFile(NamedTuple):
+    """The checked settings of a file, by name."""
+
+    settings: dict[str, Any]
+    is_of_a_run: bool  # It is a run's config.json, which holds every setting.
+
+
+def read_settings_file(path: Path) -> SettingsFile:
+    """Reads a TOML or JSON file, or raises a `UsageError` that names it."""
     try:
         with path.open("rb") as file:
             raw = file.read(LARGEST_FILE_BYTES + 1)
         if len(raw) > LARGEST_FILE_BYTES:
             raise UsageError("this is too large to be a settings file.")
         text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
-        if not (settings := read_settings(_parse(text))):
+        content = _parse(text)
+        if is_of_a_run := is_run_config(content):
+            content = migrate_config(content)
+        if not (settings := read_settings(content.items())):
             raise UsageError("this file sets nothing. Save some settings in it, or leave it out.")
-        if len(settings) >= SETTINGS_OF_A_RUN:  # It must repeat its run, however old that is.
-            return {name: SETTINGS[name].default for name in NEWER_DEFAULTS} | migrated(settings)
-        return settings
+        return SettingsFile(settings, is_of_a_run)
     except UnicodeDecodeError:
         raise UsageError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except OSError as error:
@@ -88,13 +81,13 @@ def _flatten(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _parse(text: str) -> Iterable[tuple[str, Any]]:
+def _parse(text: str) -> dict[str, Any]:
     text = text.rstrip("\x1a\0")  # Some Windows tools end a file with these.
     is_json = bool(JSON_START.match(text))
     try:
         if is_json:
-            return dict(json.loads(text, object_pairs_hook=_without_repeats)).items()
-        return tomllib.loads(_lower_case_booleans(text)).items()
+            return dict(json.loads(text, object_pairs_hook=_without_repeats))
+        return tomllib.loads(_lower_case_booleans(text))
     except (json.JSONDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
         if not is_json and YAML_START.match(text):
             raise UsageError(

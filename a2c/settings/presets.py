@@ -19,6 +19,7 @@ FAMILY_DEFAULTS: dict[str, Overrides] = {
     "image-for-own-encoder": {"normalize_obs": False},  # It may be pretrained on plain pixels.
     "vector": {"network": "mlp", "hidden_size": 64, "num_stack": 1},
     "nested-image": {"network": "small", "hidden_size": 256, "num_stack": 1},
+    "image-that-nature-crops": {"network": "small", "hidden_size": 256},
     "tiny-image": {"network": "small", "hidden_size": 128},
     "stacked-image": {"num_stack": 1},
     "continuous": {"entropy_coef": 0.0},

@@ -1,5 +1,6 @@
 """Combines the sources of settings, and refuses combinations that cannot work."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,19 +11,19 @@ from a2c.envs.class_spec import split_arguments
 from a2c.envs.contract import check_not_pettingzoos
 from a2c.envs.env_spaces import EnvSpaces, probe
 from a2c.envs.families import emulator_family
-from a2c.envs.loose_bounds import has_loose_bounds
 from a2c.envs.mario.ids import MarioId
 from a2c.envs.registry import locate
 from a2c.envs.spec import FROM_PYTHON, EnvSpec, inner_attribute, is_vector_env
 from a2c.errors import UsageError
 from a2c.settings.algorithms import ALGORITHMS, Overrides, algorithm_defaults, rules_of
+from a2c.settings.allow_list import SETTINGS_WITH_ARGUMENTS, check_arguments_given
 from a2c.settings.combinations import (
     SMALLEST_SIDES,
     check_combination,
     check_family_settings,
     check_nothing_is_ignored,
 )
-from a2c.settings.config import SETTINGS, Config, is_own_class, with_newer_settings
+from a2c.settings.config import SETTINGS, Config, is_own_class
 from a2c.settings.presets import (
     FAMILY_DEFAULTS,
     PRESET_GAMES,
@@ -38,7 +39,6 @@ NEED_OUR_OWN_ENVIRONMENTS = (
     "env_wrapper",
     "max_episode_length",
     "num_workers",
-    "eval_interval",
     "frontier_steps",
     "self_imitation_coef",
 )
@@ -50,18 +50,19 @@ def resolve(
     given: Any = None,
     ranks: int = 1,
     inherited: Overrides | None = None,
+    fit: Callable[[Config, EnvSpaces], EnvSpaces] = lambda config, spaces: spaces,
 ) -> tuple[Config, EnvSpec, EnvSpaces]:
     """Returns the settings that a run will use, its environment, and that environment's spaces.
 
     A later source wins: the defaults, the environment family's, the algorithm's, the preset,
     those `inherited` with --init-from, the protocol, the `resumed` run's, and the `chosen` ones.
-    `given` is an environment from Python, in place of --env-name.
+    `given` is an environment from Python, in place of --env-name. `fit` matches its spaces to any
+    saved weights.
     """
     if given is not None:
         chosen = _with_given(chosen, given, ranks)
     chosen = with_game_named(_with_acktr_as_preset(chosen), resumed or {})
     if resumed is not None:
-        resumed = with_newer_settings(resumed)
         chosen = _with_saved_arguments(chosen, resumed)
         _check_can_change(chosen, resumed)
         chosen = _without_stale_device(resumed, chosen) | chosen
@@ -69,6 +70,7 @@ def resolve(
     if inherited:
         chosen = _for_family(inherited, env_spec(Config(**chosen), given)) | chosen
     config = Config(**chosen)
+    check_arguments_given(config, *SETTINGS_WITH_ARGUMENTS)
     # Defaults depend on the observations and can resize them, so this may take two looks.
     draft = replace(env_spec(config, given), observation_mask=chosen.get("observation_mask", True))
     family = emulator_family(draft)
@@ -80,7 +82,10 @@ def resolve(
     spec = env_spec(_with_defaults(traits, chosen), given)
     if spaces is None or spec.frame_size != draft.frame_size:
         spaces = look(replace(spec, observation_mask=draft.observation_mask))
+    spaces = fit(config, spaces)
     traits = {family or "no-emulator", *_traits(spaces)}
+    if not family and "image" in traits and not _nature_reads_all(spaces.observations.shape[:2]):
+        traits.add("image-that-nature-crops")
     if family == "mario" and _has_noise(chosen):
         traits.add("mario-with-noise")
     elif family == "mario" and _learns_by_heart(_with_defaults(traits, chosen)):
@@ -91,13 +96,13 @@ def resolve(
     suited = rules_of(config).defaults_for_spaces(config, spaces)
     if device := spaces.simulator_device:
         suited |= rules_of(config).defaults_for_simulator(config)
+        if spaces.has_loose_bounds:
+            suited["action_scale"] = "loose"
         if device.startswith("cuda") and not config.no_cuda and ranks == 1:
             suited["device"] = device
     config = replace(config, **{name: v for name, v in suited.items() if name not in chosen})
+    spec = replace(spec, action_scale=config.action_scale)
     check_combination(config, spaces)
-    is_open = config.action_scale == "auto" and "action_scale" not in chosen
-    if is_open and has_loose_bounds(replace(spec, runner=None), spaces, config.env_timeout):
-        config, spec = replace(config, action_scale="loose"), replace(spec, action_scale="loose")
     rules_of(config).check(config, ranks)
     for algo, rules in ALGORITHMS.items():
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
@@ -133,6 +138,22 @@ def env_spec(config: Config, given: Any = None) -> EnvSpec:
             else None,
         )
     )
+
+
+def evaluation_config(config: Config, eval_env: Any = None) -> Config:
+    """Returns `config` with the environment that its evaluations play in as its own."""
+    kwargs = dict(config.eval_env_kwargs)
+    if eval_env is not None:
+        wrappers = () if is_vector_env(eval_env) else config.env_wrapper
+        return replace(config, env_name=FROM_PYTHON, env_kwargs=kwargs, env_wrapper=wrappers)
+    # An argument of evaluations that was not published must not fall back on training's.
+    lacking = [each.removeprefix("eval_") for each in config.unpublished_args]
+    kept = {
+        name: value
+        for name, value in config.env_kwargs.items()
+        if f"eval_env_kwargs.{name}" not in config.unpublished_args
+    }
+    return replace(config, env_kwargs=kept | kwargs, unpublished_args=tuple(dict.fromkeys(lacking)))
 
 
 def _with_given(chosen: Overrides, given: Any, ranks: int) -> Overrides:
@@ -207,6 +228,11 @@ def _traits(spaces: EnvSpaces) -> set[str]:
     if obs_format.shape[2] > 3 and obs_format.dtype == "uint8":
         traits.add("stacked-image")
     return traits | {"image"}
+
+
+def _nature_reads_all(sides: tuple[int, ...]) -> bool:
+    """Its last convolution sees 36 pixels at every eighth, and so misses any that are left over."""
+    return all((side - SMALLEST_SIDES["nature"]) % 8 == 0 for side in sides)
 
 
 def _has_noise(chosen: Overrides) -> bool:

@@ -35,6 +35,7 @@ SYNONYMS = {
     "normalize_rewards": "norm_reward",
     "score_window": "stats_window_size",
     "eval_episodes": "n_eval_episodes",
+    "eval_processes": "n_eval_envs",
     "network": "features_extractor_class",
     "network_kwargs": "features_extractor_kwargs",
     "log_dir": "log_path saved_path save_path save_dir log_folder f tensorboard_log tb exp_name",
@@ -82,14 +83,12 @@ _ADVICE = {
     "optimize_hyperparameters optimize n_trials max_total_trials n_jobs sampler pruner storage "
     "n_startup_trials n_evaluations study_name trial_id no_optim_plots "
     "optimization_log_path": "The `sweep` command searches a grid of settings.",
-    "eval_env_kwargs": "Give --env-kwargs to the `eval` command.",
     "use_proper_time_limits": "Drop it: a time limit is never treated as a terminal state.",
     "no_shared shared_optimizer": "Drop it: all environments share one optimiser.",
     "save_model": "Drop it: every run saves checkpoints.",
     "progress P verbose": "Drop it: a terminal always shows progress. --log-interval sets how "
     "often a line is logged.",
     "uuid": "Drop it: without --log-dir, every run gets a new folder.",
-    "n_eval_envs": "Drop it: --eval-episodes sets the size of an evaluation.",
     "cuda_deterministic torch_deterministic": "Drop it: on a CPU, a seed always repeats its run.",
     "gail gail_experts_dir gail_batch_size gail_epoch use_sde sde_sample_freq target_kl "
     "upload_model hf_entity save_replay_buffer truncate_last_trajectory "

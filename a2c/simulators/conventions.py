@@ -9,7 +9,7 @@ Gymnasium's          VectorEnv   as it declares    `final_obs`, in SAME_STEP mod
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import torch
@@ -23,22 +23,41 @@ from a2c.envs.wrapper_state.wrappers import layers_of
 FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
+def is_isaac_labs(env: Any) -> bool:
+    """Returns whether this is an environment of Isaac Lab, or follows its conventions."""
+    return hasattr(core_of(env), "episode_length_buf")
+
+
+def is_maniskills(env: Any) -> bool:
+    """Returns whether this is an environment of ManiSkill, or follows its conventions."""
+    core = core_of(env)
+    return isinstance(core, gym.Env) and hasattr(core, "elapsed_steps") and not is_isaac_labs(env)
+
+
+def bootstraps(env: Any) -> Literal["truncated", "all", "none"]:
+    """Returns the endings after which the simulator's own trainers bootstrap the return.
+
+    ManiSkill pays at every step and terminates at a success, so that succeeding would otherwise
+    forfeit the later rewards. In Isaac Lab, a task with a finite horizon ends at its time limit.
+    """
+    if is_maniskills(env):
+        return "all"
+    is_finite = getattr(getattr(core_of(env), "cfg", None), "is_finite_horizon", False)
+    return "none" if is_isaac_labs(env) and is_finite else "truncated"
+
+
 class Resets:
     """Says when a simulator resets an episode that has ended. `is_guess` if nothing declares it."""
 
     def __init__(self, env: Any) -> None:
-        core, declared = core_of(env), autoreset_mode(env)
+        declared = autoreset_mode(env)
         layers = [env, *(inner for _, inner in layers_of(env))]
         is_vector = any(isinstance(layer, VectorEnv) for layer in layers)
-        is_isaacs = hasattr(core, "episode_length_buf")
-        is_maniskills = (
-            isinstance(core, gym.Env) and hasattr(core, "elapsed_steps") and not is_isaacs
-        )
         # ManiSkillVectorEnv always declares SAME_STEP, and in a dict that all tasks share.
         is_off = any(getattr(layer, "auto_reset", True) is False for layer in layers)
-        self._takes_indices = is_maniskills or is_off
+        self._takes_indices = is_maniskills(env) or is_off
         self.is_guess = declared is None
-        if is_off or (is_maniskills and not is_vector):
+        if is_off or (is_maniskills(env) and not is_vector):
             self.mode, self.is_guess = AutoresetMode.DISABLED, False
         else:
             self.mode = declared or (

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from a2c.envs.actions import ActionMapper
-from a2c.envs.observations import ObsPreprocessor, Part, resize
+from a2c.envs.observations import ObsPreprocessor, Part
 from a2c.envs.tensors import map_leaves
 
 
@@ -101,7 +101,7 @@ def _area_weights(part: Part) -> Iterator[np.ndarray]:
         for line in range(size[axis]):
             picture = np.zeros(size, np.float32)
             picture.swapaxes(0, axis)[line] = 1
-            columns.append(resize(picture, image.resize_to).swapaxes(0, axis)[:, 0, 0])
+            columns.append(image.resize(picture, image.resize_to).swapaxes(0, axis)[:, 0, 0])
         yield np.stack(columns, 1)
 
 

@@ -1,6 +1,6 @@
 """Steps the caller's simulator, and reports each step as a `VecStep` of tensors on its device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,24 +14,26 @@ from a2c.envs.contract import check_observation, check_reset
 from a2c.envs.description import describe
 from a2c.envs.env_spaces import EnvSpaces, with_masks
 from a2c.envs.errors import EnvSetupError
+from a2c.envs.game_stats import MISSING
 from a2c.envs.global_generators import CallersGenerators, GlobalGenerators
-from a2c.envs.masks import MASK, MaskFlattener
+from a2c.envs.masks import MASK, MaskFlattener, checked
 from a2c.envs.observations import ObsPreprocessor
-from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import EnvSpec, core_of, inner_attribute
 from a2c.envs.tensors import device_of, map_leaves, to_arrays
-from a2c.envs.vector.adapters import each_has, each_is_monitored, without_conversions
+from a2c.envs.vector.adapters import each_has, each_is_monitored, is_monitored, without_conversions
 from a2c.envs.vector.ale_scores import check_shows_scores
-from a2c.envs.vector.external import CallersVecEnv, cut_off_at_limit
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.envs.vector.external import CallersVecEnv
+from a2c.envs.vector.protocol import ResumePoints, VecEnvSpec
 from a2c.envs.vector.step import VecStep
 from a2c.envs.wrapper_state.callers import CallersWrappers, unscaled_rewards
 from a2c.envs.wrapper_state.wrappers import is_sb3s
 from a2c.simulators.conventions import (
     Resets,
     TorchState,
+    bootstraps,
     final_info,
     final_observations,
+    is_isaac_labs,
     policys_space,
 )
 from a2c.simulators.conversions import Constants, TensorActions, TensorObservations
@@ -73,6 +75,8 @@ def probe_simulator(spec: EnvSpec) -> EnvSpaces | None:
         description=describe(env),
         wrapper_roles=roles,
         simulator_device=str(device),
+        bootstraps=bootstraps(env),
+        has_loose_bounds=is_isaac_labs(env),  # Its tasks scale actions of about 1 themselves.
     )
     mask = None if masks is None else flattener.batch(masks, count)[0]
     return with_masks(spaces, spec, env, observation, mask)
@@ -95,7 +99,7 @@ class Simulator(CallersVecEnv):
         self._convert = TensorObservations(self._preprocessor, constants)
         self._flattener = MaskFlattener(spaces.action_space)
         self._masks_in = _mask_source(env, self._flattener)
-        self._is_monitored = each_is_monitored(env)
+        self._each_is_monitored, self._is_monitored = each_is_monitored(env), is_monitored(env)
 
         def zeros(shape: tuple[int, ...], dtype: str) -> Any:
             if dtype == "float64" and self.device.type == "mps":
@@ -109,15 +113,15 @@ class Simulator(CallersVecEnv):
         self._steps = 0
         self.has_endings = False  # Whether the latest step ended any episode.
 
-    def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start(self, resume_points: ResumePoints) -> VecStep:
         return self._on_host(self.start_tensors(resume_points))
 
     def step(self, actions: np.ndarray) -> VecStep:
         step = self._on_host(self.step_tensors(torch.from_numpy(actions)))
-        cut_off_at_limit(step, self._vec_spec.spec)
+        self._cut_off_at_limit(step)
         return step
 
-    def start_tensors(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start_tensors(self, resume_points: ResumePoints) -> VecStep:
         """Resets all environments."""
         out, seed = self._out, self._prepare(resume_points)
         self._torch_state = TorchState(self._env, seed, self.device)
@@ -163,14 +167,14 @@ class Simulator(CallersVecEnv):
 
     def _score_games(self, info: dict[str, Any]) -> None:
         """Does for all rows at once what `monitored_score` and `GameStatsReader` do for one."""
-        out, record = self._out, info.get("episode")
+        out, record = self._out, info.get("episode") if self._is_monitored else None
         is_recorded = torch.zeros_like(out.game_over)
         if isinstance(record, Mapping) and "r" in record and "l" in record:
             lengths = self._column(record["l"])
             is_recorded = lengths > 0
             is_whole = out.game_over & (lengths >= out.lengths)
             out.scores.copy_(torch.where(is_whole, self._column(record["r"]), out.scores))
-        if self._is_monitored and "lives" in info:  # As under `EpisodicLifeEnv`.
+        if self._each_is_monitored and "lives" in info:  # As under `EpisodicLifeEnv`.
             out.game_over.logical_and_(
                 is_recorded | out.truncated | (self._column(info["lives"]) == 0)
             )
@@ -179,7 +183,7 @@ class Simulator(CallersVecEnv):
             if isinstance(value, Tensor | np.ndarray) and value.reshape(-1).shape == column.shape:
                 column.copy_(self._column(value))
                 is_given = self._column(info.get(f"_{name}", True)).bool()
-                column.masked_fill_(~(is_given & column.isfinite()), torch.nan)
+                column.masked_fill_(~column.isfinite(), torch.nan).masked_fill_(~is_given, MISSING)
                 self._stats.note_seen(name)
             else:
                 known = info if value is None else {name: to_arrays(value)}
@@ -238,6 +242,7 @@ class Simulator(CallersVecEnv):
         if spaces.has_action_masks:
             out.action_masks[:] = True if masks is None else masks
             if reader := spaces.observation_mask:
+                reader.check(observations)
                 out.action_masks.logical_and_(reader.read(out.observations, self._constants))
 
     def _given_masks(self, info: Mapping[str, Any]) -> Tensor | None:
@@ -247,7 +252,8 @@ class Simulator(CallersVecEnv):
         shape = self._out.action_masks.shape
         if not (isinstance(masks, Tensor) and masks.numel() == shape.numel()):
             masks = torch.from_numpy(self._flattener.batch(masks, shape[0]))
-        return masks.reshape(shape).to(self.device, torch.bool)
+        allowed: Tensor = checked(masks).reshape(shape).to(self.device, torch.bool)
+        return allowed
 
     def _column(self, values: Any) -> Tensor:
         """Returns [N] for [N] or [N, 1], or [1] for one value that holds for all rows."""

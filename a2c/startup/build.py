@@ -1,7 +1,8 @@
 """Turns a run's settings into the trainer. build_learner.py makes the parts that learn."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -10,14 +11,16 @@ import torch
 from a2c.algorithms.algorithm import Algorithm
 from a2c.archive.imitation import SelfImitation
 from a2c.distributed.shard import Shard
-from a2c.envs.vector.choose import open_for_games
+from a2c.envs.env_spaces import check_are_separate
+from a2c.envs.errors import EnvSetupError
 from a2c.envs.vector.protocol import VecEnvSpec, VectorEnv
 from a2c.envs.vector.serial import SerialVecEnv
 from a2c.envs.vector.subproc import SubprocVecEnv
+from a2c.envs.wrapper_state.callers import CallersWrappers
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.evaluation.evaluator import Evaluator
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import evaluation_spec
+from a2c.evaluation.scoring import evaluation_spec, rows_to_use
 from a2c.evaluation.targets import TargetChecks
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.logger import FolderLogger, Logger
@@ -35,10 +38,10 @@ from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager
 from a2c.runtime.seeding import RandomStreams
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import Config, saved_settings
+from a2c.simulators.choose import open_envs
 from a2c.startup.build_learner import build_algorithm, build_archive
-from a2c.startup.compatibility import why_no_separate_games
 from a2c.startup.plan import Plan
-from a2c.startup.saved_env import check_makes_new_envs, games_to_play
+from a2c.startup.saved_env import games_to_play
 from a2c.trainer import Trainer
 
 
@@ -60,8 +63,8 @@ def build_trainer(
         checkpointer = Checkpointer(folder, config, spaces, model, policy.wrapper_state)
     exit_stack.callback(logger.close)
     progress = Progress(config.num_frames, config.max_time, config.num_steps * config.num_processes)
-    tracker = EpisodeTracker(spaces, config.num_processes, config.score_window)
-    evaluator = _build_evaluator(plan, policy, exit_stack)
+    tracker = EpisodeTracker(spaces, config.num_processes, config.score_window, config.action_scale)
+    evaluator, closing_evaluator = _build_evaluators(plan, policy, envs, exit_stack)
     return Trainer(
         collector=collector,
         algorithm=algorithm,
@@ -69,6 +72,8 @@ def build_trainer(
         progress=progress,
         episode_tracker=tracker,
         evaluator=evaluator,
+        closing_evaluator=closing_evaluator,
+        has_eval_env=plan.eval_env is not None,
         targets=TargetChecks(config, evaluator, tracker, progress),
         logger=logger,
         log_interval=config.log_interval,
@@ -150,35 +155,57 @@ def _wrap_in_graphs(actor: Actor, algorithm: Algorithm) -> None:
         algorithm.timer = Timer()  # Measuring its parts would wait for the GPU.
 
 
-def _build_evaluator(
-    plan: Plan, policy: InferencePolicy, exit_stack: ExitStack
-) -> Evaluator | None:
-    config = plan.config
+def _build_evaluators(
+    plan: Plan, policy: InferencePolicy, envs: VectorEnv, exit_stack: ExitStack
+) -> tuple[Evaluator | None, Evaluator | None]:
+    """Returns what plays during training, if anything does, and what plays at its end.
+
+    The closing evaluation uses training's own environments, unless the user has chosen others.
+    """
+    config, comm = plan.config, plan.comm
     if not config.eval_episodes:
-        return None
-    episodes = games_to_play(plan.vec_spec, config.eval_episodes)
-    # As many environments as training has are known to fit, and take no longer to step.
-    at_once = episodes if config.eval_interval else config.num_processes
-    vec_spec = evaluation_spec(plan.vec_spec, at_once)
-
-    def open_envs() -> VectorEnv:
-        if config.vec_env == "serial" and not config.eval_interval:
-            check_makes_new_envs(vec_spec.spec)
-        return open_for_games(vec_spec, config.vec_env, plan.num_workers)
-
-    evaluator = Evaluator(
+        return None, None
+    played_in = plan.held_out or plan.vec_spec
+    episodes = games_to_play(played_in, config.eval_episodes)
+    in_training = Evaluator(
         policy=policy.twin(),
-        vec_spec=vec_spec,
-        open_envs=open_envs,
-        comm=plan.comm,
+        vec_spec=plan.vec_spec,
+        open_envs=lambda: envs,
+        at_once=rows_to_use(plan.vec_spec, config.eval_processes),
+        comm=comm,
         interval=config.eval_interval,
         episodes=episodes,
-        levels=games_to_play(plan.vec_spec, 1),
+        levels=games_to_play(played_in, 1),
         deterministic=config.eval_deterministic,
-        obstacle=None
-        if config.eval_interval
-        else why_no_separate_games(vec_spec.spec, vec_spec.spaces),
-        envs=open_envs() if config.eval_interval and plan.comm.is_main else None,
     )
-    exit_stack.callback(evaluator.close)
-    return evaluator
+    if not (plan.held_out or config.eval_interval):
+        if config.target_score is None and config.target_flag_rate is None:
+            return None, in_training
+        if obstacle := comm.broadcast(lambda: _why_no_second_env(plan.vec_spec)):
+            comm.log_info(f"Training's games alone judge the target, because {obstacle}.")
+            return None, in_training
+    # As many environments as training has are known to fit, and take no longer to step.
+    most = episodes if config.eval_interval else config.num_processes
+    vec_spec = evaluation_spec(played_in, most, config.eval_processes)
+
+    def open_apart() -> VectorEnv:
+        back_end = "serial" if config.vec_env == "serial" else "subproc"
+        opened = exit_stack.enter_context(closing(open_envs(back_end, vec_spec, plan.num_workers)))
+        if vec_spec.spec.is_vector:
+            exit_stack.enter_context(CallersWrappers(vec_spec.spec.given).borrowed())
+        else:
+            opened.start([None] * vec_spec.size)  # This makes them, and begins no game.
+        return opened
+
+    apart = replace(in_training, vec_spec=vec_spec, open_envs=open_apart, at_once=vec_spec.size)
+    return apart, apart if plan.held_out else in_training
+
+
+def _why_no_second_env(vec_spec: VecEnvSpec) -> str | None:
+    if vec_spec.spec.is_vector:
+        return "a vector environment from Python cannot be made again"
+    try:
+        check_are_separate(vec_spec.spec, vec_spec.spec, vec_spec.timeout)
+    except EnvSetupError:
+        return "the environment's function returns the same one each time"
+    return None

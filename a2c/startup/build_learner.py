@@ -11,6 +11,7 @@ from a2c.archive.archive import Archive
 from a2c.archive.imitation import SelfImitation
 from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
+from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.vector.protocol import VecEnvSpec
 from a2c.envs.wrapper_state.saved import WrapperState
@@ -129,7 +130,7 @@ def build_objectives(
             objectives["curiosity"] = Curiosity(
                 model.input_format,
                 model.num_stack,
-                spaces.actions,
+                ActionMapper(spaces.action_space, config.action_scale),
                 shard,
                 eta=config.curiosity_eta,
                 beta=config.curiosity_beta,

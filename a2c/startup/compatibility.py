@@ -1,11 +1,13 @@
 """Fits a run to the saved weights that it starts from, or says why they cannot fit."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from a2c.envs.class_names import ClassName
 from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.errors import EnvSetupError
+from a2c.envs.matching import match_spaces
 from a2c.envs.registry import WrapperSpec
-from a2c.envs.spec import EnvSpec
 from a2c.envs.wrapper_state.wrappers import check_has_wrappers
 from a2c.errors import UsageError
 from a2c.runtime.terminal import shell_words
@@ -47,6 +49,8 @@ def inherited_from_init(source: "Checkpoint", chosen: Overrides) -> Overrides:
     if not chosen.get("init_encoder_only") and source.setting("replay_method") != "mac":
         names.append("replay_method")  # It has no Q critic, so a preset may not choose one.
     inherited = {name: source.setting(name) for name in names}
+    lacking = source.setting("unpublished_args")
+    inherited["unpublished_args"] = tuple(x for x in lacking if x.startswith("network_kwargs."))
     if chosen.get("preset") or chosen.get("algo", "a2c") != "a2c":
         # Such a recipe may rely on scaled rewards.
         inherited = {k: v for k, v in inherited.items() if k != "normalize_rewards" or v}
@@ -60,33 +64,40 @@ def inherited_from_encoder(encoder: "Checkpoint", network: str) -> Overrides:
     return {name: _frozen_network(encoder)} | {k: encoder.setting(k) for k in IMAGE_SETTINGS}
 
 
-def check_same_spaces(source: object, then: EnvSpaces, now: EnvSpaces, env_name: str) -> None:
-    """Raises `UsageError` unless `source`, trained on the spaces `then`, can play in `now`."""
-    paths = {then.actions.paths, now.actions.paths} - {()}  # Parts must not change places.
-    if (then.observations, then.actions) != (now.observations, now.actions) or len(paths) > 1:
+def spaces_for(
+    source: object, then: EnvSpaces, now: EnvSpaces, env_name: str, *, with_actions: bool = True
+) -> EnvSpaces:
+    """Returns the spaces `now` as the agent `source` reads them, or raises `UsageError`."""
+    try:
+        return match_spaces(now, then, with_actions=with_actions)
+    except EnvSetupError as error:
         raise UsageError(
-            f"{source} is of a different game or preprocessing: it had observations of "
-            f"{then.observations.shape} and the actions {then.action_space}, but {env_name} has "
-            f"{now.observations.shape} and {now.action_space}."
-        )
+            f"{source} is of a different game or preprocessing than {env_name}: {error}"
+        ) from None
+
+
+def spaces_for_init(source: "Checkpoint", config: Config, now: EnvSpaces) -> EnvSpaces:
+    """Does what `spaces_for` does, for the agent of --init-from."""
+    title, with_actions = (
+        f"{source.path} ({source.setting('env_name')})",
+        not config.init_encoder_only,
+    )
+    try:
+        return spaces_for(title, source.spaces, now, config.env_name, with_actions=with_actions)
+    except UsageError as error:
+        hint, wrappers = "", source.setting("env_wrapper")
+        if wrappers and wrappers != config.env_wrapper:
+            hint = f" It had --env-wrapper {', '.join(wrappers)}."
+        with suppress(EnvSetupError):
+            match_spaces(now, source.spaces, with_actions=False)
+            hint = " To take its encoder alone, add --init-encoder-only."
+        raise UsageError(f"{error}{hint}") from None
 
 
 def check_init_checkpoint(
     source: "Checkpoint", config: Config, spaces: EnvSpaces, encoder: "Checkpoint | None"
 ) -> None:
     """Raises `UsageError` unless the weights of --init-from fit this run's network."""
-    same_observations = source.spaces.observations == spaces.observations
-    if not (config.init_encoder_only and same_observations):
-        try:
-            title = f"{source.path} ({source.setting('env_name')})"
-            check_same_spaces(title, source.spaces, spaces, config.env_name)
-        except UsageError as error:
-            hint, wrappers = "", source.setting("env_wrapper")
-            if same_observations:
-                hint = " To take its encoder alone, add --init-encoder-only."
-            elif wrappers and wrappers != config.env_wrapper:
-                hint = f" It had --env-wrapper {', '.join(wrappers)}."
-            raise UsageError(f"{error}{hint}") from None
     if not config.init_encoder_only:
         check_has_wrappers(source.wrapper_state.layers, spaces.wrapper_roles, is_changed=True)
         if config.replay_method == "mac" != source.setting("replay_method"):
@@ -110,14 +121,9 @@ def check_init_checkpoint(
         raise UsageError(f"{source.path} learnt from another encoder. Drop --encoder-from.")
 
 
-def check_encoder(encoder: "Checkpoint", config: Config, spaces: EnvSpaces) -> None:
-    """Raises `UsageError` unless the encoder of --encoder-from fits this run's images."""
+def check_encoder(encoder: "Checkpoint", config: Config) -> None:
+    """Raises `UsageError` unless the encoder of --encoder-from fits this run's network."""
     _check_same(encoder, inherited_from_encoder(encoder, config.network), config)
-    if encoder.spaces.observations != spaces.observations:
-        raise UsageError(
-            f"{encoder.path} encodes images of {encoder.spaces.observations.shape}, and "
-            f"{config.env_name} gives {spaces.observations.shape}. Pretrain one on this game."
-        )
 
 
 def check_wrappers_write_nothing(wrappers: tuple[str, ...]) -> None:
@@ -132,16 +138,6 @@ def check_wrappers_write_nothing(wrappers: tuple[str, ...]) -> None:
                 f"the checkpoint has the wrapper {spec.name} write files outside the run folder. "
                 f"If you want that, give: {flags}"
             )
-
-
-def why_no_separate_games(spec: EnvSpec, spaces: EnvSpaces) -> str | None:
-    """Returns what keeps a run from making more environments to evaluate in, if it is known."""
-    if spec.is_vector:
-        return "a vector environment from Python cannot be made again"
-    writers = [each.name for each in map(WrapperSpec.parse, spec.wrappers) if _writes_files(each)]
-    if writer := next(iter(writers), spaces.file_writer):
-        return f"another {writer} would write over this run's files"
-    return None
 
 
 def _writes_files(spec: WrapperSpec) -> bool:

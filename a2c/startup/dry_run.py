@@ -26,7 +26,7 @@ from a2c.startup.sources import Sources
 EXAMPLES = 8
 # The keys of a log row that the episode tracker, the algorithm's loss and objectives do not give.
 OUR_KEYS = {
-    *("update", "frames", "seconds", "fps", "action_shares"),
+    *("update", "frames", "seconds", "fps", "action_shares", "clipped_action_share"),
     *("mean_value", "explained_variance", "grad_norm", "lr"),
 }
 

@@ -7,18 +7,22 @@ from typing import TYPE_CHECKING, Any
 from a2c.distributed.communicator import Communicator, RankInfo
 from a2c.envs.actions import ActionMapper
 from a2c.envs.class_names import ClassName
+from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.errors import EnvFailure
+from a2c.envs.observations import ObsPreprocessor
+from a2c.envs.wrapper_state.callers import CallersWrappers
 from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.metrics.episodes import format_score, metric_name, stat_labels
 from a2c.metrics.writers import MOST_STATS_IN_A_LINE, CollapseWarning, Console, RunawayWarning
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
-from a2c.runs.result import remove_result, write_target_record
+from a2c.runs.result import write_target_record
 from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import counted, shell_words
 from a2c.settings.config import Config, is_own_class
 from a2c.simulators.choose import open_envs
 from a2c.startup.callbacks import CallbackList
+from a2c.startup.memory import what_is_large
 from a2c.startup.plan import Plan, make_plan
 from a2c.startup.sources import refuse_if_taken
 
@@ -38,14 +42,20 @@ def launch(
     program: str,
     env: Any = None,
     callbacks: CallbackList | None = None,
+    eval_env: Any = None,
 ) -> "Agent":
     """Starts or resumes the run that `config` describes, and returns its agent when it stops.
 
     `program` is the command that started this process, for the hint on how to resume.
     """
     callbacks = callbacks or CallbackList()
-    with as_our_errors(), _communicator(stop) as comm, ExitStack() as exit_stack:
-        plan = make_plan(config, comm, exit_stack, env)
+    plan: Plan | None = None
+
+    def memory_advice() -> str:
+        return what_is_large(plan.config, plan.vec_spec, plan.num_workers) if plan else ""
+
+    with as_our_errors(memory_advice), _communicator(stop) as comm, ExitStack() as exit_stack:
+        plan = make_plan(config, comm, exit_stack, env, eval_env)
         stop.take_handlers_back()
         resumed = plan.sources.resumed
         folder = _prepare_folder(plan, exit_stack)
@@ -59,11 +69,15 @@ def launch(
 
         with _emptying_a_new_folder_if_refused(plan, folder):
             policy = build_policy(plan.config, plan.vec_spec, plan.sources, comm, exit_stack)
+            if eval_env is not None:
+                policy.env = policy.eval_env = eval_env
             trainer = build_trainer(plan, policy, envs, folder, exit_stack)
             if resumed:
                 with reading(resumed.path):
                     trainer.load_state_dict(resumed.training or {})
         agent, policy.source = Agent(policy), folder.path
+        if plan.vec_spec.spec.is_vector:
+            exit_stack.callback(CallersWrappers(env).hand_over, policy.wrapper_state, freeze=False)
         if plan.sources.own_folder and resumed and trainer.goal_met():
             _revisit(trainer, plan, folder, stop, resumed, policy)
             return agent
@@ -72,6 +86,8 @@ def launch(
             callbacks.start(agent)
         try:
             _train(trainer, plan, folder, stop, callbacks, program)
+            if not trainer.progress.launch_updates:
+                _take_chosen_agent(policy, folder, comm)
         finally:
             if comm.is_main:
                 callbacks.end()
@@ -126,7 +142,7 @@ def _emptying_a_new_folder_if_refused(plan: Plan, folder: RunFolder) -> Iterator
         yield
     except UsageError:
         if plan.comm.is_main and not plan.sources.own_folder:
-            for file in (folder.config, folder.history, *folder.logs, folder.latest):
+            for file in (folder.config, folder.history, *folder.logs, *folder.checkpoints):
                 file.unlink(missing_ok=True)
         raise
 
@@ -139,7 +155,6 @@ def _start(trainer: "Trainer", plan: Plan, folder: RunFolder, stop: StopRequest)
     comm.connect(device, patience)
     _announce_start(plan, str(device), folder)
     if comm.is_main:
-        remove_result(folder)
         write_target_record(folder, trainer.targets.record())
     if plan.sources.resumed:
         resume(plan.sources.resumed, trainer, stop.requested)
@@ -162,6 +177,8 @@ def _train(
     progress, comm, log_info = trainer.progress, plan.comm, plan.comm.log_info
     config, spaces = plan.config, plan.vec_spec.spaces
     extras = tuple(map(metric_name, stat_labels(spaces.game_stats)))[:MOST_STATS_IN_A_LINE]
+    if spaces.actions.reals:
+        extras += ("clipped_action_share",)
     console = Console(progress.steps, progress.last_step, extras, with_bar=comm.is_main)
     trainer.logger.add_writer(console)
 
@@ -216,20 +233,35 @@ def _close(
     """
     from a2c.evaluation.closing import Closing
 
-    def read_last() -> "Checkpoint":
-        assert trainer.checkpointer is not None
-        return last or trainer.checkpointer.last_saved()
-
-    if trainer.shard.comm.is_main:
+    checkpointer, evaluator = trainer.checkpointer, trainer.closing_evaluator
+    if checkpointer:
         write_target_record(folder, trainer.targets.record())
-    ending = Closing(
-        evaluator=trainer.evaluator,
-        folder=folder,
-        tracker=trainer.episode_tracker,
-        read_last=read_last,
-        met_target=trainer.targets.met() is not None,
-    )
-    return ending.run(should_stop).summary
+        last = last or checkpointer.last_saved()
+    met_target = trainer.targets.met() is not None
+    with ExitStack() as stack:
+        if evaluator and evaluator.vec_spec.spec.is_vector:  # Its wrappers are to stay unfrozen.
+            stack.enter_context(CallersWrappers(evaluator.vec_spec.spec.given).borrowed())
+        ending = Closing(
+            evaluator=evaluator,
+            folder=folder,
+            tracker=trainer.episode_tracker,
+            last=last,
+            met_target=met_target,
+        ).run(should_stop)
+    if checkpointer and last and not ending.was_stopped:
+        checkpointer.offer_as_best(last, trainer.score_for_best())
+    return ending.summary
+
+
+def _take_chosen_agent(
+    policy: "InferencePolicy", folder: RunFolder, comm: Communicator
+) -> dict[str, Any] | None:
+    """Gives `policy` the agent of a closing evaluation, if one holds, and returns its result."""
+    from a2c.runs.checkpoint import read_chosen
+
+    if chosen := comm.broadcast(lambda: read_chosen(folder)):
+        policy.take_weights(chosen[0])
+    return chosen[1] if chosen else None
 
 
 def _revisit(
@@ -242,12 +274,9 @@ def _revisit(
 ) -> None:
     """Gives `policy` the agent of a finished run, and first chooses it if that was cut short."""
     from a2c.evaluation.closing import describe
-    from a2c.runs.checkpoint import read_chosen
 
     comm = plan.comm
-    if chosen := comm.broadcast(lambda: read_chosen(folder)):
-        agent, result = chosen
-        policy.take_weights(agent)
+    if result := _take_chosen_agent(policy, folder, comm):
         ending = f"{describe(folder, result)}: mean score {format_score(result['mean'], 2)}"
     else:
         ending = _close(trainer, folder, stop.requested, last)
@@ -267,6 +296,7 @@ def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
         f"Training {config.env_name} on {device}: {counted(config.num_processes, 'environment')}, "
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
     )
+    log_info(_describe_spaces(config, plan.vec_spec.spaces))
     if ranks > 1:
         log_info(f"{ranks} ranks share them, over {plan.comm.transport}. This is rank 0.")
     if config.num_workers and not workers:
@@ -280,20 +310,28 @@ def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
         log_info(f"Starting from the {part} of {source.path}, with its network and preprocessing.")
     if config.mario_emulator == "nes-py" and plan.sources.resumed is None:
         log_info("nes-py will slow this run. --mario-emulator retro is several times as fast.")
-    action_space = plan.vec_spec.spaces.action_space
-    if ActionMapper(action_space, plan.vec_spec.spec.action_scale).has_loose_bounds:
-        log_info(
-            "The actions' bounds look loose, so exploration starts at a size of about 1. If they "
-            "are real, give --action-scale bounds."
-        )
     for warning in plan.vec_spec.spaces.warnings:
         log_info(f"Warning: {warning}")
+
+
+def _describe_spaces(config: Config, spaces: EnvSpaces) -> str:
+    """Says in one line how the run reads the observations and the actions."""
+    observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size).describe()
+    if config.normalize_obs:
+        observations += ", normalised"
+    if config.num_stack > 1:
+        observations += f", in stacks of {config.num_stack}"
+    actions = ActionMapper(spaces.action_space, config.action_scale).describe()
+    masks = ", with a mask" if spaces.has_action_masks else ""
+    return f"Observations: {observations}. Actions: {actions}{masks}."
 
 
 def _resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
     """Returns the command, or the line of Python, that continues the run."""
     config, where = plan.config, str(folder.path)
     arguments = [] if plan.vec_spec.spec.given is None else ["env"]
+    if plan.eval_env is not None:
+        arguments.append("eval_env=eval_env")
     if isinstance(config.network, ClassName):
         arguments.append(f"network={config.network.cls.__name__}")
     if any(isinstance(each, ClassName) for each in config.objective):

@@ -1,5 +1,6 @@
 """Refuses a run that cannot fit in memory, before it starts."""
 
+from collections import Counter
 from math import prod
 
 import numpy as np
@@ -10,6 +11,7 @@ from a2c.envs.vector.protocol import VecEnvSpec
 from a2c.errors import UsageError
 from a2c.runtime.machine import usable_memory
 from a2c.settings.algorithms import rules_of
+from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import Config
 
 MB, GB = 2**20, 2**30
@@ -22,50 +24,88 @@ BYTES_PER_SHARED_NUMBER = 8  # The back end holds each observation, and a final 
 BYTES_PER_ACTIVATION = 12
 BYTES_PER_WEIGHT = 20  # With two copies of its gradient, and the optimizer's state.
 NUMBERS_PER_Q_VALUE, OUTPUTS_PER_Q_VALUE = 60, 8  # Its bins and its rank; and that rank.
-MANY_ACTIONS = 100_000
+
+# The parts of a run, as the sentences that name one as the largest.
+REPLAY = "the replay buffer. Lower --replay-size"
+ENVIRONMENTS = "the environments and their observations. Lower --num-processes"
+WORKERS = "the worker processes. Lower --num-workers"
+ARCHIVE = "the archive"
+ROLLOUT = "a rollout's observations. Lower --num-steps or --num-processes, or shrink them"
+NETWORK = "the network. Lower --hidden-size"
 
 
 def check_run_fits(config: Config, vec_spec: VecEnvSpec, workers: int, local_ranks: int) -> None:
     """Raises `UsageError` if this machine's ranks would need more memory than it has."""
-    processes = vec_spec.size if config.vec_env == "sb3" else workers
-    needed = local_ranks * host_bytes(config, vec_spec, processes)
+    needed = local_ranks * host_bytes(config, vec_spec, workers)
     on_device = local_ranks * learner_bytes(config, vec_spec)
     if needed + on_device > usable_memory() and not _learns_on_cuda(config):
         needed += on_device
-    replay = "--replay-size, " if config.replay_ratio else ""
-    fix = f"Lower {replay}--num-processes, --num-steps, --num-workers or --hidden-size."
-    if (values := sum(vec_spec.spaces.actions.nvec)) > MANY_ACTIONS:
-        fix = f"Much of it is for the {values:,} actions of {config.env_name}. {fix}"
-    check_fits(needed, fix)
+    check_fits(needed, what_is_large(config, vec_spec, workers))
+
+
+def what_is_large(config: Config, vec_spec: VecEnvSpec, workers: int) -> str:
+    """Returns sentences that name the part of a run which takes the most memory, and its flag."""
+    parts = _host_parts(config, vec_spec, workers) + _learner_parts(config, vec_spec)
+    part, size = parts.most_common(1)[0]
+    advice = f"The largest part, at about {size / MB:,.0f} MB, is {part}."
+    if size < TRAINER_BYTES:
+        advice = f"The trainer itself takes about {TRAINER_BYTES // MB} MB, and no part is larger."
+    if has_user_parts(config):
+        advice += " That leaves out your own network and objectives."
+    return advice
 
 
 def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
     """Returns a rough figure for the memory of one rank's processes, environments and saves."""
-    per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
-    if emulator_family(vec_spec.spec):
-        per_env += EMULATOR_BYTES
-    per_worker = WORKER_BYTES[config.vec_env or "serial"]
-    saving = _replay_bytes(config, vec_spec)
-    archive = 3 * MOST_BYTES if vec_spec.spec.runner else 0  # With the copies that a save makes.
-    return TRAINER_BYTES + workers * per_worker + vec_spec.size * per_env + saving + archive
+    return TRAINER_BYTES + _host_parts(config, vec_spec, workers).total()
 
 
 def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
     """Returns a rough figure for one rank's rollout, replay buffer and network, on its device."""
+    return _learner_parts(config, vec_spec).total()
+
+
+def _host_parts(config: Config, vec_spec: VecEnvSpec, workers: int) -> Counter[str]:
+    per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
+    if emulator_family(vec_spec.spec):
+        per_env += EMULATOR_BYTES
+    parts = Counter({ENVIRONMENTS: vec_spec.size * per_env})
+    per_worker = WORKER_BYTES[config.vec_env or "serial"]
+    if config.vec_env == "sb3":
+        parts[ENVIRONMENTS] += vec_spec.size * per_worker
+    else:
+        parts[WORKERS] = workers * per_worker
+    # A save makes copies of these.
+    parts[REPLAY] = _replay_bytes(config, vec_spec)
+    parts[ARCHIVE] = 3 * MOST_BYTES if vec_spec.spec.runner else 0
+    return parts
+
+
+def _learner_parts(config: Config, vec_spec: VecEnvSpec) -> Counter[str]:
     obs_format, actions = vec_spec.spaces.observations, vec_spec.spaces.actions
     inputs = prod(obs_format.stacked_shape(config.num_stack))
     hidden, outputs = config.hidden_size, sum(actions.nvec) + actions.reals
+    q_values = len(actions.nvec) * max(actions.nvec) if config.replay_method == "mac" else 0
     stack_bytes = (
         4 * inputs if config.normalize_obs else config.num_stack * _observation_bytes(vec_spec)
     )
-    rollout = (config.num_steps + 1) * config.num_processes * (stack_bytes + 4 * outputs)
-    q_values = len(actions.nvec) * max(actions.nvec) if config.replay_method == "mac" else 0
-    numbers = inputs + hidden + outputs + q_values * NUMBERS_PER_Q_VALUE
-    batch = rules_of(config).steps_in_memory(config)[0] * numbers
-    steps = rollout + batch * BYTES_PER_ACTIVATION + _replay_bytes(config, vec_spec)
+    share = vec_spec.size / config.num_processes
+    rows = (config.num_steps + 1) * vec_spec.size
+    per_number = share * rules_of(config).steps_in_memory(config)[0] * BYTES_PER_ACTIVATION
     features = inputs + hidden * config.hidden_layers if config.network == "mlp" else inputs // 8
-    weights = hidden * (features + outputs + q_values * OUTPUTS_PER_Q_VALUE)
-    return int(steps * vec_spec.size / config.num_processes) + weights * BYTES_PER_WEIGHT
+    of_actions = 4 * rows * outputs + per_number * (outputs + q_values * NUMBERS_PER_Q_VALUE)
+    of_actions += hidden * (outputs + q_values * OUTPUTS_PER_Q_VALUE) * BYTES_PER_WEIGHT
+    for_actions = (
+        f"for the {outputs:,} actions. Lower --num-steps, --num-processes or --hidden-size"
+    )
+    return Counter(
+        {
+            ROLLOUT: int(rows * stack_bytes + per_number * inputs),
+            REPLAY: int(share * _replay_bytes(config, vec_spec)),
+            NETWORK: int(per_number * hidden + hidden * features * BYTES_PER_WEIGHT),
+            for_actions: int(of_actions),
+        }
+    )
 
 
 def _observation_bytes(vec_spec: VecEnvSpec) -> int:

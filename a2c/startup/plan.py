@@ -1,36 +1,38 @@
 """Decides what a launch is to do, and finds its mistakes, before anything is made."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from a2c.distributed.communicator import Communicator
-from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.env_spaces import EnvSpaces, check_are_separate, probe
 from a2c.envs.families import why_own_process
-from a2c.envs.spec import EnvSpec
+from a2c.envs.spec import EnvSpec, is_vector_env
 from a2c.envs.vector.choose import best_back_end
 from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.envs.wrapper_state.saved import RETURNS
 from a2c.envs.wrapper_state.wrappers import check_has_wrappers
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
+from a2c.runs.trust import check_imports, remember_modules
 from a2c.settings.algorithms import Overrides
 from a2c.settings.combinations import has_user_parts
 from a2c.settings.config import HARDWARE, SETTINGS, Config, chosen_settings, saved_settings
-from a2c.settings.resolve import resolve
+from a2c.settings.resolve import env_spec, evaluation_config, resolve
+from a2c.simulators.choose import probe_vector
 from a2c.startup.compatibility import (
     check_encoder,
     check_init_checkpoint,
-    check_same_spaces,
     check_wrappers_write_nothing,
     inherited_from_encoder,
     inherited_from_init,
+    spaces_for,
+    spaces_for_init,
 )
 from a2c.startup.memory import check_run_fits
 from a2c.startup.sources import Sources, read_sources
-
-if TYPE_CHECKING:
-    from a2c.runs.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -40,43 +42,46 @@ class Plan:
     config: Config
     comm: Communicator
     vec_spec: VecEnvSpec  # This rank's environments.
+    # Where evaluations play, if the user has chosen other environments than training's.
+    held_out: VecEnvSpec | None
+    eval_env: Any  # What makes those, if they came from Python.
     num_workers: int
     sources: Sources
     working_dir: Path  # As it was before any environment could change it.
 
 
 def make_plan(
-    requested: Config, comm: Communicator, exit_stack: ExitStack | None, env: Any = None
+    requested: Config,
+    comm: Communicator,
+    exit_stack: ExitStack | None,
+    env: Any = None,
+    eval_env: Any = None,
 ) -> Plan:
     """Resolves and checks the settings, and raises `UsageError` if the run cannot start.
 
     If a run folder is continued, `exit_stack` holds its lock. Without one, nothing is locked or
-    written. `env` is an environment from Python.
+    written. `env` and `eval_env` are environments from Python.
     """
     working_dir, chosen = Path.cwd(), chosen_settings(requested)
     sources = comm.broadcast(lambda: read_sources(requested, exit_stack))
-    if sources.resumed and "env_wrapper" not in chosen:
-        check_wrappers_write_nothing(sources.resumed.setting("env_wrapper"))
-    if sources.resumed and comm.is_main:
-        _announce_imports(sources.resumed, chosen, ("network", "objective"))
-    elif sources.init_checkpoint and comm.is_main:
-        _announce_imports(sources.init_checkpoint, chosen, ("network",))
     config, spec, spaces = resolve_with(sources, chosen, env, comm.rank_info.size)
     _check_can_be_shared(config, comm)
     rows = comm.rank_info.rows(config.num_processes)
     vec_spec = VecEnvSpec(spec, spaces, len(rows), config.seed, config.env_timeout, rows.start)
+    if config.num_processes > 1:
+        check_are_separate(spec, spec, config.env_timeout)
+    held_out = _held_out(config, vec_spec, eval_env, sources, chosen)
     config = _with_back_end(config, vec_spec, chosen)
     workers = _count_workers(config, vec_spec, comm.cores())
 
     if sources.resumed:
-        check_same_spaces(sources.resumed.path, sources.resumed.spaces, spaces, config.env_name)
         is_changed = config.env_wrapper != sources.resumed.setting("env_wrapper")
         layers = sources.resumed.wrapper_state.layers
         check_has_wrappers(layers, spaces.wrapper_roles, is_changed=is_changed)
     if sources.init_checkpoint:
         check_init_checkpoint(sources.init_checkpoint, config, spaces, sources.encoder)
     if sources.encoder:
-        check_encoder(sources.encoder, config, spaces)
+        check_encoder(sources.encoder, config)
     config = _with_device_present(config, comm, is_inherited="device" not in chosen)
     config = _with_trackers_installed(config, comm, sources, is_inherited="logger" not in chosen)
     check_run_fits(config, vec_spec, workers, comm.rank_info.local_size)
@@ -85,7 +90,7 @@ def make_plan(
 
         try_user_parts(config, vec_spec, sources, comm)
     comm.barrier()
-    return Plan(config, comm, vec_spec, workers, sources, working_dir)
+    return Plan(config, comm, vec_spec, held_out, eval_env, workers, sources, working_dir)
 
 
 def resolve_with(
@@ -99,8 +104,21 @@ def resolve_with(
         network = (inherited | (sources.earlier_settings or {}) | chosen).get("network", "")
         from_file = {"encoder_from": str(encoder.path)} if encoder is init else {}
         inherited |= inherited_from_encoder(encoder, network) | from_file
+    _check_what_files_name(sources, inherited, chosen)
+
+    def fit(config: Config, spaces: EnvSpaces) -> EnvSpaces:
+        if resumed := sources.resumed:
+            spaces = spaces_for(resumed.path, resumed.spaces, spaces, config.env_name)
+        if init:
+            spaces = spaces_for_init(init, config, spaces)
+        if encoder:
+            spaces = spaces_for(
+                encoder.path, encoder.spaces, spaces, config.env_name, with_actions=False
+            )
+        return spaces
+
     try:
-        config, spec, spaces = resolve(chosen, sources.earlier_settings, env, ranks, inherited)
+        config, spec, spaces = resolve(chosen, sources.earlier_settings, env, ranks, inherited, fit)
     except UsageError as error:
         if not (source := init or encoder):
             raise
@@ -110,13 +128,61 @@ def resolve_with(
     return replace(config, init_from=sources.init_from) if init else config, spec, spaces
 
 
-def _announce_imports(source: "Checkpoint", chosen: Overrides, names: tuple[str, ...]) -> None:
-    from a2c.runs.saved_model import announce_imports
+def _check_what_files_name(sources: Sources, inherited: Overrides, chosen: Overrides) -> None:
+    """The files may be a stranger's, so what they name is checked before anything is imported."""
+    remember_modules(chosen)
+    earlier = {n: value for n, value in (sources.earlier_settings or {}).items() if n not in chosen}
+    if not chosen.get("trust"):
+        check_imports(earlier, sources.resumed.path if sources.resumed else "the run's config.json")
+        if init := sources.init_checkpoint:
+            check_imports({n: inherited[n] for n in inherited.keys() - chosen}, init.path)
+    check_wrappers_write_nothing(earlier.get("env_wrapper", ()))
 
-    for name in names:
-        if name not in chosen:
-            value = source.setting(name)
-            announce_imports([value] if isinstance(value, str) else value, source.path)
+
+def _held_out(
+    config: Config, vec_spec: VecEnvSpec, eval_env: Any, sources: Sources, chosen: Overrides
+) -> VecEnvSpec | None:
+    """Tries the environment of `eval_env` or --eval-env-kwargs, if the run has one."""
+    training = sources.resumed.training if sources.resumed else None
+    is_forgotten = eval_env is None and "eval_env_kwargs" not in chosen
+    if training and training["has_eval_env"] and is_forgotten and config.eval_episodes:
+        raise UsageError(
+            "this run is evaluated in an environment from Python. Pass it again as eval_env, or "
+            "give --eval-env-kwargs '{}' to evaluate in training's environment."
+        )
+    is_vector = vec_spec.spec.is_vector if eval_env is None else is_vector_env(eval_env)
+    if is_vector and (config.eval_env_kwargs or (config.eval_interval and eval_env is None)):
+        name = "eval_env_kwargs" if config.eval_env_kwargs else "eval_interval"
+        raise UsageError(
+            f"{name} cannot apply to the env that was given, since a vector environment cannot be "
+            "made again. Give eval_env, a function that makes one to evaluate in."
+        )
+    if eval_env is None and not config.eval_env_kwargs:
+        if config.eval_interval:
+            check_are_separate(vec_spec.spec, vec_spec.spec, config.env_timeout)
+        return None
+    if not (eval_env is None or is_vector or callable(eval_env)):
+        raise UsageError(
+            "eval_env must be a function that makes an environment, or a vector environment, not a "
+            f"{type(eval_env).__name__}."
+        )
+    if not config.eval_episodes:
+        if eval_env is not None:
+            raise UsageError("eval_env does nothing without --eval-episodes above 0.")
+        return None
+    given = vec_spec.spec.given if eval_env is None else eval_env
+    spec = replace(env_spec(evaluation_config(config, eval_env), given), runner=None)
+    check_are_separate(vec_spec.spec, spec, config.env_timeout)
+    spaces = probe_vector(spec) if is_vector else probe(spec, config.env_timeout)
+    spaces = spaces_for("the agent", vec_spec.spaces, spaces, "the environment of evaluations")
+    if missing := Counter(vec_spec.spaces.wrapper_roles) - Counter(
+        [*spaces.wrapper_roles, RETURNS]
+    ):
+        raise UsageError(
+            f"the environment of evaluations lacks training's wrapper for {next(iter(missing))}. "
+            "Wrap it as in training."
+        )
+    return replace(vec_spec, spec=spec, spaces=spaces, size=1, first=0)
 
 
 def _check_can_be_shared(config: Config, comm: Communicator) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from a2c.metrics.episodes import saved_mean_score
 from a2c.runs import checkpoint
-from a2c.runs.atomic import writing
+from a2c.runs.atomic import duplicate, writing
 from a2c.runs.checkpoint import Checkpoint, reading
 from a2c.runs.folder import RunFolder, copy_log
 from a2c.runs.torch_file import to_cpu
@@ -15,7 +15,7 @@ from a2c.trainer import Trainer
 def adopt_checkpoint(source: Checkpoint, folder: RunFolder, config: Config) -> None:
     """Makes `source` the folder's latest.pt, so that a kill from here on loses nothing.
 
-    A run that goes on in a new folder takes its logs along.
+    A run that goes on in a new folder takes along its logs, and the candidates for its agent.
     """
     if source.path.resolve() == folder.latest.resolve():
         return
@@ -28,6 +28,11 @@ def adopt_checkpoint(source: Checkpoint, folder: RunFolder, config: Config) -> N
     settings = config if is_branch else Config(**source.settings)
     with writing(folder.latest):
         folder.latest.parent.mkdir(exist_ok=True)
+    if is_branch and origin:
+        for old, new in ((origin.best, folder.best), (origin.agent, folder.agent)):
+            saved = checkpoint.read_if_intact(old)
+            if saved and saved.update <= source.update and not new.exists():
+                duplicate(old.resolve(), new)
     checkpoint.write(
         folder.latest, settings, source.spaces, source.model, source.wrapper_state, source.training
     )

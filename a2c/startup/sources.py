@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from a2c.envs.mario.ids import MarioId
+from a2c.envs.wrapper_state.saved import UNPUBLISHED
 from a2c.errors import UsageError
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path
 from a2c.settings.algorithms import Overrides
-from a2c.settings.config import Config, chosen_settings
+from a2c.settings.allow_list import SOURCES
+from a2c.settings.config import SETTINGS, Config, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.resolve import with_game_named
+from a2c.settings.values import flag_of
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
@@ -47,6 +50,9 @@ def read_sources(requested: Config, exit_stack: ExitStack | None) -> Sources:
     config = Config(**with_game_named((earlier or {}) | chosen_settings(requested), {}))
     if not (config.init_from or config.load_from_previous_stage or config.encoder_from):
         return Sources(folder, None, earlier)
+    for name in SOURCES:
+        if getattr(config, name) == UNPUBLISHED:
+            raise UsageError(f"the path of {flag_of(name)} was not published. Give that flag.")
     from a2c.runs import checkpoint  # Imports torch, which a new run leaves until its workers run.
 
     init_from = previous_stage_run(config) if config.load_from_previous_stage else config.init_from
@@ -104,13 +110,14 @@ def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Overrides |
     if source is None:
         return None, None
     if source.is_dir() and (folder := RunFolder(source)).config.exists() and folder.never_trained():
-        settings = read_settings_file(folder.config)
+        in_file = read_settings_file(folder.config).settings
+        settings = {name: value for name, value in in_file.items() if SETTINGS[name].saved}
         inputs = {as_path(settings.get(n) or "").resolve() for n in ("init_from", "encoder_from")}
         if all(file.resolve() in inputs for file in folder.loose_checkpoints()):
             return None, settings
     from a2c.runs import checkpoint
 
-    resumed = checkpoint.read_newest(source)
+    resumed = checkpoint.read_newest(source, with_replay=True)
     if resumed.training is None:
         raise UsageError(f"{resumed.path} holds weights but no training state. Use --init-from.")
     return resumed, resumed.settings

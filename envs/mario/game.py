@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import EnvSetupError, missing_extra
 from ..noise import Noise
 from ..screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
+from ..spec import Emulator
 from . import ram
 from .consoles import CONSOLES, Console, Pad
 from .ids import ROM_SUFFIXES, STAGES, Stage
@@ -73,7 +74,7 @@ def frame_reward(before: Status, now: Status, ground: GroundCovered) -> int:
     return max(-15, min(15, stride + min(now.clock - before.clock, 0) - 25 * now.is_dead))
 
 
-class MarioEnv(gym.Env):
+class MarioEnv(Emulator):
     """Plays one life on the stage `target` or, without one, the whole game, a life an episode."""
 
     metadata = RENDER_METADATA | {"game_stats": GAME_STATS}

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..errors import EnvSetupError
+from ..spec import Emulator
 from .game import GAME_STATS, MarioEnv
 from .ids import Stage, read_stages
 
@@ -27,7 +28,7 @@ def make_mario(
     return MarioStagesEnv(read_stages(stages or "all"), at_random=random_stages, **options)
 
 
-class MarioStagesEnv(gym.Env):
+class MarioStagesEnv(Emulator):
     """Plays `stages` in turn, or draws one from each game's seed, under the rules of one stage.
 
     A game's statistics are also reported under its stage's name, as in `flag/1-2`. Those of the

@@ -11,13 +11,14 @@ import numpy as np
 from ..errors import EnvSetupError
 from ..noise import Noise
 from ..screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
+from ..spec import Emulator
 from .catalogue import RetroGame
 from .slot import EmulatorSlot
 
 LONGEST_GAME = 108_000 // FRAME_SKIP
 
 
-class RetroEnv(gym.Env):
+class RetroEnv(Emulator):
     """A stable-retro game, whose reward and ending are those of its `scenario` file.
 
     `state` and `scenario` are each the name of one of the game's files, or a path. As in

@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
-from gymnasium.wrappers.vector import DictInfoToList
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 
 from ..actions import ActionMapper
 from ..errors import EnvSetupError
 from ..masks import MaskFlattener
 from ..spec import core_of
-from ..wrapper_state.wrappers import layers_of
+from ..wrapper_state.wrappers import is_sb3s, layers_of
 
 
 class StepResult(NamedTuple):
@@ -57,7 +57,8 @@ class GymnasiumAdapter:
         actions = mapper.to_env_batch(rows)
         batch, rewards, terminated, truncated, self._info = self._env.step(actions)
         observations, ended = self._members(batch), np.logical_or(terminated, truncated)
-        last = self._info.get("final_obs", observations)  # The key is there in SAME_STEP mode.
+        is_reset = self._mode == AutoresetMode.SAME_STEP
+        last = self._info.get("final_obs", observations) if is_reset else observations
         finals = {row: last[row] for row in np.flatnonzero(ended).tolist()}
         infos = {row: self._final_info(row) for row in finals}
         game_over = ended.copy()
@@ -90,7 +91,7 @@ class GymnasiumAdapter:
 
     def _final_info(self, row: int) -> dict[str, Any]:
         info = _row_of(self._info, row)
-        if "final_info" not in info:
+        if self._mode != AutoresetMode.SAME_STEP or "final_info" not in info:
             return info
         # The other keys come from the reset, except the record of a vector-wide monitor.
         record = {"episode": info["episode"]} if "episode" in info else {}
@@ -117,6 +118,16 @@ def each_has(env: Any, attribute: str) -> bool:
 def each_is_monitored(env: Any) -> bool:
     """Returns whether each row lies in `RecordEpisodeStatistics` or in SB3's `Monitor`."""
     return each_has(env, "return_queue") or each_has(env, "get_episode_rewards")
+
+
+def is_monitored(env: Any) -> bool:
+    """Returns whether a monitor lies around a vector environment, or in each of its rows."""
+    for layer, _ in layers_of(env):
+        if isinstance(layer, RecordEpisodeStatistics) or is_sb3s(layer, "VecMonitor"):
+            return True
+    if is_sb3s(core := core_of(env), "VecEnv"):
+        return bool(core.has_attr("return_queue") or core.has_attr("get_episode_rewards"))
+    return each_is_monitored(env)
 
 
 def without_conversions(env: Any) -> Any:

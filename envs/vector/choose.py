@@ -49,15 +49,6 @@ def open_back_end(name: str, vec_spec: VecEnvSpec, num_workers: int) -> VectorEn
     return SubprocVecEnv(vec_spec, vec_spec.size if one_each else num_workers)
 
 
-def open_for_games(vec_spec: VecEnvSpec, back_end: str | None, num_workers: int) -> VectorEnv:
-    """Opens environments for evaluation, on a back end that can leave some of them idle."""
-    if needs_own_process(vec_spec.spec):
-        return SubprocVecEnv(vec_spec, vec_spec.size)
-    if (back_end or best_back_end(vec_spec)) == "serial":
-        return SerialVecEnv(vec_spec)
-    return SubprocVecEnv(vec_spec, num_workers)
-
-
 def _seconds_per_step(vec_spec: VecEnvSpec) -> float:
     durations: list[float] = []
     with closing(SerialVecEnv(vec_spec)) as env:

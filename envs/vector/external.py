@@ -14,18 +14,18 @@ from ..contract import ObservationChecker, check_observation
 from ..description import describe
 from ..env_spaces import EnvSpaces, with_masks
 from ..errors import EnvFailure, EnvSetupError, one_line
-from ..game_stats import GameStatsReader, monitored_score
+from ..game_stats import MISSING, GameStatsReader, monitored_score
 from ..global_generators import CallersGenerators, GlobalGenerators
 from ..observations import ObsPreprocessor
 from ..own_rewards import scores_so_far
-from ..runner import ResumePoint, game_seed
+from ..runner import game_seed
 from ..spec import EnvSpec, core_of
 from ..wrapper_state.callers import CallersWrappers, unscaled_rewards
 from ..wrapper_state.saved import Snapshot
 from ..wrapper_state.wrappers import is_sb3s
-from .adapters import GymnasiumAdapter, Sb3Adapter, without_conversions
+from .adapters import GymnasiumAdapter, Sb3Adapter, is_monitored, without_conversions
 from .ale_scores import check_shows_scores
-from .protocol import VecEnvSpec
+from .protocol import ResumePoints, VecEnvSpec
 from .step import VecStep
 from .supersuit import SuperSuitAdapter, is_supersuits
 from .watchdog import Alarm, Watchdog
@@ -62,6 +62,9 @@ def adapter_for(env: Any) -> Adapter:
 def probe_external(spec: EnvSpec) -> EnvSpaces:
     """Resets the caller's vector environment, checks it, and returns its spaces."""
     check_shows_scores(spec.given)
+    rows = vars(core_of(spec.given)).get("envs")
+    if isinstance(rows, list) and len({id(core_of(row)) for row in rows}) < len(rows):
+        raise EnvSetupError("this vector holds one environment in several rows. Make one for each.")
     adapter = adapter_for(spec.given)
     preprocessor = ObsPreprocessor(adapter.observation_space, spec.frame_size)
     ActionMapper(adapter.action_space)  # Refuses a space before any mask is read for it.
@@ -80,16 +83,6 @@ def probe_external(spec: EnvSpec) -> EnvSpaces:
     )
     mask = None if masks is None else masks[0]
     return with_masks(spaces, spec, spec.given, observations[0], mask)
-
-
-def cut_off_at_limit(step: VecStep, spec: EnvSpec) -> None:
-    """Scores the games that have reached evaluation's cap. They go on, and are not read again."""
-    limit = spec.max_episode_length
-    if limit and (rows := (step.lengths >= limit) & ~step.game_over).any():
-        step.game_over[rows] = step.truncated[rows] = True
-        step.game_stats[rows] = np.nan
-        if (scores := scores_so_far(spec.given)) is not None:
-            step.scores[rows] = scores[rows]
 
 
 class CallersVecEnv:
@@ -117,15 +110,29 @@ class CallersVecEnv:
         self._alarm.close()
         _in_use.discard(id(core_of(self._vec_spec.spec.given)))
 
-    def _prepare(self, resume_points: Sequence[ResumePoint]) -> int:
+    def _cut_off_at_limit(self, step: VecStep) -> None:
+        """Scores the games that have reached evaluation's cap. They go on until the next reset."""
+        limit = self._max_length
+        if limit and (rows := (step.lengths >= limit) & ~step.game_over).any():
+            step.game_over[rows] = step.truncated[rows] = True
+            step.game_stats[rows] = MISSING
+            if (scores := scores_so_far(self._vec_spec.spec.given)) is not None:
+                step.scores[rows] = scores[rows]
+
+    def _prepare(self, resume_points: ResumePoints) -> int:
         """Loads the wrappers' state, and returns the seed for the reset."""
         vec_spec, first = self._vec_spec, resume_points[0]
+        assert first is not None
+        self._max_length = (
+            first.evaluation.max_length if first.evaluation else vec_spec.spec.max_episode_length
+        )
         seed = game_seed(vec_spec.seed, vec_spec.first, first.game)
         self._generators = GlobalGenerators(seed)
         _in_use.add(id(core_of(vec_spec.spec.given)))
         with self._guarded():
             if self._wrappers.roles:
-                self._wrappers.load([each.wrappers for each in resume_points], freeze=first.frozen)
+                layers = [(each or first).wrappers for each in resume_points]
+                self._wrappers.load(layers, freeze=first.evaluation is not None)
         return seed
 
     @contextmanager
@@ -152,9 +159,10 @@ class ExternalVecEnv(CallersVecEnv):
             VecStep.over(vec_spec.layout()),
             adapter_for(vec_spec.spec.given),
         )
+        self._is_monitored = is_monitored(vec_spec.spec.given)
         self._mapper = ActionMapper(vec_spec.spaces.action_space, vec_spec.spec.action_scale)
 
-    def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start(self, resume_points: ResumePoints) -> VecStep:
         out, seed = self._step, self._prepare(resume_points)
         with self._guarded():
             self._write_observations(self._adapter.reset(seed))
@@ -184,9 +192,10 @@ class ExternalVecEnv(CallersVecEnv):
         for row, info in result.final_infos.items():
             if out.game_over[row]:
                 out.game_stats[row] = self._stats.read(info)
-                if (score := monitored_score(info, out.lengths.item(row))) is not None:
+                score = monitored_score(info, out.lengths.item(row))
+                if self._is_monitored and score is not None:
                     out.scores[row] = score
-        cut_off_at_limit(out, self._vec_spec.spec)
+        self._cut_off_at_limit(out)
         out.busy_seconds[:] = time.perf_counter() - began
         return out
 
@@ -198,4 +207,6 @@ class ExternalVecEnv(CallersVecEnv):
             masks = self._adapter.action_masks()
             self._step.action_masks[:] = True if masks is None else masks
             if reader := self._vec_spec.spaces.observation_mask:
+                for observation in observations:
+                    reader.check(observation)
                 self._step.action_masks[:] &= reader.read(self._step.observations)

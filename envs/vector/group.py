@@ -13,7 +13,7 @@ from ..global_generators import (
     may_use_global_generators,
 )
 from ..runner import EnvRunner, ResumePoint, game_seed
-from .protocol import VecEnvSpec
+from .protocol import ResumePoints, VecEnvSpec
 from .step import VecStep
 
 # An environment's constructor is seeded as if it were a game that no run reaches.
@@ -51,19 +51,19 @@ class EnvGroup:
         if not self._runners:
             self._for_each_row(self._make, self._rows)
 
-    def start(self, resume_points: Sequence[ResumePoint] | Mapping[int, ResumePoint]) -> None:
+    def start(self, resume_points: ResumePoints | Mapping[int, ResumePoint | None]) -> None:
         """Rebuilds this group's games. `resume_points` is indexed by row."""
         self.prepare()
-        self._for_each_row(lambda row: self._rebuild(row, resume_points[row]), self._rows)
+        points = {row: point for row in self._rows if (point := resume_points[row])}
+        self._for_each_row(lambda row: self._rebuild(row, points[row]), list(points))
 
     def step(self, rows: range | None = None) -> None:
         """Plays the actions that `out` holds in `rows`, or in all, except where they are idle."""
         rows = self._rows if rows is None else rows
         began, actions = time.perf_counter(), self._out.actions.tolist()
         idle = self._out.idle.tolist()
-        self._for_each_row(
-            lambda row: None if idle[row] else self._runners[row].step(actions[row]), rows
-        )
+        playing = [row for row in rows if not idle[row]]
+        self._for_each_row(lambda row: self._runners[row].step(actions[row]), playing)
         where = slice(rows.start, rows.stop, rows.step)
         self._out.busy_seconds[where] = time.perf_counter() - began
 
@@ -108,7 +108,7 @@ class EnvGroup:
             row,
             self._warn,
             self._generators.get(row),
-            vec_spec.spaces.observation_mask,
+            vec_spec.spaces,
         )
 
     def _rebuild(self, row: int, resume_point: ResumePoint) -> None:
@@ -117,6 +117,8 @@ class EnvGroup:
             self._calls[row] += 2  # Still busy, but not hung.
             try:
                 self._runners[row].step(action, rebuilding=True)
+            except MemoryError:
+                raise
             except Exception:
                 # The game went another way, where the move is illegal. No saved game matches -1.
                 self._out.game_over[row], self._out.lengths[row] = False, -1

@@ -14,11 +14,14 @@ from ..spec import EnvSpec
 from .step import Layout, VecStep
 from .watchdog import Watchdog
 
+# One for each row. A row with None is left alone, unless the vector environment is the caller's.
+ResumePoints = Sequence[ResumePoint | None]
+
 
 class VectorEnv(Protocol):
     """N environments that step together. A fault in any of them raises `EnvFailure`."""
 
-    def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start(self, resume_points: ResumePoints) -> VecStep:
         """Rebuilds each environment's game up to its resume point.
 
         The result's observations, action masks, scores and lengths are valid.

@@ -13,7 +13,7 @@ from ..errors import EnvFailure
 from ..runner import ResumePoint
 from .group import Call, EnvGroup
 from .processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
-from .protocol import VecEnvSpec
+from .protocol import ResumePoints, VecEnvSpec
 from .step import VecStep
 
 STEP_ARRAYS = {field.name for field in fields(VecStep)} - {"actions", "idle", "calls"}
@@ -38,12 +38,15 @@ class Sb3VecEnv:
         # Importing torch in every worker is slow, and no environment's fault.
         self._ask([None] * vec_spec.size, patient=True)
 
-    def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start(self, resume_points: ResumePoints) -> VecStep:
         # The progress of rebuilding a game cannot be seen through SB3's pipes.
-        return self._ask(resume_points, patient=any(p.actions is not None for p in resume_points))
+        return self._ask(
+            resume_points, patient=any(p and p.actions is not None for p in resume_points)
+        )
 
     def step(self, actions: np.ndarray) -> VecStep:
-        return self._ask(actions)
+        rows = zip(actions, self._step.idle, strict=True)
+        return self._ask([None if is_idle else action for action, is_idle in rows])
 
     def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
         rows = range(len(self._step.calls))

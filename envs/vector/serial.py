@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import EnvFailure
-from ..runner import ResumePoint
 from .group import Call, EnvGroup
-from .protocol import VecEnvSpec
+from .protocol import ResumePoints, VecEnvSpec
 from .step import VecStep
 from .watchdog import Alarm
 
@@ -23,7 +22,7 @@ class SerialVecEnv:
         self._group = EnvGroup(vec_spec, range(vec_spec.size), self._step)
         self._alarm = Alarm(vec_spec.watchdog(self._step.calls))
 
-    def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start(self, resume_points: ResumePoints) -> VecStep:
         with self._alarm.watching():
             self._group.start(resume_points)
         return self._step

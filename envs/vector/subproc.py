@@ -11,10 +11,9 @@ import cloudpickle
 import numpy as np
 
 from ..errors import EnvFailure, EnvSetupError, one_line
-from ..runner import ResumePoint
 from .group import Call, EnvGroup
 from .processes import SPAWN, Worker, WorkerPool, become_worker, starting_workers
-from .protocol import VecEnvSpec, halves
+from .protocol import ResumePoints, VecEnvSpec, halves
 from .spinning import CAN_SPIN, SHORT_MESSAGES, Spinner, SpinningPipe, board_size
 from .step import VecStep, size_in_bytes
 
@@ -67,7 +66,7 @@ class SubprocVecEnv:
         self._should_spin = CAN_SPIN and free_cores >= len(self._workers)
         return self._should_spin
 
-    def start(self, resume_points: Sequence[ResumePoint]) -> VecStep:
+    def start(self, resume_points: ResumePoints) -> VecStep:
         # The first message waits until they listen, or a long one could block on a hung worker.
         self._ask_all(None)
         if self._should_spin and not self._spins:

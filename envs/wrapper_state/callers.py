@@ -1,6 +1,6 @@
 """Wrappers that the caller holds: those of a vector environment, and those beside `predict`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,8 +12,6 @@ from gymnasium.vector import AsyncVectorEnv
 from ..errors import EnvSetupError
 from ..spec import core_of, is_vector_env
 from .saved import (
-    OBSERVATIONS,
-    WHOLE,
     Layer,
     Layers,
     WrapperState,
@@ -24,7 +22,6 @@ from .wrappers import StatefulWrappers, check_has_wrappers, is_sb3s, layers_of
 
 # The caller's wrappers that have an agent's state, from training or from loading, and their roles.
 _with_state: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
-LATEST = "_latest_normalized"
 # For noticing observations that an unknown wrapper has normalized. One outlier must not decide.
 CALLS_TO_JUDGE, MOST_LOG_ODDS, ENOUGH_LOG_ODDS = 200, 5.0, 40.0
 
@@ -52,7 +49,12 @@ class CallersWrappers:
             row.load(layers, freeze=freeze)
             for member in row.members:
                 _with_state.setdefault(member.wrapper, set()).add(member.role)
-                _keep_latest_output(member.wrapper)
+
+    def hand_over(self, state: WrapperState, *, freeze: bool) -> None:
+        """Gives the wrappers an agent's state, so that their observations suit `predict`."""
+        self.load([state.layers] * len(self._rows), freeze=freeze)
+        for row in self._rows if state.normalizer else ():
+            row.switch_off_normalizer()
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -61,10 +63,13 @@ class CallersWrappers:
         members = [member for row in self._rows for member in row.members]
         learning = [(each.wrapper, switch) for each in members for switch in each.switches_on()]
         unknown = [each.wrapper for each in members if each.wrapper not in _with_state]
+        were_off = [row for row in self._rows if row.is_switched_off]
         try:
             yield
         finally:
             self.load(states)
+            for row in were_off:
+                row.switch_off_normalizer()
             for wrapper, switch in learning:
                 setattr(wrapper, switch, True)
             for wrapper in unknown:
@@ -75,7 +80,7 @@ def restore_callers(env: Any, state: WrapperState) -> None:
     """Gives an agent's state to the caller's environment, and freezes it."""
     found = CallersWrappers(env)
     check_has_wrappers(tuple(state.needed_in_env()), found.roles, is_changed=False)
-    found.load([state.layers] * getattr(env, "num_envs", 1), freeze=True)
+    found.hand_over(state, freeze=True)
 
 
 def _check_none_is_out_of_reach(core: Any) -> None:
@@ -93,28 +98,8 @@ def _check_none_is_out_of_reach(core: Any) -> None:
             )
 
 
-class _KeepingOutput:
-    """Takes the place of a wrapper's method. It is a class so that the wrapper still pickles."""
-
-    def __init__(self, wrapper: Any, method: str) -> None:
-        self._wrapper, self._method = wrapper, method
-
-    def __call__(self, observation: Any) -> Any:
-        output = getattr(type(self._wrapper), self._method)(self._wrapper, observation)
-        setattr(self._wrapper, LATEST, output)
-        return output
-
-
-def _keep_latest_output(wrapper: Any) -> None:
-    """`VecNormalize` keeps its latest observations by itself, and Gymnasium's wrappers do not."""
-    if isinstance(wrapper, wrappers.NormalizeObservation):
-        vars(wrapper)["observation"] = _KeepingOutput(wrapper, "observation")
-    elif isinstance(wrapper, wrappers.vector.NormalizeObservation):
-        vars(wrapper)["observations"] = _KeepingOutput(wrapper, "observations")
-
-
 class ObservationIntake:
-    """Applies an agent's normalizer to the caller's observations, unless that has been done."""
+    """Applies an agent's normalizer to the caller's observations."""
 
     def __init__(self, state: WrapperState, warn: Callable[[str], None]) -> None:
         self._state, self._warn = state, warn
@@ -129,16 +114,9 @@ class ObservationIntake:
             return observations
         key, moments = next(iter(layer.state["moments"].items()))
         first = np.ravel(part_of(observations, key))[: moments["mean"].size]
-        if _is_latest_output(first, key, layer.state["clip"]):
-            return observations
         if self._calls <= CALLS_TO_JUDGE:
             self._judge(first, moments, layer)
         return normalized(observations, layer.state)
-
-    def is_normalized(self, observation: np.ndarray) -> bool:
-        """Returns whether one array, such as a stack's newest, came from a known normalizer."""
-        layer = self._state.normalizer
-        return bool(layer and _is_latest_output(observation.ravel(), WHOLE, layer.state["clip"]))
 
     def _check_wrappers_have_their_state(self) -> None:
         restored = set().union(*_with_state.values())
@@ -162,20 +140,6 @@ class ObservationIntake:
                 f"These observations look normalized already, and the agent applies its own "
                 f"{layer.name} to them. Drop that wrapper, or call agent.restore_wrappers(env)."
             )
-
-
-def _is_latest_output(observation: np.ndarray, key: str, clip: float) -> bool:
-    """Returns whether a known normalizer has just given these very numbers."""
-    for wrapper, roles in list(_with_state.items()):
-        latest = vars(wrapper).get(LATEST)
-        if OBSERVATIONS in roles and "old_obs" in vars(wrapper):
-            latest = wrapper.normalize_obs(wrapper.old_obs)
-        latest = latest.get(key) if isinstance(latest, Mapping) else latest
-        if latest is not None and np.size(latest) % observation.size == 0:
-            rows = np.clip(np.reshape(latest, (-1, observation.size)), -clip, clip)
-            if (rows == observation).all(1).any():
-                return True
-    return False
 
 
 def unscaled_rewards(env: Any, rewards: np.ndarray) -> np.ndarray:

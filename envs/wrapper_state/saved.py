@@ -1,7 +1,7 @@
 """The state of an environment's wrappers as plain data, and the one state that an agent keeps."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from ..observations import ObsPreprocessor
 
 # The kinds of state: a library's running moments of either, or a wrapper's own `state_dict`.
 OBSERVATIONS, RETURNS, OWN = "observations", "returns", "own"
+# What a published agent holds in place of text in the state of a wrapper or a network.
+UNPUBLISHED = "(not published)"
 WHOLE = ""  # The key of the moments of an observation that is no Dict.
 
 
@@ -148,6 +150,15 @@ def after_preprocessing(state: dict[str, Any], preprocessor: ObsPreprocessor) ->
 def part_of(observation: Any, key: str) -> Any:
     """Returns the part of an observation, or of its space, that the moments under `key` are for."""
     return observation if key == WHOLE else observation[key]
+
+
+def filled_in(state: Any, read_own: Callable[[], Any]) -> Any:
+    """Returns `state`, with what its owner holds now in place of each entry that is unpublished."""
+    if isinstance(state, str) and state == UNPUBLISHED:
+        return read_own()
+    if not isinstance(state, dict):
+        return state
+    return {key: filled_in(state[key], lambda key=key: read_own()[key]) for key in state}  # type: ignore[misc]
 
 
 def plain_copy(value: Any) -> Any:

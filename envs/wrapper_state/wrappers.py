@@ -21,6 +21,7 @@ from .saved import (
     Layers,
     WrapperState,
     by_role,
+    filled_in,
     normalized,
     numbered,
     part_of,
@@ -32,6 +33,8 @@ from .saved import (
 LEARNING_SWITCHES = ("update_running_mean", "training")
 # Of Gymnasium's `NormalizeReward`, beside its moments. A vector's games are never rebuilt.
 RUNNING_RETURN = "discounted_reward"
+SWITCHED_OFF = "_is_applied_by_the_agent"  # An attribute that we give such a wrapper.
+TRANSFORMS = wrappers.TransformObservation, wrappers.vector.TransformObservation
 
 
 class StatefulWrapper:
@@ -50,7 +53,7 @@ class StatefulWrapper:
         return plain_copy(self.wrapper.state_dict())
 
     def load(self, state: Any) -> None:
-        self.wrapper.load_state_dict(plain_copy(state))
+        self.wrapper.load_state_dict(filled_in(plain_copy(state), self.wrapper.state_dict))
 
     def freeze(self) -> None:
         for switch in self.switches_on():
@@ -107,6 +110,7 @@ class StatefulWrappers:
         """`chain` is the environment, or the vector environment and then that row's."""
         self.members: list[StatefulWrapper] = []
         pairs = [pair for env in chain for pair in layers_of(env)]
+        self._wrappers = [wrapper for wrapper, _ in pairs]
         for depth, (wrapper, _) in enumerate(pairs):
             self.members[:0] = _parts_of(wrapper, pairs[:depth])
         self.roles = tuple(member.role for member in self.members)
@@ -126,6 +130,8 @@ class StatefulWrappers:
     def load(self, layers: Layers, *, freeze: bool = False) -> None:
         """Gives each wrapper its layer, if there is one. `freeze` also stops its learning."""
         saved = by_role(layers)
+        for wrapper in self._wrappers:
+            _switch(wrapper, is_on=True)
         for key, member in zip(numbered(self.roles), self.members, strict=True):
             if key not in saved:
                 continue
@@ -137,6 +143,41 @@ class StatefulWrappers:
                 ) from error
             if freeze:
                 member.freeze()
+
+    @property
+    def is_switched_off(self) -> bool:
+        """Whether `switch_off_normalizer` has been called since the last `load`."""
+        return any(SWITCHED_OFF in vars(wrapper) for wrapper in self._wrappers)
+
+    def switch_off_normalizer(self) -> None:
+        """Has the normalizer that an agent applies by itself, and any clipping, change nothing."""
+        layers = self.read()
+        if normalizer := WrapperState(layers).normalizer:
+            member = next(m for m, x in zip(self.members, layers, strict=True) if x is normalizer)
+            for wrapper in self._wrappers[: self._wrappers.index(member.wrapper) + 1]:
+                if wrapper is member.wrapper or isinstance(wrapper, TRANSFORMS):
+                    _switch(wrapper, is_on=False)
+
+
+def _switch(wrapper: Any, *, is_on: bool) -> None:
+    attributes = vars(wrapper)
+    if is_on == (SWITCHED_OFF not in attributes):
+        return
+    method = "observations" if isinstance(wrapper, VectorWrapper) else "observation"
+    if is_sb3s(wrapper, "VecNormalize"):
+        wrapper.norm_obs = is_on
+    elif is_on:
+        del attributes[method]
+    else:
+        attributes[method] = _unchanged
+    if is_on:
+        del attributes[SWITCHED_OFF]
+    else:
+        attributes[SWITCHED_OFF] = True
+
+
+def _unchanged(observation: Any) -> Any:
+    return observation
 
 
 def layers_of(env: Any) -> Iterator[tuple[Any, Any]]:
@@ -181,14 +222,15 @@ def _normalizing_method(wrapper: Any) -> str | None:
         return "observation"
     if isinstance(wrapper, wrappers.vector.NormalizeObservation):
         return "observations"
-    return "_normalize_obs" if is_sb3s(wrapper, "VecNormalize") and wrapper.norm_obs else None
+    is_on = is_sb3s(wrapper, "VecNormalize") and (wrapper.norm_obs or SWITCHED_OFF in vars(wrapper))
+    return "_normalize_obs" if is_on else None
 
 
 def _limit_set_by(wrapper: Any, inner: Any) -> float | None:
     """Returns the size at which a wrapper clips observations, or None if it does more to them."""
     if _normalizing_method(wrapper):
         return None
-    if isinstance(wrapper, wrappers.TransformObservation | wrappers.vector.TransformObservation):
+    if isinstance(wrapper, TRANSFORMS):
         return _clip_of(wrapper.func, inner.observation_space)
     is_for_observations = isinstance(wrapper, gym.ObservationWrapper | VectorObservationWrapper)
     keeps_them = not is_for_observations and wrapper.observation_space == inner.observation_space

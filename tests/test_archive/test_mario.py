@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import a2c
+from a2c.migrations import migrate_config
 from a2c.settings.resolve import resolve
 from tests.running import assert_same_run, games, rows, train
 from tests.test_archive.playing import playing, steps_of
@@ -68,7 +69,7 @@ def test_with_noise_turbo_lowers_its_rate_over_a_million_steps():
 def test_a_run_from_before_self_imitation_resumes_without_it():
     settings = {"preset": "turbo", "env_name": "SuperMarioBros-1-1-v0"}
     assert resolve(settings)[0].self_imitation_coef
-    assert not resolve({}, resumed=settings)[0].self_imitation_coef
+    assert not resolve({}, resumed=migrate_config(settings))[0].self_imitation_coef
 
 
 @pytest.mark.parametrize("stages", [None, ["1-1", "2-1"]])

@@ -17,6 +17,7 @@ from a2c.archive import states
 from a2c.archive.runner import MOST_STEPS_WITHOUT_A_NEW_CELL, Offer, cell_name
 from a2c.archive.steps import numbered
 from a2c.envs.runner import ResumePoint
+from a2c.envs.spec import Emulator
 from a2c.errors import UsageError
 from tests.running import assert_same_run, call, games, rows, same_weights, saved, train
 from tests.test_archive.playing import BACK, ROPE, SEARCH, SLIP, WALK, coin_flips, playing, steps_of
@@ -109,7 +110,7 @@ def test_a_success_has_the_observations_that_the_wrappers_give():
 
 
 def test_a_game_that_has_lost_a_life_is_no_success():
-    class Lives(Tightrope):
+    class Lives(Tightrope, Emulator):
         def step(self, action):
             *outcome, info = super().step(action)
             return *outcome, info | {"game_continues": not info["is_success"]}

@@ -105,7 +105,7 @@ def test_a_users_text_stays_text_in_markdown_and_csv(tmp_path, capsys):
 def test_the_kept_results_and_released_runs_can_be_compared(compare):
     groups, _ = compare(ROOT / "results" / "pong-fast", ROOT / "tests" / "fixtures")
     (pong,) = [group for group in groups if group["env_name"] == "PongNoFrameskip-v4"]
-    assert pong["steps_to_target"] == [704_880, 850_080, 475_520] and len(groups) == 12
+    assert pong["steps_to_target"] == [704_880, 850_080, 475_520] and len(groups) == 21
 
 
 def test_score_windows_are_not_pooled(tmp_path, compare):

@@ -77,8 +77,8 @@ def test_the_onnx_file_has_strict_json_and_no_absolute_path(tmp_path):
     values = {key: json.loads(text, parse_constant=pytest.fail) for key, text in texts.items()}
     low = np.array(values["observation_space"]["low"], np.float32)
     np.testing.assert_array_equal(low, gym.make("CartPole-v1").observation_space.low)
-    assert values["config"]["init_from"] == "first"
-    assert values["env_wrapper"][0].endswith('["my notes", "notes.txt", "a/b"]}')
+    assert values["config"]["init_from"] == "(not published)"
+    assert b"notes.txt" not in content
 
 
 def test_the_slim_file_is_the_agent_without_its_training_state(tmp_path, capsys):

@@ -129,7 +129,7 @@ def test_settings_survive_the_trip_through_flags():
 
 def read(tmp_path, text):
     (file := tmp_path / "settings").write_text(text, "utf-8")
-    return read_settings_file(file)
+    return read_settings_file(file).settings
 
 
 @pytest.mark.parametrize("quotes", ['"""', "'''"])

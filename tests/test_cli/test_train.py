@@ -27,7 +27,7 @@ def test_the_headline_command_trains_pong(tmp_path):
     counts = [re.fullmatch(LOG_LINE, line).groups() for line in done.stdout.splitlines()]
     assert counts == [("1", "80"), ("10", "800"), ("12", "960")]
     (folder,) = (tmp_path / "results" / "runs").iterdir()
-    assert saved(folder)["format_version"] == saved(folder, "best")["format_version"] == 1
+    assert saved(folder)["format_version"] == saved(folder, "best")["format_version"] == 2
     shares = dict(re.findall(r"^(\w+) +[\d.]+ +([\d.]+)%", done.stderr, re.MULTILINE))
     assert shares.keys() >= {"emulate", "act", "learn", "optimise", "wait"}
     assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5)

@@ -103,10 +103,12 @@ def test_cartpole_is_learnt_and_all_stop_at_the_target(on_ranks, tmp_path):
 
 
 def test_all_ranks_stop_at_a_checked_target_and_return_the_chosen_agent(on_ranks, tmp_path):
-    task = {"env_name": "CartPole-v1", "num_processes": 4, "score_window": 10, "no_cuda": True}
+    task = {"env_name": "CartPole-v1", "num_processes": 4, "score_window": 10, "seed": 2}
 
     def weights(**settings):
-        agent = a2c.train(a2c.Config(log_dir=tmp_path, auto_resume=True, **task | settings))
+        agent = a2c.train(
+            a2c.Config(log_dir=tmp_path, auto_resume=True, no_cuda=True, **task | settings)
+        )
         return agent.policy.critic.weight.tolist()
 
     first, second = on_ranks(lambda: weights(target_score=12))

@@ -20,12 +20,14 @@ def after_updates(settings, count, comm=None):
         flat = run.parameters
         before = flat.values.clone()
         metrics = [run.update(number).to_row(run.shard) for number in range(count)]
-        buffers = [*run.model.buffers(), *run.algorithm.objectives.buffers()]
+        buffers = [*run.model.named_buffers(), *run.algorithm.objectives.named_buffers()]
+        if "encoder_from" in settings:  # Rounding decides which features equal their extremes.
+            buffers = [(name, buffer) for name, buffer in buffers if ".inner." not in name]
         return {
             "metrics": metrics,
             "gradient": flat.grads.numpy(),
             "step": (flat.values - before).numpy(),
-            "buffers": [buffer.double().numpy() for buffer in buffers],
+            "buffers": [buffer.double().numpy() for _, buffer in buffers],
         }
 
 

@@ -11,6 +11,7 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from a2c.envs.game_stats import MISSING
 from a2c.envs.runner import ResumePoint
 from a2c.envs.spec import FROM_PYTHON
 from tests.toy_envs import Counter, Reporter
@@ -31,7 +32,7 @@ def finished_games(envs, size, count):
 
 
 def assert_reported(envs, capfd):
-    expected = [[6, 2, 1, 20, 5, np.nan, np.nan], [6, 2, 1, 20, np.nan, np.nan, np.nan]]
+    expected = [[6, 2, 1, 20, 5, np.nan, MISSING], [6, 2, 1, 20, MISSING, np.nan, MISSING]]
     np.testing.assert_array_equal(finished_games(envs, 2, 2), expected)
     mood, typo = [line for line in capfd.readouterr().err.splitlines() if "info key" in line]
     assert "'mood' is not a number" in mood and "'glad'" in mood

@@ -1,37 +1,44 @@
-"""A game whose rewards a test decides, apart for training's environments and for later ones."""
+"""A game whose rewards a test decides, apart for training's games and for evaluation's."""
 
 import json
+from unittest.mock import patch
 
 import a2c
+from a2c.evaluation import scoring
 from tests.toy_envs import Toy
 
 
-class Staged(a2c.Callback):
-    """`separate(env, action)` gives the reward in environments that are made after the start."""
+class Staged:
+    """`separate(env, action)` gives the reward in the games of evaluations."""
 
     def __init__(self, separate, training=lambda env, action: 1.0, length=4):
         self.separate, self.training, self.length = separate, training, length
-        self.has_started, self.separate_steps, self.separate_seeds = False, 0, []
-
-    def on_start(self):
-        self.has_started = True
+        self.evaluations, self.separate_steps, self.separate_seeds = [], 0, []
 
     def make(self):
         return _Game(self)
 
     def train(self, folder, **settings):
-        self.has_started = False
         small = {"num_processes": 4, "hidden_size": 8, "vec_env": "serial", "no_cuda": True}
         config = a2c.Config(log_dir=folder, auto_resume=True, **small | settings)
-        return a2c.train(config, self.make, callback=self)
+
+        def evaluate(*arguments, **options):
+            self.evaluations.append(arguments)
+            try:
+                return scoring.evaluate(*arguments, **options)
+            finally:
+                self.evaluations.pop()
+
+        with patch("a2c.evaluation.evaluator.evaluate", evaluate):
+            return a2c.train(config, self.make)
 
 
 class _Game(Toy):
     def __init__(self, stage):
-        self.stage, self.is_separate = stage, stage.has_started
+        self.stage = stage
 
     def reset(self, *, seed=None, options=None):
-        self.seed = seed
+        self.seed, self.is_separate = seed, bool(self.stage.evaluations)
         return super().reset(seed=seed)
 
     def play(self, action):

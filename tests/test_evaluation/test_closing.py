@@ -128,7 +128,7 @@ def test_an_agent_far_below_its_training_games_gets_a_warning(tmp_path, capsys):
     assert "far below" not in capsys.readouterr().err
     Staged(lambda env, action: 0.1).train(tmp_path / "far", num_frames=200)
     said = capsys.readouterr().err
-    assert "scores 0.40, far below the 4.00" in said and "carries state" in said
+    assert "scores 0.40, far below the 4.00" in said and "policy got worse" in said
 
 
 def test_evaluations_can_take_the_likeliest_action(tmp_path):
@@ -139,15 +139,6 @@ def test_evaluations_can_take_the_likeliest_action(tmp_path):
         assert any(stds) != is_on
     with pytest.raises(a2c.UsageError, match="--eval-interval needs"):
         train(tmp_path / "none", **task, eval_episodes=0)
-
-
-def test_a_wrapper_that_writes_files_is_not_made_again(tmp_path, capsys):
-    log = tmp_path / "own.monitor.csv"
-    wrapper = "stable_baselines3.common.monitor:Monitor " + json.dumps({"filename": str(log)})
-    task = {"env_name": TOY + "Counter-v0", "num_processes": 1, "num_frames": 200}
-    train(tmp_path / "run", **task, env_wrapper=[wrapper], eval_episodes=10)
-    assert "would write over" in capsys.readouterr().err
-    assert len(log.read_text().splitlines()) == 2 + 50
 
 
 def test_compare_never_averages_agents_with_training_games(tmp_path, capsys):
@@ -190,12 +181,12 @@ class OwnLog(gym.Wrapper):
 
 
 @pytest.mark.parametrize("wrapper", [Monitor, OwnLog])
-def test_a_file_that_the_environment_writes_is_not_written_over(wrapper, tmp_path, capsys):
+def test_a_file_that_the_environment_writes_is_not_written_over(wrapper, tmp_path):
     path, run = tmp_path / "own.monitor.csv", tmp_path / "run"
     config = a2c.Config(num_processes=1, num_frames=1200, eval_episodes=2, log_dir=run)
     a2c.train(config, lambda: wrapper(gym.make("CartPole-v1"), str(path)))
     assert len(path.read_text().splitlines()) > rows(run)[-1]["episodes"] > 10
-    assert f"another {wrapper.__name__} would write over" in capsys.readouterr().err
+    assert len(result_of(run)["scores"]) == 2
 
 
 def test_a_finished_run_is_not_scored_in_other_games_than_its_own(tmp_path, capsys):

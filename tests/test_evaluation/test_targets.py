@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import a2c
+from tests.ordinary_envs import Rig
 from tests.policies import UNSCALED
 from tests.running import assert_same_run, call, rows, saved, train
 from tests.test_evaluation.staged import Staged, result_of
@@ -45,7 +46,7 @@ def test_failed_checks_use_fresh_seeds_and_a_tenth_of_the_steps(tmp_path, capsys
     stage.train(tmp_path, target_score=25, score_window=8, num_frames=25_000, num_steps=25)
     made = checks(capsys)
     updates = [int(line.split(":")[0].split()[-1]) for line in made]
-    assert updates == [2, 5, 10, 20, 40, 80, 160, 210, 240]  # At first, as the run doubles.
+    assert updates == [2, 12, 24, 48, 96, 192]  # At first, as the run doubles.
     assert rows(tmp_path)[-1]["frames"] == 25_000
     seeds = stage.separate_seeds[: 10 * len(made)]
     assert len(set(seeds)) == len(seeds) and 25 * (len(seeds) - 10) <= 25_000 / 10
@@ -108,20 +109,14 @@ def test_without_evaluation_training_alone_judges(tmp_path):
 
 @pytest.mark.parametrize("kind", ["vector", "same", "only one"])
 def test_an_environment_that_cannot_be_made_again_is_judged_by_training(tmp_path, capsys, kind):
-    stage, one = Staged(None), gym.make("CartPole-v1")
-
-    def only_before_the_start():
-        if stage.has_started:
-            raise OSError("the port is taken")
-        return gym.make("CartPole-v1")
-
+    one = gym.make("CartPole-v1")
     env, why = {
         "vector": (gym.make_vec("CartPole-v1", 1, "sync"), "vector environment"),
         "same": (lambda: one, "the same one"),
-        "only one": (only_before_the_start, "the port is taken"),
+        "only one": (Rig, "the rig is busy"),
     }[kind]
-    settings = {"num_processes": 1, "target_score": 8, "score_window": 12, "vec_env": "serial"}
-    a2c.train(a2c.Config(log_dir=tmp_path, **settings), env, callback=stage)
-    last = capsys.readouterr().err.splitlines()[-1]
-    assert last.startswith("Reached --target-score") and why in last
-    assert "rests on the last 12 training games" in last and rows(tmp_path)[-1]["episodes"] == 12
+    settings = {"num_processes": 1, "target_score": 3, "score_window": 12, "vec_env": "serial"}
+    a2c.train(a2c.Config(log_dir=tmp_path, **settings), env)
+    said = capsys.readouterr().err
+    assert "alone judge the target" in said and why in said and "Reached --target-score" in said
+    assert rows(tmp_path)[-1]["episodes"] == 12 and len(result_of(tmp_path)["scores"]) == 10

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 import a2c
 from a2c.envs.description import describe
 from a2c.experiments.groups import curve_settings
+from tests.own_parts import Plain
 from tests.running import TOY, call, train
 
 SMALL = {"num_processes": 2, "num_frames": 100, "no_cuda": True}
@@ -105,6 +106,29 @@ class Pole(CartPoleEnv):
         self.gravity, self.seed, self.api_key = gravity, seed, api_key
 
 
+KEY = "api_key=#86d3147e"
+
+
+class Ranked(CartPoleEnv):
+    def __init__(self, rank=0):
+        super().__init__()
+        self.rank = rank
+
+
+def test_an_argument_of_any_name_tells_environments_apart():
+    assert describe(Ranked()) != describe(Ranked(rank=5))
+
+
+def test_a_resume_with_another_class_keeps_the_run_apart(tmp_path, groups):
+    class Other(Plain):
+        pass
+
+    train(tmp_path / "1", seed=1, **TASK, network=Other)
+    train(tmp_path / "2", seed=2, **TASK | {"num_frames": 50}, network=Plain)
+    train(tmp_path / "2", resume=tmp_path / "2", num_frames=TASK["num_frames"], network=Other)
+    assert sorted(groups(tmp_path)) == [(1,), (2,)]
+
+
 def test_environments_from_python_are_told_apart(tmp_path, groups):
     def run(seed, env, **settings):
         a2c.train(a2c.Config(log_dir=tmp_path / str(seed), seed=seed, **SMALL | settings), env)
@@ -117,8 +141,10 @@ def test_environments_from_python_are_told_apart(tmp_path, groups):
     run(5, Pole, auto_resume=True)
     found = groups(tmp_path)
     assert sorted(found) == [(1, 2), (3,), (4,), (5,)]
-    assert found[3,]["python_env"].startswith("Pole(gravity=1, sutton_barto_reward=false) #")
-    assert found[5,]["before_resume"].startswith("python_env=Pole(gravity=1,")
+    assert found[3,]["python_env"].startswith(
+        f"Pole({KEY}, gravity=1, sutton_barto_reward=false) #"
+    )
+    assert found[5,]["before_resume"].startswith(f"python_env=Pole({KEY}, gravity=1,")
     assert "hidden" not in (tmp_path / "1" / "history.json").read_text()
 
 

@@ -24,7 +24,7 @@ def test_names_stay_text_and_replace_nothing_of_ours(tmp_path, capsys):
     agent = a2c.train(a2c.Config(log_dir=tmp_path, num_frames=80, info_keys="sometimes"), Boastful)
     (row,) = rows(tmp_path)
     assert (row["mean_score"], row["mean_info_score"], row["mean_coins, gold"]) == (12, 777, 3)
-    assert row["mean_value"] != row["mean_info_value"] == 5 and row["mean_sometimes"] == 1
+    assert row["mean_value"] != row["mean_info_value"] == 5 and 0 < row["mean_sometimes"] < 1
     header, *games = csv.reader((tmp_path / "monitor.csv").read_text().splitlines()[1:])
     assert header[:6] == ["r", "l", "t", "coins, gold", "'=1+1", "info_score"]
     assert len(set(header)) == len(header) and {len(game) for game in games} == {len(header)}

@@ -106,7 +106,10 @@ def test_it_acts_in_eval_mode_and_learns_in_train_mode():
         torch.testing.assert_close(rollout.values, acted)
         modes.clear()
         run.learn(rollout)
-    assert modes == [True] and not module.training and module.layers[2].num_batches_tracked == 1
+    # The second call only updates BatchNorm's statistics.
+    assert (
+        modes == [True, False] and not module.training and module.layers[2].num_batches_tracked == 1
+    )
 
 
 def test_a_seed_covers_dropout_and_leaves_the_callers_generator(tmp_path):
@@ -128,13 +131,11 @@ def test_a_tensor_kept_from_acting_can_be_used_in_learning(tmp_path):
     assert rows(train(tmp_path, **SHORT, network=Caching, num_steps=1))[-1]["frames"] == 160
 
 
-def test_a_checkpoint_names_the_class_and_says_what_it_imports(tmp_path, capsys):
+def test_a_checkpoint_names_the_class(tmp_path):
     agent = a2c.train(a2c.Config(log_dir=tmp_path, **SHORT), network=Plain)
     assert saved(tmp_path)["config"]["network"] == OWN + "Plain"
-    capsys.readouterr()
     observations = np.random.default_rng(0).normal(size=(5, 4))
     assert np.array_equal(a2c.load(tmp_path).value(observations), agent.value(observations))
-    assert f"Importing '{OWN}Plain'" in capsys.readouterr().err
 
 
 def test_a_class_that_cannot_be_imported_is_given_again(tmp_path, capsys):

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
-from a2c.envs.actions import ActionFormat
 from a2c.networks import heads
 
 
@@ -11,7 +10,7 @@ def head(request, monkeypatch):
     if request.param == "grouped":
         monkeypatch.setattr(heads, "MOST_PADDING", 0)
     torch.manual_seed(0)
-    head = heads.policy_head(4, ActionFormat(5, (3, 2, 4)))
+    head = heads.MixedHead(4, (3, 2, 4), has_range=[False, False])
     for parameter in head.parameters():
         parameter.data.normal_(0, 0.5)
     return head

@@ -14,10 +14,8 @@ import torch
 from huggingface_hub import ModelCard
 from imageio_ffmpeg import count_frames_and_secs
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
 
 import a2c
-from a2c.runs.redaction import redacted
 from tests.running import ROOT, TOY, call, same_weights, saved, train
 from tests.toy_envs import Thermostat
 
@@ -37,6 +35,11 @@ class Noted(gym.Wrapper):
 
     def load_state_dict(self, state):
         self.notes = state
+
+
+class Activated(torch.nn.Sequential):
+    def __init__(self, space, activation="Tanh"):
+        super().__init__(torch.nn.Linear(space.shape[0], 4), getattr(torch.nn, activation)())
 
 
 gym.register("Notebook-v0", lambda render_mode=None, **notes: Thermostat(render_mode))
@@ -145,63 +148,81 @@ def test_every_command_takes_the_folder(run, published, tmp_path, capsys):
     assert contents(published) == before
 
 
-def test_no_file_holds_a_local_path_or_a_secret_and_text_stays_text(run, tmp_path, capsys):
+PRIVATE = {
+    "pwd": "hunter2",
+    "command": ["--password", "hunter3", "-I/home/ada/include"],
+    "login": {"name": "hunter4", "attempts": 3},
+    "weights": {"/home/ada/maze.txt": 1},
+}
+NUMBERS = {"size": 5, "is_wet": True, "shape": [2, 3.5], "limits": {"speed": 1}, "seed": None}
+
+
+@pytest.fixture(scope="module")
+def private(tmp_path_factory):
+    """A run with text in its arguments, its wrapper's state, its parent and its history."""
+    folder = tmp_path_factory.mktemp("private")
+    settings = SMALL | {"env_name": "Notebook-v0", "env_kwargs": PRIVATE | NUMBERS}
+    parent = train(folder / "parent", **settings | {"env_kwargs": {"old": "hunter5"}})
+    own = train(folder / "own", **settings, init_from=parent, env_wrapper=[(Noted, PRIVATE)])
+    return train(own, resume=own, lr=0.1, num_frames=500)
+
+
+def test_nothing_but_numbers_and_flags_is_published(private, tmp_path, capsys):
+    a2c.export(private, tmp_path / "out", env_kwargs={"more": "hunter6"})
+    said = capsys.readouterr().err.splitlines()[-2]
+    assert all(name in said for name in (*PRIVATE, "more", "init_from", "history"))
+    a2c.export(private, tmp_path / "agent.onnx")
+    for name, content in contents(tmp_path).items():
+        for text in (private.parent, ROOT, sys.prefix, "hunter", "/home/ada"):
+            assert str(text).encode() not in content, name
+    config = a2c.load(tmp_path / "out").config
+    assert config.env_kwargs == NUMBERS and config.env_wrapper == (f"{__name__}:Noted",)
+
+
+def test_a_command_names_the_arguments_that_it_lacks(private, tmp_path, capsys):
+    a2c.export(private, out := tmp_path / "out", publish_args="login,weights")
+    again = {"config": out / "config.json", "log_dir": tmp_path / "again"}
+    assert call(**again) == 2 and "--init-from was not published" in capsys.readouterr().err
+    assert call("eval", out) == call(**again, init_from=out) == 2
+    assert capsys.readouterr().err.count("without its argument pwd, command.") == 2
+    given = {"pwd": "mine", "command": []}
+    with pytest.raises(a2c.UsageError, match="Give each --env-wrapper again"):
+        a2c.make_env(out, env_kwargs=given)
+    env = a2c.make_env(out, env_kwargs=given, env_wrapper=[(Noted, given)])
+    assert env.get_wrapper_attr("notes") == PRIVATE | given
+
+
+def test_an_unpublished_argument_of_the_network_can_be_given(tmp_path):
+    run = train(tmp_path / "run", **ROOM, network=Activated, network_kwargs={"activation": "ReLU"})
+    a2c.export(run, out := tmp_path / "out")
+    with pytest.raises(a2c.UsageError, match=r"activation\. Give --network-kwargs"):
+        a2c.load(out)
+    assert a2c.evaluate(out, network_kwargs={"activation": "ReLU"}) == a2c.evaluate(run)
+
+
+def test_a_name_that_the_agent_lacks_is_refused(private, tmp_path):
+    for out in ("out", "agent.onnx"):
+        with pytest.raises(a2c.UsageError, match=r"no such argument\. Did you mean login"):
+            a2c.export(private, tmp_path / out, publish_args=["logn"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_that_is_named_is_published_as_it_is_and_stays_text(tmp_path, capsys):
     hostile = "x`\n```\n---\n# Hi {{ 7*7 }} {% raw %} <script>alert(1)</script> | \u2028 é😀"
-    notes = {"map": str(tmp_path / "maps" / "maze.txt"), "api_key": "hunter2", "text": hostile}
+    notes = {"topic": "/robot/arm", "text": hostile}
     settings = SMALL | {"env_name": "Notebook-v0", "env_kwargs": notes}
-    own = train(tmp_path / "own", **settings, init_from=run, env_wrapper=[(Noted, notes)])
-    a2c.export(own, out := tmp_path / "out", env_kwargs={"more": str(tmp_path / "b") + hostile})
-    assert "taken out of --env-kwargs, --env-wrapper" in capsys.readouterr().err
-    for name, content in contents(out).items():
-        for private in (tmp_path.parent, ROOT, sys.prefix, "hunter2"):
-            assert str(private).encode() not in content, name
-    public = notes | {"map": "maze.txt", "api_key": "REMOVED"}
-    assert a2c.load(out).config.env_kwargs == public
-    assert a2c.make_env(a2c.load(out).config).get_wrapper_attr("notes") == public
+    own = train(tmp_path / "own", **settings, env_wrapper=[(Noted, notes)])
+    out = tmp_path / "out"
+    assert call("export", own, out=out, publish_args="topic,text") == 0
+    assert "Left out" not in capsys.readouterr().err
+    assert a2c.load(out).config.env_kwargs == notes
+    assert a2c.make_env(out).get_wrapper_attr("notes") == notes
     text = card_of(out).text
     assert text.isascii() and "<" not in text and "{{ 7*7 }}" in text
     assert re.findall(r"(?m)^#+ \w+", text) == ["# A2C", "## Score", "## Use", "## Settings"]
     assert text.count("```") == 6 and "\n---" not in text
-    assert json.loads(re.search(r"(?s)```json\n(.*?)```", text)[1])["env_kwargs"] == public
+    assert json.loads(re.search(r"(?s)```json\n(.*?)```", text)[1])["env_kwargs"] == notes
     assert len(run_the_cards_code(out, capsys)) == 2
-
-
-@pytest.mark.parametrize(
-    ("given", "public"),
-    [
-        ("/home/ada/my maps/a b.txt", "a b.txt"),
-        ("/home/ada/maps/", "maps/"),
-        ("~/maps/a.txt", "a.txt"),
-        ("../../ada/a.txt", "a.txt"),
-        ("C:\\Users\\ada\\a.txt", "a.txt"),
-        ("\\\\server\\ada\\a.txt", "a.txt"),
-        ("--map=/home/ada/a.txt --log /home/ada/b -v", "--map=a.txt --log b -v"),
-        ("sqlite:////home/ada/a.db", "a.db"),
-        ("file:///home/ada/a.db", "a.db"),
-        ("https://ada:pw@example.org/a/b", "https://example.org/a/b"),
-        *((text, text) for text in ("maps/a.txt", "ALE/Pong-v5", "a / b", "/", "1/2", "m:Class")),
-    ],
-)
-def test_a_path_is_cut_down_to_its_last_name(given, public):
-    kwargs = {"maps": [given], "network": given}
-    assert redacted({"env_kwargs": kwargs}) == {"env_kwargs": {"maps": [public], "network": public}}
-
-
-def test_a_secret_is_removed_under_its_usual_names_and_inside_text():
-    def arguments(secret, long_secret):
-        names = ("secret_key", "aws_secret_access_key", "authToken", "passwd", "X-Api-Key")
-        return dict.fromkeys(names, secret) | {
-            "wandb_token": long_secret,
-            "headers": {"Authorization": secret, "Accept": "text/plain"},
-            "credentials": {"login": [secret]},
-            "url": f"https://example.org/a?size=3&token={secret}&key={long_secret}",
-            "command": f"--url=https://example.org/?api_key={secret} --password={secret} -v",
-            "pad_token": "<pad>",
-            "obs_key": "robot0_eye_in_hand_image",
-        }
-
-    assert redacted(arguments("hunter2", "0f3a" * 10)) == arguments("REMOVED", "REMOVED")
-    assert redacted({"password": 1234, "secret": 7}) == {"password": "REMOVED", "secret": 7}
 
 
 def test_an_earlier_export_is_replaced_and_nothing_of_the_users(run, published, tmp_path, capsys):
@@ -279,17 +300,6 @@ def test_a_vector_environments_agent_is_scored_in_one_that_is_named_or_given(tmp
     assert run_the_cards_code(tmp_path / "out", capsys)[1] == mean
     a2c.export(agent, tmp_path / "out", env=(vector := make_vec_env(Thermostat, 4)))
     assert f"**{a2c.evaluate(agent, env=vector)['mean']:.2f}**" in card_of(tmp_path / "out").text
-
-
-def test_saving_does_not_write_over_a_monitors_file(tmp_path):
-    def monitored():
-        return Monitor(Thermostat(), str(tmp_path / "log"))
-
-    config = a2c.Config(log_dir=tmp_path / "run", **SMALL | {"num_processes": 1}, vec_env="serial")
-    agent = a2c.train(config, monitored)
-    before = (tmp_path / "log.monitor.csv").read_bytes()
-    agent.save(tmp_path / "out")
-    assert (tmp_path / "log.monitor.csv").read_bytes() == before
 
 
 @pytest.mark.slow

@@ -9,11 +9,15 @@ import pytest
 import torch
 
 import a2c
+import tests.action_envs
+import tests.ordinary_envs
+import tests.toy_envs  # noqa: F401  The runs name these modules, and may not import them.
 from tests.policies import UNSCALED
 from tests.running import ROOT, call, flags, rows, saved
 
 FIXTURES = ROOT / "tests" / "fixtures"
-FOLDERS = [*sorted(FIXTURES.glob("b67b843/*")), *sorted(FIXTURES.glob("0572a1d/*"))]
+RELEASES = ("b67b843", "0572a1d", "4a6d090")
+FOLDERS = [folder for release in RELEASES for folder in sorted(FIXTURES.glob(f"{release}/*"))]
 WITH_FRONTIER = FIXTURES / "0572a1d" / "successes"
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parent.name}/{f.name}")
 

@@ -14,10 +14,8 @@ from gymnasium.spaces import Box
 
 import a2c
 from a2c.cli.flags import parse_training_flags
-from a2c.settings.algorithms import ALGORITHMS
+from a2c.migrations import FORMAT_1_DEFAULTS, FORMAT_1_KEYS
 from a2c.settings.config import saved_settings
-from a2c.settings.files import NEWER_DEFAULTS, SETTINGS_OF_A_RUN
-from a2c.settings.presets import COMPANION_DEFAULTS, FAMILY_DEFAULTS, PRESETS
 from tests.running import ROOT, TOY, call, games, saved, train
 from tests.toy_envs import Toy
 
@@ -55,10 +53,18 @@ def test_a_preset_keeps_its_own_advantages():
     assert not a2c.resolve(a2c.Config(env_name="CartPole-v1", algo="acktr")).normalize_advantages
 
 
-def test_a_run_says_when_it_takes_bounds_for_loose(tmp_path, capsys):
-    for name in ("Pendulum-v1", ECHO):
-        train(tmp_path / name[-7:], env_name=name, num_frames=80)
-        assert ("bounds look loose" in capsys.readouterr().err) == (name == ECHO)
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("Pendulum-v1", "a vector of 3, normalised. Actions: 1 continuous, over the range of"),
+        (f"{__name__}:Echo-v0", "1 continuous, with loose bounds"),
+        (TOY + "Masked-v0", "Actions: a choice of 5, with a mask."),
+        (TOY + "Nested-v0", "36x36 image of 1 channel and a vector of 3, normalised. Actions: 2 c"),
+    ],
+)
+def test_a_run_says_how_it_reads_observations_and_actions(tmp_path, capsys, name, line):
+    train(tmp_path, env_name=name, num_frames=80)
+    assert line in capsys.readouterr().err.splitlines()[1]
 
 
 @pytest.mark.parametrize("change", [{"lr": 7e-4}, {"normalize_obs": False}, {"hidden_size": 512}])
@@ -92,9 +98,8 @@ def old_run(tmp_path):
     """A run from before the settings that scale it existed."""
     settings = dict(zip(SCALING, OLD, strict=True)) | {"normalize_obs": True}
     run = train(tmp_path / "old", env_name=ECHO, num_frames=80, **settings)
-    content = saved(run)
-    for name in NEWER_DEFAULTS:
-        del content["config"][name]
+    content = saved(run) | {"format_version": 1}
+    content["config"] = {name: content["config"][name] for name in FORMAT_1_KEYS}
     shutil.rmtree(run / "checkpoints")
     (run / "checkpoints").mkdir()
     torch.save(content, run / "checkpoints" / "latest.pt")
@@ -137,40 +142,15 @@ def test_a_short_settings_file_gets_todays_defaults(tmp_path):
     assert scaling(a2c.resolve(parse_training_flags(["--config", str(file)], "a2c"))) == NEW
 
 
-def test_no_default_changes_a_released_config_json():
-    """A setting that is new, and that a family or a preset changes, must be in `NEWER_DEFAULTS`."""
-    tables = [FAMILY_DEFAULTS, COMPANION_DEFAULTS, *PRESETS.values()]
-    tables += [rules.defaults for rules in ALGORITHMS.values()]
-    changed = {name for table in tables for layer in table.values() for name in layer}
-    released = json.loads((FIXTURES / "0572a1d" / "ppo" / "config.json").read_text())
-    assert changed - released.keys() <= set(NEWER_DEFAULTS)
+def test_a_config_json_of_format_1_gets_a_value_for_every_setting():
     oldest = json.loads((FIXTURES / "format-1" / "config.json").read_text())
-    assert len(oldest) == SETTINGS_OF_A_RUN
+    assert oldest.keys() == FORMAT_1_KEYS
+    assert FORMAT_1_KEYS | FORMAT_1_DEFAULTS.keys() == saved_settings(a2c.Config()).keys()
 
 
-class Slider(Toy):
-    """Pushes a point towards 0. Useful actions have the size `unit`."""
-
-    def __init__(self, low, high, unit, pay):
-        self.action_space, self.unit, self.pay = Box(low, high, (1,)), unit, pay
-
-    def play(self, action):
-        if self.t == 1:
-            self.place = self.np_random.uniform(-2, 2)
-        self.place += 0.2 * float(action[0]) / self.unit
-        return self.pay(self.place, float(action[0]) / self.unit), self.t == 30
-
-
-PAYS = {
-    "cost": lambda place, push: -(place**2),
-    "bounded": lambda place, push: float(np.exp(-abs(place))),
-    "effort": lambda place, push: -abs(place) - push**2,
-}
-
-
-@pytest.mark.parametrize("pay", PAYS)
-@pytest.mark.parametrize("bound", [50, 100, 500, 3000])
-def test_playing_tells_loose_bounds_from_real_ones_of_the_same_size(bound, pay):
-    for unit, expected in [(1, "loose"), (bound, "auto")]:
-        env = partial(Slider, -bound, bound, unit, PAYS[pay])
-        assert a2c.resolve(a2c.Config(), env).action_scale == expected
+def test_a_long_file_is_not_taken_for_a_runs(tmp_path):
+    settings = saved_settings(a2c.resolve(a2c.Config(env_name="Pendulum-v1")))
+    (file := tmp_path / "mine.json").write_text(
+        json.dumps({name: value for name, value in settings.items() if name not in SCALING})
+    )
+    assert scaling(a2c.resolve(parse_training_flags(["--config", str(file)], "a2c"))) == NEW

@@ -12,6 +12,7 @@ from a2c import UsageError
 from a2c.cli.flags import parse_training_flags
 from a2c.envs.make import make_env
 from a2c.envs.spec import EnvSpec
+from a2c.migrations import migrate_config
 from a2c.settings.config import chosen_settings, saved_settings
 from a2c.settings.protocols import describe_atari
 from a2c.settings.resolve import resolve
@@ -149,7 +150,7 @@ def test_an_older_mario_run_keeps_playing_without_no_ops(tmp_path):
     for name in "sticky_actions", "protocol", "full_action_space":
         del old[name]
     (tmp_path / "config.json").write_text(json.dumps(old))
-    assert resolved("", resumed=old)[1].kwargs["noop_max"] == 0
+    assert resolved("", resumed=migrate_config(old))[1].kwargs["noop_max"] == 0
     assert resolved(f"--config {tmp_path}/config.json")[1].kwargs["noop_max"] == 0
 
 

@@ -80,7 +80,7 @@ AS_PEOPLE_SAVE_THEM = {
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
     (file := tmp_path / "mes réglages.txt").write_bytes(AS_PEOPLE_SAVE_THEM[form])
     expected = {"env_name": "Acrobot-v1", "num_frames": 2_000_000, "normalize_obs": True}
-    assert read_settings_file(file) == expected
+    assert read_settings_file(file).settings == expected
 
 
 @pytest.mark.parametrize(

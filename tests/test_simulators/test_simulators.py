@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -60,8 +61,23 @@ def test_the_rollout_holds_the_true_transitions(kind, overlap):
         if kind == "NextStep":
             assert rollout.autoreset[:, row].tolist() == (ages[:-1] == length).tolist()
         last = torch.tensor([[length - (kind == "isaac"), row]]).float()
-        expected = run.model(last).values * (ages[:-1] == length - 1) * (row % 2)
+        # Odd rows are truncated. ManiSkill bootstraps at every ending.
+        bootstraps = row % 2 or kind.startswith("maniskill")
+        expected = run.model(last).values * (ages[:-1] == length - 1) * bootstraps
         torch.testing.assert_close(rollout.truncation_values[:, row], expected)
+
+
+@pytest.mark.parametrize("is_finite", [False, True])
+def test_isaac_labs_finite_horizon_is_not_bootstrapped(is_finite):
+    (env := IsaacLike()).cfg = SimpleNamespace(is_finite_horizon=is_finite)
+    with parts(env=env, num_steps=13, **UNSCALED) as run:
+        assert run.collector.collect(0)[0].truncation_values.any() != is_finite
+
+
+def test_isaac_labs_wide_bounds_are_loose():
+    for env, scale in ((IsaacLike(), "loose"), (TensorVector(), "auto")):
+        env.single_action_space = Box(-100, 100, (3,))
+        assert a2c.resolve(a2c.Config(), env).action_scale == scale
 
 
 @pytest.mark.parametrize("kind", ["isaac", "maniskill", "NextStep"])
@@ -76,7 +92,7 @@ def test_the_rollout_holds_the_true_transitions(kind, overlap):
 )
 def test_it_trains_resumes_and_is_scored(tmp_path, capsys, kind, settings):
     train(tmp_path, env := KINDS[kind](), num_frames=64, **settings)
-    assert "cannot be made again" in capsys.readouterr().err
+    assert "The agent is" in capsys.readouterr().err
     agent = a2c.train(a2c.Config(resume=tmp_path, num_frames=128), env)
     assert "a simulator cannot rebuild its games" in capsys.readouterr().err
     assert rows(tmp_path)[-1]["frames"] == 128 and set(games(tmp_path)) == GAMES

@@ -5,7 +5,6 @@ import shutil
 from contextlib import closing
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -129,12 +128,6 @@ def test_choices_and_real_numbers_are_learnt_together(tmp_path):
     assert a2c.evaluate(run, 100, deterministic=True)["mean"] > 0.8
 
 
-@pytest.mark.parametrize(("bound", "scale"), [(100, "loose"), (1, "auto")])
-def test_loose_bounds_are_found_in_a_part(bound, scale):
-    config = a2c.Config(env_name=ACTING + "Aim-v0", env_kwargs={"bound": bound})
-    assert a2c.resolve(config).action_scale == scale
-
-
 def test_self_imitation_takes_nested_choices_and_refuses_real_numbers(tmp_path):
     class Lucky(Strict):
         def step(self, action):
@@ -149,12 +142,13 @@ def test_self_imitation_takes_nested_choices_and_refuses_real_numbers(tmp_path):
 
 def test_weights_go_only_to_an_environment_with_the_same_parts(tmp_path):
     def make(*keys):
-        return partial(Strict, Discrete(3), Dict([(key, Discrete(2)) for key in keys]))
+        sizes = {"a": 2, "b": 3, "c": 3}
+        return partial(Strict, Discrete(3), Dict([(key, Discrete(sizes[key])) for key in keys]))
 
     train_on(first := tmp_path / "first", make("a", "b"))
-    train_on(tmp_path / "same", make("a", "b"), init_from=first)
+    train_on(tmp_path / "swapped", make("b", "a"), init_from=first)
     with pytest.raises(a2c.UsageError, match="is of a different game"):
-        train_on(tmp_path / "swapped", make("b", "a"), init_from=first)
+        train_on(tmp_path / "renamed", make("a", "c"), init_from=first)
 
 
 @pytest.mark.parametrize("space", [MultiBinary(4), Box(0, 1, (2, 2), bool)], ids=str)
@@ -227,9 +221,11 @@ def test_a_part_that_does_not_fit_is_refused_unless_it_is_only_an_input(tmp_path
 
 
 def test_a_mask_that_fixes_every_bit_gets_a_warning(tmp_path, capsys):
-    env = Strict(Discrete(2), MultiBinary(2))
-    env.action_masks = lambda: [1, 1]
-    train_on(tmp_path, lambda: gym.Wrapper(env))
+    class Fixed(Strict):
+        def action_masks(self):
+            return [1, 1]
+
+    train_on(tmp_path, partial(Fixed, Discrete(2), MultiBinary(2)))
     assert "leaves no choice" in capsys.readouterr().err
 
 

@@ -1,0 +1,250 @@
+"""Turns a file of an earlier release into today's format when it is read.
+
+Checkpoints, config.json and history.json carry `format_version`. To change what they hold, raise
+`FORMAT_VERSION`, and add a step to the functions here. The values in a step are those of its own
+format, and never follow today's defaults. docs/runs.md describes today's format.
+
+`--help` reaches this module, so torch and Gymnasium are imported only where they are needed.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from a2c.envs.mario.ids import MarioId
+from a2c.errors import UsageError
+
+FORMAT_VERSION, VERSION_KEY = 2, "format_version"
+
+# A config.json of format 1 has no version. It is known by these keys, which all of them have.
+FORMAT_1_KEYS = frozenset(
+    """
+    env_name env_kwargs env_wrapper num_processes num_stack frame_size colour crop button_combos
+    max_episode_length clip_rewards normalize_obs normalize_rewards action_type mario_emulator
+    load_from_previous_stage target_flag_rate preset num_frames num_steps gamma gae_lambda
+    entropy_coef value_loss_coef optimizer lr lr_schedule eps alpha max_grad_norm epsilon seed
+    network hidden_size recurrent_policy curiosity curiosity_eta curiosity_beta curiosity_lambda
+    extrinsic_coef rank_reg_type rank_reg_coef save_sigmas encoder_from log_interval save_interval
+    init_from eval_interval eval_episodes target_score score_window max_time vec_env num_workers
+    num_threads env_timeout device no_cuda
+    """.split()  # noqa: SIM905
+)
+# The settings that a file of format 1 may lack, with the values that such a run behaved as.
+FORMAT_1_DEFAULTS: dict[str, Any] = {
+    "info_keys": (),
+    "obs_type": None,
+    "protocol": None,
+    "sticky_actions": None,
+    "full_action_space": False,
+    "terminal_on_life_loss": True,
+    "noop_max": 30,
+    "fire_reset": True,
+    "normalizer": "classic",
+    "action_scale": "bounds",
+    "observation_mask": False,
+    "stages": (),
+    "algo": "a2c",
+    "normalize_advantages": False,
+    "ppo_epoch": 4,
+    "num_mini_batch": 4,
+    "clip_param": 0.1,
+    "replay_ratio": 0.0,
+    "replay_size": 50_000,
+    "gradient_steps": 1,
+    "kl_coef": 0.0,
+    "random_shift": 0,
+    "replay_method": "v-trace",
+    "target_tau": 0.03,
+    "weight_decay": 0.0,
+    "network_kwargs": {},
+    "hidden_layers": 2,
+    "layer_norm": False,
+    "amp": False,
+    "objective": (),
+    "frontier_steps": 0,
+    "frontier_penalties": False,
+    "self_imitation_coef": 0.0,
+    "imitated_successes": 1,
+    "frozen_network": None,
+    "logger": (),
+    "init_encoder_only": False,
+    "eval_deterministic": False,
+    "overlap": False,
+    "cuda_graphs": False,
+    "eval_env_kwargs": {},
+    "eval_processes": None,
+    "unpublished_args": (),
+}
+
+
+def version_of(content: Mapping[str, Any]) -> int:
+    """Returns the format of a file that a run wrote, and refuses one of a later release."""
+    version = content.get(VERSION_KEY, 1)
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{VERSION_KEY} must be a whole number from 1, not {version!r:.40}.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"it is of the newer checkpoint format {version}, and this version reads up to "
+            f"{FORMAT_VERSION}. Upgrade the trainer."
+        )
+    return version
+
+
+def is_run_config(content: Mapping[str, Any]) -> bool:
+    """Returns whether a settings file is a run's config.json, and not one that a person wrote."""
+    return VERSION_KEY in content or content.keys() >= FORMAT_1_KEYS
+
+
+def migrate_config(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings of a run's config.json, without its version."""
+    settings = {name: value for name, value in content.items() if name != VERSION_KEY}
+    return _settings_to_2(settings) if version_of(content) == 1 else settings
+
+
+def migrate_history(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contents of a history.json in today's format."""
+    return _history_to_2(content) if version_of(content) == 1 else content
+
+
+def migrate_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contents of a checkpoint in today's format. It may change `content`."""
+    if version_of(content) == 1:
+        content["config"] = _settings_to_2(content["config"])
+        _images_to_2(content["interface"])
+        _action_scale_to_2(content["config"], content["interface"])
+        _model_to_2(content["model"])
+        if content.setdefault("training", None):
+            _training_to_2(content["training"], content["config"])
+    return content | {VERSION_KEY: FORMAT_VERSION}
+
+
+def _settings_to_2(saved: Mapping[str, Any]) -> dict[str, Any]:
+    settings = FORMAT_1_DEFAULTS | dict(saved)
+    # Until sticky actions came, Mario ignored --noop-max, and its runs saved Atari's 30.
+    if "sticky_actions" not in saved and MarioId.parse(str(saved.get("env_name"))):
+        settings["noop_max"] = 0
+    return settings
+
+
+def _history_to_2(history: dict[str, Any]) -> dict[str, Any]:
+    source = history["init_from"]
+    if source is not None:
+        source = source | {
+            "settings": _settings_to_2(source["settings"]),
+            "history": _history_to_2(source["history"]),
+        }
+    earlier = [
+        leg
+        | {"settings": _settings_to_2(leg["settings"]), "python_env": _hashed(leg["python_env"])}
+        for leg in history["earlier"]
+    ]
+    return {"python_env": _hashed(history["python_env"]), "init_from": source, "earlier": earlier}
+
+
+def _hashed(description: str | None) -> str | None:
+    """The description of an environment from Python showed its short text arguments."""
+
+    def digest(text: re.Match[str]) -> str:
+        return "#" + hashlib.sha256(text[0].encode()).hexdigest()[:8]
+
+    return description and re.sub(r'(?<==)"(?:[^"\\]|\\.)*"', digest, description)
+
+
+def _images_to_2(interface: dict[str, Any]) -> None:
+    """Marks the images that would be resized otherwise today, so the agent sees what it learnt.
+
+    Format 1 also resized images of floats unasked, and skipped rows or columns where it made one
+    side longer and the other shorter.
+    """
+    from a2c.envs import space_json
+    from a2c.envs.observations import ObsPreprocessor
+
+    space_json.check_size(interface["observation_space"])
+    for leaf in _leaves(interface["observation_space"]):
+        if "low" not in leaf or 0 in leaf["shape"]:
+            continue
+        preprocessor = ObsPreprocessor(space_json.from_plain(leaf))
+        if not preprocessor.format.is_image:
+            continue
+        image: Any = preprocessor.parts[0].convert
+        shorter, longer = sorted(image.size)
+        side = interface["frame_size"] or (84 if longer > 128 else None)
+        is_unasked = not interface["frame_size"] and image.format.dtype != "uint8"
+        if side and (is_unasked or shorter < side < longer):
+            leaf["resampled_to"] = side
+
+
+def _leaves(space: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if "dict" in space or "tuple" in space:
+        for part in space.get("tuple") or dict(space.get("dict", ())).values():
+            yield from _leaves(part)
+    else:
+        yield space
+
+
+def _action_scale_to_2(settings: dict[str, Any], interface: dict[str, Any]) -> None:
+    """In format 1, `auto` also took bounds such as 0 to 1e6 as loose, so it is spelt out there."""
+    import numpy as np
+
+    from a2c.envs import space_json
+    from a2c.envs.actions import ActionMapper
+
+    if settings["action_scale"] != "auto":
+        return
+    mapper = ActionMapper(space_json.from_plain(interface["action_space"]), "auto")
+    was_loose = []
+    for box in (part.space for part in mapper.parts if not part.nvec):
+        low, high = (bound.astype(float).ravel().clip(-1e18, 1e18) for bound in (box.low, box.high))
+        begins_near_zero = np.abs(np.clip(0, low, high)) <= (high - low) / 1000
+        is_unbounded = (low <= -1e18) | (high >= 1e18)
+        was_loose += (is_unbounded | ((high - low >= 99_999) & begins_near_zero)).tolist()
+    if was_loose != mapper.is_loose.tolist():
+        words = ["loose" if each else "bounds" for each in was_loose]
+        settings["action_scale"] = ",".join(words)
+
+
+def _model_to_2(model: dict[str, Any]) -> None:
+    if (log_std := model.get("actor.log_std")) is not None:
+        # The policy had neither a learnt scale nor a limit on its mean.
+        model["actor.log_scale"] = log_std.new_zeros(log_std.shape)
+        model["actor.has_range"] = log_std.new_zeros(log_std.shape).bool()
+    if "normaliser.is_measurement" in model:
+        # The extremes were not kept. These lie near the mean, and leave the scaling as it was.
+        mean, variance = model["normaliser.mean"], model["normaliser.variance"]
+        deviation = (variance + (1e-6 * mean).square() + 1e-30).sqrt()
+        model["normaliser.lowest"], model["normaliser.highest"] = mean - deviation, mean + deviation
+        for name in ("count", "mean", "variance"):
+            model[f"normaliser.inner.{name}"] = mean.new_zeros(mean.shape)
+
+
+def _training_to_2(training: dict[str, Any], settings: dict[str, Any]) -> None:
+    training.setdefault("ranks", 1)
+    training.setdefault("evaluated_at", 0)
+    training.setdefault("targets", {})
+    training["has_eval_env"] = False
+    training["collector"]["least_log_scale"] = 0.0
+    games = "score_window" if settings["eval_interval"] is None else "eval_episodes"
+    measure = {name: settings[name] for name in (games, "max_episode_length")}
+    if settings["eval_interval"] and settings["eval_deterministic"]:
+        measure["eval_deterministic"] = True
+    training.setdefault("best_measure", measure)
+
+    optimizer = training["optimizer"]
+    optimizer.setdefault("skipped_steps", {})
+    for by_parameter in optimizer.values():
+        if isinstance(by_parameter, dict) and "actor.log_std" in by_parameter:
+            by_parameter["actor.log_scale"] = _zeroed(by_parameter["actor.log_std"])
+
+    scoreboard = training["scoreboard"]
+    scoreboard["clipped_actions"] = [0, 0]
+    if isinstance(latest := scoreboard["latest_rewards"], dict):
+        rows = range(len(scoreboard["running_rewards"]))
+        scoreboard["latest_rewards"] = [latest.get(row, 0.0) for row in rows]
+        scoreboard["has_ended"] = [row in latest for row in rows]
+
+
+def _zeroed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _zeroed(part) for name, part in state.items()}
+    return 0 * state

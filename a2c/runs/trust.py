@@ -1,0 +1,112 @@
+"""Keeps a stranger's file from running code, by way of a module that it names.
+
+A file may use installed packages, modules that are imported already, and modules that this user
+has named to the trainer before. Those are remembered by their paths, since a stranger's module can
+have the same name as one of the user's.
+"""
+
+import hashlib
+import os
+import site
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from a2c.envs.class_names import is_in_current_folder
+from a2c.envs.class_spec import split_arguments
+from a2c.errors import UsageError
+from a2c.runtime.terminal import log_info
+from a2c.settings.config import SETTINGS
+
+
+def check_imports(settings: Mapping[str, Any], file: object) -> None:
+    """Raises `UsageError` if these settings of `file` name a module that it may not import."""
+    for module in modules_in(settings):
+        for name, path in _own_files(module):
+            if name not in sys.modules and not _marker(path).exists():
+                raise UsageError(
+                    f"{file} names the module {module!r}, and importing that would run {path}. If "
+                    "you trust that code, add --trust, or from Python trust=True."
+                )
+
+
+def remember_modules(settings: Mapping[str, Any]) -> None:
+    """Notes the modules in settings that the user has given, so that files may name them too."""
+    for module in modules_in(settings):
+        for _, path in _own_files(module):
+            marker = _marker(path)
+            try:
+                if not marker.exists():
+                    marker.parent.mkdir(parents=True, exist_ok=True)
+                    marker.write_bytes(os.fsencode(path))
+            except OSError as error:
+                log_info(
+                    f"Warning: cannot write in {marker.parent} ({error.strerror}), so later "
+                    f"commands need --trust to import {module!r}."
+                )
+
+
+def modules_in(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the modules of the environment and of the classes that these settings name."""
+    names = [settings.get("env_name", "")]
+    for name, value in settings.items():
+        if SETTINGS[name].takes_classes:
+            texts = [value] if isinstance(value, str) else value
+            names += [split_arguments(text)[0] for text in texts]
+    return [module for name in names if (module := name.rpartition(":")[0])]
+
+
+def _own_files(module: str) -> Iterator[tuple[str, Path]]:
+    """Yields the files that importing `module` runs, by name, unless it is installed.
+
+    It finds them as `import_named_module` would, and imports nothing.
+    """
+    top, *parts = module.split(".")
+    if not top or top == "__main__" or top in sys.stdlib_module_names:
+        return
+    if is_in_current_folder(top):
+        spec = PathFinder.find_spec(top, [*sys.path, str(Path.cwd())])
+    else:
+        spec = sys.modules[top].__spec__ if sys.modules.get(top) else find_spec(top)
+    if spec and spec.origin and _is_installed(top, spec.origin):
+        return
+    name = top
+    while spec:
+        if spec.has_location and spec.origin and not _is_in_site_folder(spec.origin):
+            yield name, Path(spec.origin).resolve()
+        if not parts:
+            return
+        folders = getattr(sys.modules.get(name), "__path__", spec.submodule_search_locations)
+        name += f".{parts[0]}"
+        spec = PathFinder.find_spec(parts.pop(0), list(folders or ()))
+
+
+def _is_installed(package: str, origin: str) -> bool:
+    if _is_in_site_folder(origin):
+        return True
+    # An editable install may bring a finder of its own.
+    for finder in sys.meta_path:
+        if finder is not PathFinder and (found := finder.find_spec(package, None)):
+            return found.origin == origin
+    return False
+
+
+def _is_in_site_folder(origin: str) -> bool:
+    """Those are the folders that pip installs in, and any that a .pth file there adds."""
+    folders = [Path(each) for each in (*site.getsitepackages(), site.getusersitepackages())]
+    for listing in [file for folder in folders for file in folder.glob("*.pth")]:
+        with suppress(OSError, UnicodeDecodeError):
+            lines = listing.read_text("utf-8").splitlines()
+            folders += [listing.parent / line.strip() for line in lines if line.strip()]
+    return any(Path(origin).is_relative_to(folder) for folder in folders)
+
+
+def _marker(module_file: Path) -> Path:
+    """Each module has a file of its own, so runs that start together need no lock."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    digest = hashlib.sha256(os.fsencode(module_file)).hexdigest()
+    return Path(state, "a2c", "trusted-modules", digest)
