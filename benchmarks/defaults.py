@@ -18,45 +18,51 @@ import a2c
 from benchmarks.awkward_envs import TASKS
 
 SEEDS, GAMES = (1, 2, 3), 200
-# An agent's mean must be this many standard errors of the difference above random play's.
+# An agent's mean gain over random play, game by game, must be this many standard errors.
 CLEARLY = 5
 
 
-def random_scores(name: str) -> list[float]:
-    """Plays actions that are drawn uniformly from the action space."""
+def scores_of(name: str, agent: a2c.Agent | None) -> np.ndarray:
+    """Plays the same games with every agent, so that their luck cancels. None plays at random."""
     env = gym.wrappers.RecordEpisodeStatistics(gym.make(name), buffer_length=GAMES)
     env.action_space.seed(0)
     for game in range(GAMES):
-        env.reset(seed=game)
-        while not any(env.step(env.action_space.sample())[2:4]):
-            pass
-    return list(env.return_queue)
+        observation, state, ends = env.reset(seed=game)[0], None, ()
+        while not any(ends):
+            if agent:
+                action, state = agent.predict(observation, state)
+            else:
+                action = env.action_space.sample()
+            observation, _, *ends, _ = env.step(action)
+    return np.array(env.return_queue)
 
 
-def agent_scores(name: str, seed: int, steps: int) -> list[float]:
+def trained(name: str, seed: int, steps: int) -> a2c.Agent:
     with (
         tempfile.TemporaryDirectory() as folder,
         redirect_stdout(StringIO()),
         redirect_stderr(StringIO()),
     ):
-        agent = a2c.train(a2c.Config(env_name=name, seed=seed, num_frames=steps, log_dir=folder))
-        return a2c.evaluate(agent, GAMES)["scores"]
+        return a2c.train(a2c.Config(env_name=name, seed=seed, num_frames=steps, log_dir=folder))
 
 
-def clearly_beats(scores: list[float], others: list[float]) -> bool:
-    error = np.sqrt((np.var(scores, ddof=1) + np.var(others, ddof=1)) / GAMES)
-    return np.mean(scores) - np.mean(others) > CLEARLY * error
+def standard_errors(gains: np.ndarray) -> float:
+    """Returns how many of its standard errors the mean gain is above 0."""
+    return gains.mean() / (gains.std(ddof=1) / np.sqrt(len(gains)))
 
 
 def main(tasks: list[str], steps: int) -> int:
-    print("| Task | Random play |", *(f"Seed {seed} |" for seed in SEEDS))
-    print("|---" * (2 + len(SEEDS)) + "|")
+    print("| Task | Random play |", *(f"Seed {seed} |" for seed in SEEDS), "Least lead |")
+    print("|---" * (3 + len(SEEDS)) + "|")
     failed = []
     for task in tasks:
         name = f"benchmarks.awkward_envs:{task}-v0"
-        chance, agents = random_scores(name), [agent_scores(name, seed, steps) for seed in SEEDS]
-        print(f"| {task} |", *(f"{np.mean(each):,.6g} |" for each in (chance, *agents)), flush=True)
-        if not all(clearly_beats(scores, chance) for scores in agents):
+        chance = scores_of(name, None)
+        agents = [scores_of(name, trained(name, seed, steps)) for seed in SEEDS]
+        lead = min(standard_errors(scores - chance) for scores in agents)
+        means = (f"{each.mean():,.6g} |" for each in (chance, *agents))
+        print(f"| {task} |", *means, f"{lead:.0f} |", flush=True)
+        if not lead > CLEARLY:
             failed.append(task)
     if failed:
         print(f"Not clearly above random play on every seed: {', '.join(failed)}")
