@@ -78,13 +78,17 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
 }
 
 
+class NewerFormat(UsageError):
+    """A later release wrote the file."""
+
+
 def version_of(content: Mapping[str, Any]) -> int:
     """Returns the format of a file that a run wrote, and refuses one of a later release."""
     version = content.get(VERSION_KEY, 1)
     if type(version) is not int or version < 1:
         raise UsageError(f"{VERSION_KEY} must be a whole number from 1, not {version!r:.40}.")
     if version > FORMAT_VERSION:
-        raise UsageError(
+        raise NewerFormat(
             f"it is of the newer checkpoint format {version}, and this version reads up to "
             f"{FORMAT_VERSION}. Upgrade the trainer."
         )
@@ -146,9 +150,10 @@ def _hashed(description: str | None) -> str | None:
     """The description of an environment from Python showed its short text arguments."""
 
     def digest(text: re.Match[str]) -> str:
-        return "#" + hashlib.sha256(text[0].encode()).hexdigest()[:8]
+        return "#" + hashlib.sha256(text[0].encode()).hexdigest()[:8] if '"' in text[0] else text[0]
 
-    return description and re.sub(r'(?<==)"(?:[^"\\]|\\.)*"', digest, description)
+    value = r'(?<==)(?:"(?:[^"\\]|\\.)*"|[^"(),]|, (?!\w+=))+'  # It ends at the next argument.
+    return description and re.sub(value, digest, description)
 
 
 def _images_to_2(interface: dict[str, Any]) -> None:
@@ -209,6 +214,7 @@ def _model_to_2(model: dict[str, Any]) -> None:
         # The policy had neither a learnt scale nor a limit on its mean.
         model["actor.log_scale"] = log_std.new_zeros(log_std.shape)
         model["actor.has_range"] = log_std.new_zeros(log_std.shape).bool()
+        model["actor.bounds"] = log_std.new_tensor([[-1e18], [1e18]]).repeat(1, len(log_std))
     if "normaliser.is_measurement" in model:
         # The extremes were not kept. These lie near the mean, and leave the scaling as it was.
         mean, variance = model["normaliser.mean"], model["normaliser.variance"]

@@ -41,7 +41,8 @@ def match_spaces(now: EnvSpaces, then: EnvSpaces, *, with_actions: bool = True) 
                     return box
         elif _choices(ours) is not None and _choices(ours) == _choices(theirs):
             return ours
-        raise EnvSetupError(f"its {name} is {ours!s:.300}, and the agent's was {theirs!s:.300}.")
+        now_text, then_text = (" ".join(f"{space!s:.300}".split()) for space in (ours, theirs))
+        raise EnvSetupError(f"its {name} is {now_text}, and the agent's was {then_text}.")
 
     observations = match("observation", now.observation_space, then.observation_space)
     matched = replace(now, observation_space=observations)

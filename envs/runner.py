@@ -20,10 +20,9 @@ from .spec import Emulator, EnvSpec, core_of
 from .tensors import in_arrays
 from .vector.step import VecStep
 from .wrapper_state.saved import Layers, Snapshot
-from .wrapper_state.wrappers import (
-    StatefulWrappers,
-)  # Training numbers its games from 0, so evaluation's get other seeds even from the run's own.
+from .wrapper_state.wrappers import StatefulWrappers
 
+# Training numbers its games from 0, so evaluation's get other seeds even from the run's own.
 FIRST_EVALUATION_GAME = 2**40
 
 

@@ -13,9 +13,10 @@ from typing import Any
 from a2c.cli.commands import COMMANDS, TRAINING_FLAGS
 from a2c.cli.parser import Parser, opposite_flag
 from a2c.errors import UsageError
-from a2c.runs.trust import check_imports
+from a2c.runs.trust import check_imports, marked
 from a2c.runtime.terminal import log_info, shell_words
 from a2c.settings.algorithms import Overrides
+from a2c.settings.allow_list import without_arguments_of
 from a2c.settings.config import SETTINGS, Config, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.presets import PRESETS
@@ -103,12 +104,17 @@ def config_from_flags(flags: dict[str, Any]) -> Config:
     from_file, is_of_a_run = read_settings_file(path := Path(os.path.expanduser(file)))
     if _file_overrides_preset(preset := SETTINGS["preset"].read(flags.get("preset")), from_file):
         raise UsageError(f"{file} sets all that --preset {preset} would. Drop one of the two.")
+    if "trust" in from_file:
+        raise UsageError(f"{file} sets trust, which a file cannot. Delete that, and give --trust.")
     if is_of_a_run:
         # It would cancel a whole protocol.
         of_protocol = PROTOCOLS.get(SETTINGS["protocol"].read(flags.get("protocol")), {})
         from_file = {name: value for name, value in from_file.items() if name not in of_protocol}
         if not flags.get("trust"):
             check_imports({name: from_file[name] for name in from_file.keys() - flags}, path)
+        if flags.keys() >= {"env_name", "env_kwargs"}:
+            from_file["unpublished_args"] = without_arguments_of(Config(**from_file), "env_kwargs")
+        from_file = marked(from_file)
     return Config(**from_file | flags)
 
 

@@ -6,8 +6,8 @@ from math import isfinite, sqrt
 from statistics import fmean, pvariance
 from typing import Any
 
-from a2c.envs.errors import EnvFailure, EnvInterrupted
-from a2c.errors import RunError, UsageError
+from a2c.envs.errors import EnvInterrupted
+from a2c.errors import RunError
 from a2c.evaluation.evaluator import CHOOSING_GAMES, REPORTED_GAMES, Evaluator, Play, first_line
 from a2c.evaluation.scoring import DEFAULT_CAP, Evaluation, Score
 from a2c.metrics.episodes import EpisodeTracker, format_score
@@ -78,7 +78,7 @@ class Closing:
             return self._play(evaluator, play, last)
         except EnvInterrupted:
             return None
-        except (EnvFailure, RunError, UsageError) as error:
+        except Exception as error:  # The user's own network runs here too.
             log_info(f"Warning: the closing evaluation failed: {error}")
             return self._skipped(f"the closing evaluation failed: {first_line(error)}")
         finally:

@@ -13,15 +13,16 @@ from torch import Tensor, nn
 
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.observations import ObsPreprocessor
-from a2c.envs.wrapper_state.saved import Layer, WrapperState, after_preprocessing
+from a2c.envs.wrapper_state.saved import Layer, WrapperState, after_preprocessing, unpublished_in
 from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
 from a2c.rollouts.actor import push_onto_stacks
 from a2c.runs import checkpoint
 from a2c.runs.folder import as_path
 from a2c.runs.saved_model import rebuild_model
-from a2c.runs.trust import check_imports, remember_modules
+from a2c.runs.trust import check_imports, marked, remember_modules
 from a2c.runtime.devices import choose_threads
+from a2c.runtime.terminal import log_info
 from a2c.settings.allow_list import check_arguments_given
 from a2c.settings.config import SETTINGS, Config, PathLike, is_own_class
 
@@ -80,6 +81,7 @@ class InferencePolicy:
         self.wrapper_state = wrapper_state  # Like the model, it changes while training goes on.
         self.env = env  # What it is evaluated in, if that came from Python.
         self.eval_env: Any = None  # The same, if it is not the one that it was trained in.
+        self.had_eval_env = False  # Its run had one, which a checkpoint cannot hold.
         self.source = source  # The checkpoint or the run folder that it came from.
         self.is_trusted = is_trusted  # Any module that its settings name may be imported.
         self.device = model.device
@@ -99,7 +101,7 @@ class InferencePolicy:
         `network_kwargs` are merged over its arguments.
         """
         saved = checkpoint.read(as_path(run))
-        config = Config(**saved.settings)
+        config = Config(**(saved.settings if trust else marked(saved.settings)))
         if network is not None:
             named, config = config.network, replace(config, network=network)  # type: ignore[arg-type]
             if config.network != named and not (
@@ -116,8 +118,16 @@ class InferencePolicy:
             given = SETTINGS["network_kwargs"].read(network_kwargs)
             config = replace(config, network_kwargs=dict(config.network_kwargs) | given)
         check_arguments_given(config, "network_kwargs")
+        states = {layer.name: layer.state for layer in saved.wrapper_state.layers}
+        if lacking := unpublished_in(states | saved.model):
+            log_info(
+                f"Warning: the agent was published without the state {', '.join(lacking)}, which "
+                "starts afresh."
+            )
         model = rebuild_model(config, saved.spaces, saved)
-        return cls(config, saved.spaces, model, saved.wrapper_state, None, saved.path, trust)
+        policy = cls(config, saved.spaces, model, saved.wrapper_state, None, saved.path, trust)
+        policy.had_eval_env = bool((saved.training or {}).get("has_eval_env"))
+        return policy
 
     def twin(self) -> Self:
         """Returns the same policy with a generator of its own, so that this one is undisturbed."""

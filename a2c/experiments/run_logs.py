@@ -13,7 +13,7 @@ import numpy as np
 
 from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
-from a2c.migrations import migrate_config
+from a2c.migrations import NewerFormat, migrate_config
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.history import History, Source, read_history
 from a2c.runs.result import MetTarget, TargetRecord, read_result, read_target_record
@@ -193,6 +193,8 @@ def read_run_settings(folder: RunFolder) -> dict[str, Any]:
         cause = "it sets no env_name"
     except OSError as error:
         raise UsageError(f"cannot read {folder.config}: {error.strerror}.") from None
+    except NewerFormat as error:
+        raise UsageError(f"{folder.config}: {error}") from None
     except (ValueError, RecursionError) as error:
         cause = str(error).rstrip(".")
     raise UsageError(f"{folder.config} is damaged: {cause}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from a2c.errors import UsageError, blaming
 from a2c.networks.encoders import Encoder
 
 TRIAL_BATCH = 3
-MAX_STATISTICS_BATCH = 256  # Of the observations that BatchNorm's statistics see in one update.
+# BatchNorm's statistics see this many batches, of at most this many observations.
+STATISTICS_BATCHES, MAX_STATISTICS_BATCH = 5, 256
 
 
 class CustomEncoder(Encoder):
@@ -70,15 +71,22 @@ class CustomEncoder(Encoder):
 
     @torch.no_grad()
     def update_batch_norms(self, observations: Tensor) -> None:
-        """Moves the running statistics of any BatchNorm towards those of stacks [B, ...]."""
-        if not self._batch_norms or len(observations) < 2:
+        """Moves the running statistics of each new BatchNorm towards those of stacks [B, ...].
+
+        The first batches give a deep network its scale. Later ones would keep shifting the features
+        under the policy, and undo whatever it learns about their mean.
+        """
+        new = [
+            x for x in self._batch_norms if cast(Tensor, x.num_batches_tracked) < STATISTICS_BATCHES
+        ]
+        if not new or len(observations) < 2:
             return
-        for layer in self._batch_norms:
+        for layer in new:
             layer.train()
         try:
             self.forward(observations[:: -(-len(observations) // MAX_STATISTICS_BATCH)])
         finally:
-            for layer in self._batch_norms:
+            for layer in new:
                 layer.eval()
 
     def forward(self, observations: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Policy heads turn features into a distribution, and draw the noise that it samples with."""
 
-from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 import torch
@@ -28,7 +27,7 @@ MIXED_LOG_STD = -1.0
 RANGE_LOG_STD = -0.7
 # The scale of actions may be wrong a thousandfold, so it is learnt this many times as fast.
 SCALE_SPEED = 10
-# How far a mean can lie past a bound, in halves of the range. It lets most actions be the bound.
+# How far a mean can lie past a bound. It lets most actions be the bound itself.
 MEAN_OVERSHOOT = 0.2
 
 
@@ -103,20 +102,22 @@ class GaussianHead(nn.Module):
 
         mean = limit(s * linear(features)),    deviation = s * exp(log_std)
 
-    `limit` changes nothing inside the range, and flattens out just past it. A mean that lay far
-    outside would have all its samples clipped to one action, and no gradient to bring it back.
+    `limit` changes nothing inside the `bounds` [2, reals], and flattens out just past them. A mean
+    that lay far outside would have all its samples clipped, and no gradient to bring it back.
     """
 
     has_range: Tensor
+    bounds: Tensor
 
-    def __init__(self, features: int, has_range: Sequence[bool], log_std: float = 0.0) -> None:
+    def __init__(self, features: int, actions: ActionMapper, log_std: float = 0.0) -> None:
         super().__init__()
-        self.linear = Dense(features, len(has_range), POLICY_GAIN)
-        self.register_buffer("has_range", torch.tensor(has_range))
+        self.linear = Dense(features, actions.format.reals, POLICY_GAIN)
+        self.register_buffer("has_range", torch.tensor(actions.has_range))
+        self.register_buffer("bounds", torch.tensor(actions.limits, dtype=torch.float32))
         self.log_std = nn.Parameter(
             torch.where(self.has_range, min(log_std, RANGE_LOG_STD), log_std)
         )
-        self.log_scale = nn.Parameter(torch.zeros(len(has_range)))
+        self.log_scale = nn.Parameter(torch.zeros(actions.format.reals))
 
     def forward(self, features: Tensor, action_masks: Tensor | None) -> Distribution:
         return self.gaussian(features)
@@ -125,7 +126,7 @@ class GaussianHead(nn.Module):
         """Returns the distribution of the real numbers, for features [..., F]."""
         log_scale = self.learnt_log_scale()
         mean = self.linear(features) * log_scale.exp()
-        inside = torch.where(self.has_range, mean.clamp(-1, 1), mean)
+        inside = mean.clamp(self.bounds[0], self.bounds[1])
         overshoot = MEAN_OVERSHOOT * torch.tanh((mean - inside) / MEAN_OVERSHOOT)
         return Gaussian(inside + overshoot, self.log_std + log_scale)
 
@@ -143,9 +144,9 @@ class GaussianHead(nn.Module):
 class MixedHead(GaussianHead):
     """The policy for actions that have both discrete choices and real numbers."""
 
-    def __init__(self, features: int, nvec: tuple[int, ...], has_range: Sequence[bool]) -> None:
-        choices = categorical_head(features, nvec)
-        super().__init__(features, has_range, MIXED_LOG_STD)
+    def __init__(self, features: int, actions: ActionMapper) -> None:
+        choices = categorical_head(features, actions.format.nvec)
+        super().__init__(features, actions, MIXED_LOG_STD)
         self.choices = choices
 
     def forward(self, features: Tensor, action_masks: Tensor | None) -> Mixed:
@@ -163,7 +164,6 @@ PolicyHead = CategoricalHead | GaussianHead
 
 def policy_head(features: int, actions: ActionMapper) -> PolicyHead:
     """Returns the head that gives these actions."""
-    nvec, has_range = actions.format.nvec, actions.has_range.tolist()
-    if not has_range:
-        return categorical_head(features, nvec)
-    return MixedHead(features, nvec, has_range) if nvec else GaussianHead(features, has_range)
+    if not actions.format.reals:
+        return categorical_head(features, actions.format.nvec)
+    return (MixedHead if actions.format.nvec else GaussianHead)(features, actions)

@@ -114,7 +114,7 @@ class RobustObsNormalizer(ObsNormalizer):
     An element is a measurement once it has been other than 0 or 1, or with `spares_whole_numbers`
     other than a whole number. Those that `spared` marks never are.
 
-    A measurement that has never varied is given as 0, since nothing can have been learnt from it.
+    An element that has never varied gives what it gave in training, whatever it is now.
     A marker for missing values, such as -9999, is an element's lowest or highest value. So `inner`
     has the moments of the values between those two, and they apply where they are far narrower.
     """
@@ -124,7 +124,8 @@ class RobustObsNormalizer(ObsNormalizer):
     highest: Tensor
     spared: Tensor
     shift: Tensor
-    limit: Tensor
+    floor: Tensor
+    ceiling: Tensor
 
     def __init__(
         self,
@@ -142,8 +143,8 @@ class RobustObsNormalizer(ObsNormalizer):
         self.register_buffer("highest", torch.full(shape, -MAX_MEASUREMENT))
         self.inner = MaskedMoments(shape)
         self.register_buffer("spared", torch.tensor(spared), persistent=False)
-        self.register_buffer("shift", torch.empty(shape), persistent=False)
-        self.register_buffer("limit", torch.empty(shape), persistent=False)
+        for name in ("shift", "floor", "ceiling"):
+            self.register_buffer(name, torch.empty(shape), persistent=False)
         self._refresh_scale()
 
     def update(self, rows: Tensor, shard: Shard) -> None:
@@ -168,7 +169,7 @@ class RobustObsNormalizer(ObsNormalizer):
         self.inner.count *= kept
 
     def forward(self, observations: Tensor) -> Tensor:
-        return (observations - self.shift).mul_(self.scale).clamp_(-self.limit, self.limit)
+        return (observations - self.shift).mul_(self.scale).clamp_(self.floor, self.ceiling)
 
     def _refresh_scale(self, *_: object) -> None:
         mean, variance = self._moments_without_markers()
@@ -184,7 +185,10 @@ class RobustObsNormalizer(ObsNormalizer):
         self.scale.copy_(torch.where(self.is_measurement, variance.rsqrt() * has_varied, 1.0))
         torch.mul(mean, self.is_measurement, out=self.shift)
         may_be_id = ~self.is_measurement & (self.spared | self._spares_whole_numbers)
-        self.limit.copy_(torch.where(may_be_id, torch.finfo(torch.float32).max, CLIP))
+        limit = torch.where(may_be_id, torch.finfo(torch.float32).max, CLIP)
+        is_fixed_flag = ~(self.is_measurement | may_be_id | has_varied) & (self.count > 0)
+        torch.where(is_fixed_flag, self.lowest, -limit, out=self.floor)
+        torch.where(is_fixed_flag, self.highest, limit, out=self.ceiling)
 
     def _moments_without_markers(self) -> tuple[Tensor, Tensor]:
         mean, variance = self.inner.mean, self.inner.variance

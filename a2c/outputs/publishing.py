@@ -15,7 +15,7 @@ from typing import Any
 from a2c.envs.errors import EnvInterrupted
 from a2c.envs.spec import FROM_PYTHON, is_vector_env
 from a2c.envs.vector.protocol import VecEnvSpec
-from a2c.envs.wrapper_state.saved import WrapperState
+from a2c.envs.wrapper_state.saved import UNPUBLISHED, WrapperState
 from a2c.errors import UsageError
 from a2c.evaluation.displays import Video
 from a2c.evaluation.policy import InferencePolicy
@@ -73,7 +73,9 @@ def publish(
     require("a folder to publish", "hub", "huggingface_hub", "imageio_ffmpeg")
     _check_nothing_would_be_lost(path)
     policy, changes = get_policy(), chosen_settings(Config(**changes))
-    origin = _origin_of(policy)
+    origin, policy = _origin_of(policy), policy.twin()
+    # The card's score is that of the agent as others get it.
+    policy.wrapper_state = WrapperState(tuple(map(allowed.layer, policy.wrapper_state.layers)))
     has_env = policy.env is not None or policy.config.env_name != FROM_PYTHON
     plays = has_env or episodes or deterministic is not None or seed or changes
     # A vector environment of the caller's is played as it is, and gives no pictures of one game.
@@ -84,8 +86,8 @@ def publish(
         draft, result = _make_draft(path, stack), origin.result
         video, public = draft.path / VIDEO, _write_agent(policy, draft, allowed)
         public_changes = allowed.settings(changes)
-        if origin.history != History() and allowed.allows("history"):
-            write_versioned(draft.history, asdict(origin.history))
+        if origin.history != History() and allowed.allows(draft.history.name):
+            write_versioned(draft.history, asdict(_public_history(origin.history, allowed)))
         allowed.check_names()
         if plays:
             count = episodes or max(policy.config.eval_episodes, LEAST_GAMES)
@@ -204,11 +206,22 @@ def _equal(one: Any, other: Any) -> bool:
 def _write_agent(policy: InferencePolicy, draft: RunFolder, allowed: AllowList) -> Config:
     """Returns the settings that it has written."""
     config = replace(Config(**allowed.settings(saved_settings(policy.config))), logger=())
-    layers = tuple(map(allowed.layer, policy.wrapper_state.layers))
     weights = {name: allowed.state(x, name) for name, x in policy.model.state_dict().items()}
-    checkpoint.write(draft.exported, config, policy.spaces, weights, WrapperState(layers), None)
+    checkpoint.write(draft.exported, config, policy.spaces, weights, policy.wrapper_state, None)
     write_versioned(draft.config, saved_settings(config))
     return config
+
+
+def _public_history(history: History, allowed: AllowList) -> History:
+    if source := history.init_from:
+        source = replace(
+            source,
+            path=source.path if allowed.allows("init_from") else UNPUBLISHED,
+            settings=source.settings and allowed.settings(source.settings),
+            history=_public_history(source.history, allowed),
+        )
+    earlier = (replace(leg, settings=allowed.settings(leg.settings)) for leg in history.earlier)
+    return replace(history, init_from=source, earlier=tuple(earlier))
 
 
 def _write_records(draft: RunFolder, origin: _Origin, result: dict[str, Any] | None) -> None:

@@ -21,7 +21,7 @@ from a2c.settings.config import Config
 LARGEST_WEIGHT = 1e9
 
 
-def measure_of(config: Config) -> dict[str, Any]:
+def measure_of(config: Config, *, has_eval_env: bool = False) -> dict[str, Any]:
     """Describes the score that chooses best.pt. Scores compare only if their measures are equal."""
     games = "score_window" if config.eval_interval is None else "eval_episodes"
     measure = {name: getattr(config, name) for name in (games, "max_episode_length")}
@@ -29,6 +29,8 @@ def measure_of(config: Config) -> dict[str, Any]:
         measure["eval_deterministic"] = True
     if config.eval_interval and config.eval_env_kwargs:
         measure["eval_env_kwargs"] = dict(config.eval_env_kwargs)
+    if config.eval_interval and has_eval_env:
+        measure["eval_env"] = True
     return measure
 
 
@@ -42,9 +44,10 @@ class Checkpointer:
         spaces: EnvSpaces,
         model: nn.Module,
         wrapper_state: WrapperState,
+        measure: dict[str, Any],
     ) -> None:
         self._folder, self._config, self._spaces, self._model = folder, config, spaces, model
-        self._wrapper_state, self._measure = wrapper_state, measure_of(config)
+        self._wrapper_state, self._measure = wrapper_state, measure
         self._best_score: float | None = None
         self._last_training: dict[str, Any] = {}
         # The tensors that were non-finite by design, such as an attention mask, at the first save.

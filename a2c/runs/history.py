@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from a2c.envs.errors import one_line
 from a2c.errors import UsageError
-from a2c.migrations import migrate_history
+from a2c.migrations import NewerFormat, migrate_history
 from a2c.runs.atomic import writing
 from a2c.runs.folder import RunFolder, as_path, write_versioned
 from a2c.runtime.terminal import log_info
@@ -61,6 +61,8 @@ def read_history(folder: RunFolder) -> History:
         return _from_plain(migrate_history(dict(json.loads(folder.history.read_bytes()))))
     except FileNotFoundError:
         return History()
+    except NewerFormat as error:
+        raise UsageError(f"{folder.history}: {error}") from None
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise UsageError(f"{folder.history} is damaged ({one_line(error)}).") from None
 

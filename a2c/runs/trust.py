@@ -23,20 +23,36 @@ from a2c.runtime.terminal import log_info
 from a2c.settings.config import SETTINGS
 
 
+class NamedByFile(str):
+    """The name of an environment or a class, which a user may pass on without ever reading it."""
+
+
+def marked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings of a file, such that they never count as the user's own words."""
+    names = {
+        name: NamedByFile(value) if isinstance(value, str) else tuple(map(NamedByFile, value))
+        for name, value in settings.items()
+        if name == "env_name" or SETTINGS[name].takes_classes
+    }
+    return dict(settings) | names
+
+
 def check_imports(settings: Mapping[str, Any], file: object) -> None:
     """Raises `UsageError` if these settings of `file` name a module that it may not import."""
-    for module in modules_in(settings):
-        for name, path in _own_files(module):
-            if name not in sys.modules and not _marker(path).exists():
-                raise UsageError(
-                    f"{file} names the module {module!r}, and importing that would run {path}. If "
-                    "you trust that code, add --trust, or from Python trust=True."
-                )
+    for module, _ in _modules_in(settings):
+        _check_import(module, file)
 
 
 def remember_modules(settings: Mapping[str, Any]) -> None:
-    """Notes the modules in settings that the user has given, so that files may name them too."""
-    for module in modules_in(settings):
+    """Notes the modules in settings that the user has given, so that files may name them too.
+
+    Those that the user has only passed on from a file are checked instead.
+    """
+    for module, is_from_file in _modules_in(settings):
+        if is_from_file:
+            if not settings.get("trust"):
+                _check_import(module, "the loaded agent")
+            continue
         for _, path in _own_files(module):
             marker = _marker(path)
             try:
@@ -50,14 +66,23 @@ def remember_modules(settings: Mapping[str, Any]) -> None:
                 )
 
 
-def modules_in(settings: Mapping[str, Any]) -> list[str]:
-    """Returns the modules of the environment and of the classes that these settings name."""
-    names = [settings.get("env_name", "")]
+def _check_import(module: str, file: object) -> None:
+    for name, path in _own_files(module):
+        if name not in sys.modules and not _marker(path).exists():
+            raise UsageError(
+                f"{file} names the module {module!r}, and importing that would run {path}. If "
+                "you trust that code, add --trust, or from Python trust=True."
+            )
+
+
+def _modules_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
+    """Yields the modules of the environment and the classes, and whether a file named each."""
     for name, value in settings.items():
-        if SETTINGS[name].takes_classes:
-            texts = [value] if isinstance(value, str) else value
-            names += [split_arguments(text)[0] for text in texts]
-    return [module for name in names if (module := name.rpartition(":")[0])]
+        if name == "env_name" or SETTINGS[name].takes_classes:
+            for text in [value] if isinstance(value, str) else value:
+                named = text if name == "env_name" else split_arguments(text)[0]
+                if module := named.rpartition(":")[0]:
+                    yield module, isinstance(text, NamedByFile)
 
 
 def _own_files(module: str) -> Iterator[tuple[str, Path]]:

@@ -2,11 +2,12 @@
 
 Any text that a user gave as an argument could be a password or a path, so it stays out unless
 --publish-args names it. The setting `unpublished_args` lists the arguments that were left out, as
-`env_kwargs.topic` or `env_wrapper.0.path`, so that no command plays without them.
+`env_kwargs.topic` or `env_wrapper.my:Logger.path`, so that no command plays without them.
 """
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -99,22 +100,25 @@ def holds_text(value: Any) -> bool:
 def check_arguments_given(config: Config, *settings: str) -> None:
     """Raises `UsageError` if these settings still lack an argument that was not published."""
     for name in settings:
-        lacking = [
-            entry.removeprefix(f"{place}.")
-            for place, arguments in _arguments_of(name, getattr(config, name))
-            for entry in config.unpublished_args
-            if entry.startswith(f"{place}.") and entry.removeprefix(f"{place}.") not in arguments
-        ]
+        value, lacking, words = getattr(config, name), [], []
+        for index, (place, arguments) in enumerate(_arguments_of(name, value)):
+            here = [
+                x.removeprefix(f"{place}.")
+                for x in config.unpublished_args
+                if x.startswith(f"{place}.")
+            ]
+            lacking += [key for key in here if key not in arguments]
+            # The advice repeats the published arguments, since the flag may replace them.
+            whole = dict.fromkeys(here, "...") | dict(arguments)
+            is_class = SETTINGS[name].takes_classes
+            words += [
+                flag_of(name),
+                _with_arguments(value[index], whole) if is_class else json.dumps(whole),
+            ]
         if lacking:
-            example = json.dumps(dict.fromkeys(lacking, "..."))
-            how = (
-                f"each {flag_of(name)} again, with"
-                if SETTINGS[name].takes_classes
-                else flag_of(name)
-            )
             raise UsageError(
-                f"this agent was published without its argument {', '.join(lacking)}. Give {how} "
-                f"'{example}'."
+                f"this agent was published without its argument {', '.join(lacking)}. Give: "
+                f"{shlex.join(words)}"
             )
 
 
@@ -128,20 +132,25 @@ def _arguments_of(name: str, value: Any) -> Iterator[tuple[str, Mapping[str, Any
     if not SETTINGS[name].takes_classes:
         yield name, value
         return
-    for index, text in enumerate(value):
+    classes = []
+    for cls, written in map(split_arguments, value):
+        classes.append(cls)
         try:
-            arguments = dict(json.loads(split_arguments(text)[1] or "{}"))
+            arguments = dict(json.loads(written or "{}"))
         except (ValueError, TypeError, RecursionError):
             arguments = {}  # Building the class says what is wrong with them.
-        yield f"{name}.{index}", arguments
+        yield f"{name}.{cls}" + (f"#{n}" if (n := classes.count(cls)) > 1 else ""), arguments
 
 
 def _with_arguments(text: str, arguments: Mapping[str, Any]) -> str:
     name, written = split_arguments(text)
     if not arguments:
         return name
-    return str(text) if json.loads(written) == arguments else f"{name} {json.dumps(arguments)}"
+    return (
+        str(text) if json.loads(written or "{}") == arguments else f"{name} {json.dumps(arguments)}"
+    )
 
 
 def _is_name(key: Any) -> bool:
-    return bool(re.fullmatch(r"[\w.-]+", key)) if isinstance(key, str) else not holds_text(key)
+    """A key counts as text, unless it could be the name of an argument or of a module's weights."""
+    return bool(re.fullmatch(r"[\w.]+", key)) if isinstance(key, str) else not holds_text(key)

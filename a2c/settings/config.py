@@ -377,9 +377,9 @@ def chosen_settings(config: Config) -> dict[str, Any]:
 def saved_settings(config: Config) -> dict[str, Any]:
     """Returns what config.json and checkpoints hold, which is enough to repeat the run."""
     saved = {name: getattr(config, name) for name, setting in SETTINGS.items() if setting.saved}
-    for name in (name for name in saved if SETTINGS[name].takes_classes):  # Keep only their names.
-        value = saved[name]
-        saved[name] = tuple(map(str, value)) if isinstance(value, tuple) else str(value)
+    for name, value in saved.items():
+        if name == "env_name" or SETTINGS[name].takes_classes:  # Keep only the plain text.
+            saved[name] = tuple(map(str, value)) if isinstance(value, tuple) else str(value)
     return saved
 
 

@@ -71,6 +71,7 @@ def resolve(
         chosen = _for_family(inherited, env_spec(Config(**chosen), given)) | chosen
     config = Config(**chosen)
     check_arguments_given(config, *SETTINGS_WITH_ARGUMENTS)
+    chosen = {name: value for name, value in chosen.items() if name != "unpublished_args"}
     # Defaults depend on the observations and can resize them, so this may take two looks.
     draft = replace(env_spec(config, given), observation_mask=chosen.get("observation_mask", True))
     family = emulator_family(draft)

@@ -34,13 +34,14 @@ def is_maniskills(env: Any) -> bool:
     return isinstance(core, gym.Env) and hasattr(core, "elapsed_steps") and not is_isaac_labs(env)
 
 
-def bootstraps(env: Any) -> Literal["truncated", "all", "none"]:
+def bootstraps(env: Any, info: Mapping[str, Any]) -> Literal["truncated", "all", "none"]:
     """Returns the endings after which the simulator's own trainers bootstrap the return.
 
-    ManiSkill pays at every step and terminates at a success, so that succeeding would otherwise
-    forfeit the later rewards. In Isaac Lab, a task with a finite horizon ends at its time limit.
+    ManiSkill pays at every step and terminates at a success, which it reports in every `info`. So
+    succeeding would otherwise forfeit the later rewards. In Isaac Lab, a task with a finite horizon
+    ends at its time limit.
     """
-    if is_maniskills(env):
+    if is_maniskills(env) and "success" in info:
         return "all"
     is_finite = getattr(getattr(core_of(env), "cfg", None), "is_finite_horizon", False)
     return "none" if is_isaac_labs(env) and is_finite else "truncated"

@@ -75,7 +75,7 @@ def probe_simulator(spec: EnvSpec) -> EnvSpaces | None:
         description=describe(env),
         wrapper_roles=roles,
         simulator_device=str(device),
-        bootstraps=bootstraps(env),
+        bootstraps=bootstraps(env, first[1] or {}),
         has_loose_bounds=is_isaac_labs(env),  # Its tasks scale actions of about 1 themselves.
     )
     mask = None if masks is None else flattener.batch(masks, count)[0]

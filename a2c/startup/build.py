@@ -31,7 +31,7 @@ from a2c.optim.optimizers import SCHEDULES
 from a2c.rollouts.actor import Actor
 from a2c.rollouts.collector import Collector
 from a2c.rollouts.tensor_collector import TensorCollector
-from a2c.runs.checkpointer import Checkpointer
+from a2c.runs.checkpointer import Checkpointer, measure_of
 from a2c.runs.folder import RunFolder
 from a2c.runtime.devices import wait_for
 from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager
@@ -60,7 +60,8 @@ def build_trainer(
     logger, checkpointer = Logger(), None
     if plan.comm.is_main:
         logger = FolderLogger(folder, saved_settings(config), spaces.game_stats)
-        checkpointer = Checkpointer(folder, config, spaces, model, policy.wrapper_state)
+        measure = measure_of(config, has_eval_env=plan.eval_env is not None)
+        checkpointer = Checkpointer(folder, config, spaces, model, policy.wrapper_state, measure)
     exit_stack.callback(logger.close)
     progress = Progress(config.num_frames, config.max_time, config.num_steps * config.num_processes)
     tracker = EpisodeTracker(spaces, config.num_processes, config.score_window, config.action_scale)

@@ -18,7 +18,7 @@ from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
 from a2c.runs.result import write_target_record
 from a2c.runtime.signals import StopRequest
-from a2c.runtime.terminal import counted, shell_words
+from a2c.runtime.terminal import counted, log_info, shell_words
 from a2c.settings.config import Config, is_own_class
 from a2c.simulators.choose import open_envs
 from a2c.startup.callbacks import CallbackList
@@ -77,7 +77,7 @@ def launch(
                     trainer.load_state_dict(resumed.training or {})
         agent, policy.source = Agent(policy), folder.path
         if plan.vec_spec.spec.is_vector:
-            exit_stack.callback(CallersWrappers(env).hand_over, policy.wrapper_state, freeze=False)
+            exit_stack.callback(_hand_back, env, policy)
         if plan.sources.own_folder and resumed and trainer.goal_met():
             _revisit(trainer, plan, folder, stop, resumed, policy)
             return agent
@@ -94,6 +94,16 @@ def launch(
     if callbacks.error is not None:
         raise callbacks.error
     return agent
+
+
+def _hand_back(env: Any, policy: "InferencePolicy") -> None:
+    """Leaves the caller's vector environment giving the observations that `predict` takes."""
+    CallersWrappers(env).hand_over(policy.wrapper_state, freeze=False)
+    if layer := policy.wrapper_state.normalizer:
+        log_info(
+            f"The agent applies the statistics of {layer.name} by itself, so your environment now "
+            "gives raw observations. Wrap it anew before another trainer uses it."
+        )
 
 
 def _communicator(stop: StopRequest) -> AbstractContextManager[Communicator]:
@@ -114,7 +124,8 @@ def _prepare_folder(plan: Plan, exit_stack: ExitStack) -> RunFolder:
         if resumed:
             from a2c.startup.resuming import adopt_checkpoint
 
-            record_resume(ready, config, resumed, plan.vec_spec.spaces.description)
+            if not resumed.path.is_relative_to(ready.path):  # Its own stays as it is until _start.
+                record_resume(ready, config, resumed, plan.vec_spec.spaces.description)
             adopt_checkpoint(resumed, ready, config)
         else:
             init = plan.sources.init_checkpoint
@@ -156,8 +167,10 @@ def _start(trainer: "Trainer", plan: Plan, folder: RunFolder, stop: StopRequest)
     _announce_start(plan, str(device), folder)
     if comm.is_main:
         write_target_record(folder, trainer.targets.record())
-    if plan.sources.resumed:
-        resume(plan.sources.resumed, trainer, stop.requested)
+    if resumed := plan.sources.resumed:
+        if comm.is_main and resumed.path.is_relative_to(folder.path):
+            record_resume(folder, plan.config, resumed, plan.vec_spec.spaces.description)
+        resume(resumed, trainer, stop.requested)
         if comm.is_main:
             folder.write_config(plan.config)
     else:
@@ -278,6 +291,8 @@ def _revisit(
     comm = plan.comm
     if result := _take_chosen_agent(policy, folder, comm):
         ending = f"{describe(folder, result)}: mean score {format_score(result['mean'], 2)}"
+        if plan.config.eval_env_kwargs != last.setting("eval_env_kwargs"):
+            ending += ", as it was scored then. For other arguments, use `eval --env-kwargs`."
     else:
         ending = _close(trainer, folder, stop.requested, last)
     comm.log_info(
@@ -297,6 +312,8 @@ def _announce_start(plan: Plan, device: str, folder: RunFolder) -> None:
         f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
     )
     log_info(_describe_spaces(config, plan.vec_spec.spaces))
+    if plan.vec_spec.spaces.bootstraps == "all":
+        log_info("As in ManiSkill's own trainers, the return is bootstrapped at every ending.")
     if ranks > 1:
         log_info(f"{ranks} ranks share them, over {plan.comm.transport}. This is rank 0.")
     if config.num_workers and not workers:
@@ -341,7 +358,9 @@ def _resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
         ]
         arguments.append(f"objectives=[{', '.join(names)}]")
     if arguments:
+        arguments += ["trust=True"] * config.trust
         return f"Continue with: a2c.train(a2c.Config(resume={where!r}), {', '.join(arguments)})"
+    flags = shell_words(["--resume", where, *["--trust"] * config.trust])
     if plan.comm.rank_info.size > 1:
-        return f"Continue by giving the ranks: --resume {shell_words([where])}"
-    return f"Continue with: {program} --resume {shell_words([where])}"
+        return f"Continue by giving the ranks: {flags}"
+    return f"Continue with: {program} {flags}"

@@ -81,6 +81,11 @@ def vec_spec_for(policy: InferencePolicy, seed: int, changes: dict[str, Any]) ->
     given = policy.env if config.env_name == FROM_PYTHON else None
     if is_vector_env(given):
         return _callers_vec_spec(policy, config, seed, changes)
+    if policy.had_eval_env and not changes.keys() & {"env_name", "env_kwargs"}:
+        log_info(
+            "Warning: the run was evaluated in its eval_env, and these games are in training's "
+            "environment. To score it as the run did, give that as env to a2c.evaluate."
+        )
     if dropped := [each for each in policy.config.env_wrapper if each not in config.env_wrapper]:
         log_info(f"--env-wrapper replaces the run's own, so {', '.join(dropped)} is left out.")
     names = {name: getattr(config, name) for name in ("env_name", "env_wrapper")}
@@ -149,10 +154,10 @@ def changed_config(policy: InferencePolicy, changes: dict[str, Any]) -> Config:
     kept = {name: value for name, value in config.env_kwargs.items() if name not in replaced}
     if given is None or (given and changes.get("env_name", config.env_name) == config.env_name):
         changes["env_kwargs"] = kept | dict(given or {})
+    else:
+        changes["unpublished_args"] = without_arguments_of(config, "env_kwargs")
     if argument_name("sticky_actions") in (given or {}):
         changes.setdefault("sticky_actions", None)
-    if given == {} or changes.get("env_name", config.env_name) != config.env_name:
-        changes["unpublished_args"] = without_arguments_of(config, "env_kwargs")
     names_game = "env_name" in changes  # An agent of --stages has the whole game's name too.
     changes = with_game_named(changes, {"env_name": config.env_name})
     if names_game or changes["env_name"] != config.env_name:

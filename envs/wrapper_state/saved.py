@@ -161,6 +161,14 @@ def filled_in(state: Any, read_own: Callable[[], Any]) -> Any:
     return {key: filled_in(state[key], lambda key=key: read_own()[key]) for key in state}  # type: ignore[misc]
 
 
+def unpublished_in(state: dict[Any, Any]) -> list[str]:
+    """Returns the names of the entries that `filled_in` would replace."""
+    names = [str(key) for key, x in state.items() if isinstance(x, str) and x == UNPUBLISHED]
+    return names + [
+        name for x in state.values() if isinstance(x, dict) for name in unpublished_in(x)
+    ]
+
+
 def plain_copy(value: Any) -> Any:
     """Copies arrays, tensors and plain data. It raises `TypeError` for what needs a pickle."""
     if value is None or type(value) in (bool, int, float, str):

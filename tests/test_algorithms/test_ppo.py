@@ -29,7 +29,7 @@ def named_as_in_sb3(weights):
     renamed = {}
     for name, tensor in weights.items():
         layer, _, kind = name.rpartition(".")
-        if kind in ("log_scale", "has_range"):
+        if kind in ("log_scale", "has_range", "bounds"):
             continue
         renamed["log_std" if kind == "log_std" else f"{layers[layer]}.{kind}"] = tensor.clone()
     return renamed
@@ -86,6 +86,7 @@ def test_an_update_equals_sb3s(env_name, normalize, monkeypatch):
     with parts(**settings, normalize_advantages=normalize) as run:
         if env_name == "Pendulum-v1":  # SB3's Gaussian has no learnt scale.
             run.model.actor.has_range.fill_(False)
+            run.model.actor.bounds.mul_(1e9)
         rollout, _ = run.collector.collect(0)
         before = named_as_in_sb3(run.model.state_dict())
         metrics = run.learn(rollout).to_row(run.shard)

@@ -311,7 +311,7 @@ def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
         for _ in range(5000):
             run.algorithm.buffer.add(rollout)
         (folder := RunFolder(tmp_path)).latest.parent.mkdir()
-        checkpointer = Checkpointer(folder, run.config, run.spaces, run.model, WrapperState())
+        checkpointer = Checkpointer(folder, run.config, run.spaces, run.model, WrapperState(), {})
         Path("/proc/self/clear_refs").write_text("5")
         before = kilobytes("VmHWM")
         checkpointer.save({"collector": {"replay": run.algorithm.replay_state()}}, score=0)

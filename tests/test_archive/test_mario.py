@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import a2c
+from a2c.envs.mario.game import MarioEnv
 from a2c.migrations import migrate_config
 from a2c.settings.resolve import resolve
 from tests.running import assert_same_run, games, rows, train
@@ -174,8 +175,8 @@ def test_a_whole_game_from_before_the_count_of_stages_resumes_with_it(tmp_path, 
     settings = {"env_name": "SuperMarioBros-v0", "mario_emulator": "retro", "num_processes": 1}
     settings |= {"preset": "fast", "hidden_size": 16, "max_episode_length": 5, "vec_env": "serial"}
     with monkeypatch.context() as patch:
-        for module in ("runner", "env_spaces"):
-            patch.setattr(f"a2c.envs.{module}.game_stat_names", lambda *_: ("distance", "flag"))
+        as_before = property(lambda _, stats=MarioEnv.metadata: stats, lambda *_: None)
+        patch.setattr(MarioEnv, "metadata", as_before)
         run = train(tmp_path, **settings, num_frames=10)
     a2c.train(a2c.Config(resume=run, num_frames=20))
     assert (run / "monitor.csv").read_text().splitlines()[1].endswith("flag,stages_cleared")

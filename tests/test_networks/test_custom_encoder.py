@@ -1,6 +1,7 @@
 """Users' own encoders."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import onnxruntime
@@ -110,6 +111,20 @@ def test_it_acts_in_eval_mode_and_learns_in_train_mode():
     assert (
         modes == [True, False] and not module.training and module.layers[2].num_batches_tracked == 1
     )
+
+
+def test_batch_norm_is_measured_at_first_and_then_learns_as_it_acts():
+    with parts(**SHORT, network=Noisy) as run:
+        layer, means = run.model.encoder.module.layers[2], []
+        layer.register_forward_pre_hook(
+            lambda layer, _: modes.add((layer.training, torch.is_grad_enabled()))
+        )
+        modes = set()
+        for number in range(8):
+            run.update(number)
+            means.append(layer.running_mean.clone())
+    assert [a.equal(b) for a, b in pairwise(means)] == [False] * 4 + [True] * 3
+    assert modes == {(False, False), (False, True), (True, False)}
 
 
 def test_a_seed_covers_dropout_and_leaves_the_callers_generator(tmp_path):

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from gymnasium.spaces import Box, MultiDiscrete, Tuple
 from torch.distributions import Categorical, Normal
 
+from a2c.envs.actions import ActionMapper
 from a2c.networks import heads
 
 
@@ -10,7 +12,9 @@ def head(request, monkeypatch):
     if request.param == "grouped":
         monkeypatch.setattr(heads, "MOST_PADDING", 0)
     torch.manual_seed(0)
-    head = heads.MixedHead(4, (3, 2, 4), has_range=[False, False])
+    head = heads.MixedHead(
+        4, ActionMapper(Tuple([MultiDiscrete([3, 2, 4]), Box(-1e9, 1e9, (2,))]), "auto")
+    )
     for parameter in head.parameters():
         parameter.data.normal_(0, 0.5)
     return head

@@ -36,10 +36,44 @@ def test_measurements_are_standardised_in_any_units_and_flags_are_not():
 
 def test_what_looked_like_a_flag_is_clipped_until_it_is_known_as_a_measurement():
     normalizer, later = RobustObsNormalizer(ObsFormat((1,))), torch.full((4, 1), 5000.0)
-    normalizer.update(torch.zeros(4, 1), alone(1))
+    normalizer.update(torch.tensor([[0.0], [0], [1], [1]]), alone(1))
     assert normalizer(later)[0] == CLIP
     normalizer.update(later, alone(1))
     assert normalizer(later)[0].item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("constant", [0, 1, 9.8, -3e6, 1e-9])
+def test_an_element_that_never_varied_gives_what_it_gave_until_it_has(constant):
+    normalizer, rows = RobustObsNormalizer(ObsFormat((1,))), torch.full((80, 1), float(constant))
+    for _ in range(20):
+        normalizer.update(rows, alone(1))
+    others = torch.tensor([[constant * 1.00001], [constant + 5.0], [-1e9]])
+    assert (normalizer(others) == normalizer(rows)[0]).all()
+    normalizer.update(others[:2], alone(1))
+    assert normalizer(others)[1] > normalizer(rows)[0]
+
+
+@pytest.mark.parametrize("share", [0.002, 0.05, 0.7])
+@pytest.mark.parametrize("markers", [[-9999], [3e38], [-999, 999]])
+def test_readings_are_standardised_as_if_markers_for_missing_ones_were_not_there(markers, share):
+    random = np.random.default_rng(0)
+    readings, is_missing = random.normal(20, 3, 8000), random.random(8000) < share
+    rows = torch.tensor(np.where(is_missing, random.choice(markers, 8000), readings))[:, None]
+    normalizer = RobustObsNormalizer(ObsFormat((1,)))
+    for batch in rows.float().split(80):
+        normalizer.update(batch, alone(1))
+    found, real = normalizer(rows.float())[:, 0].numpy(), readings[~is_missing]
+    np.testing.assert_allclose(found[~is_missing], (real - real.mean()) / real.std(), atol=0.1)
+    assert (np.abs(found[is_missing]) == CLIP).all()
+
+
+def test_a_rare_large_value_among_zeros_is_not_taken_for_a_marker():
+    rows = torch.zeros(800, 1)
+    rows[::100], rows[50::100] = 40, 60
+    normalizer = RobustObsNormalizer(ObsFormat((1,)))
+    for batch in rows.split(80):
+        normalizer.update(batch, alone(1))
+    torch.testing.assert_close(normalizer(rows), (rows - rows.mean()) / rows.std(correction=0))
 
 
 def test_a_still_pixel_inside_a_dict_is_not_magnified():

@@ -50,7 +50,7 @@ def test_losses_and_bonus_equal_a_step_by_step_oracle(game):
 
 
 def test_the_next_state_at_an_ending_is_the_episodes_last():
-    with parts(**ICM, env_name=TOY + "Counter-v0") as run:
+    with parts(**ICM, env_name=TOY + "Counter-v0", normalize_obs=False) as run:
         rollout, _ = run.collector.collect(0)
     assert rollout.final_observations[3, :, 0].tolist() == [5] * 3
     assert rollout.observations[4, :, 0].tolist() == [1] * 3

@@ -81,5 +81,6 @@ def test_it_moves_every_parameter_of_other_policies(tmp_path, settings):
     task["normalize_obs"] = False  # Its statistics are no parameters.
     trained, still = (saved(train(tmp_path / str(lr), **task, lr=lr))["model"] for lr in (0.25, 0))
     assert not any(
-        torch.equal(trained[name], still[name]) for name in trained.keys() - {"actor.has_range"}
+        torch.equal(trained[name], still[name])
+        for name in trained.keys() - {"actor.has_range", "actor.bounds"}
     )

@@ -186,16 +186,35 @@ def test_a_command_names_the_arguments_that_it_lacks(private, tmp_path, capsys):
     assert call("eval", out) == call(**again, init_from=out) == 2
     assert capsys.readouterr().err.count("without its argument pwd, command.") == 2
     given = {"pwd": "mine", "command": []}
-    with pytest.raises(a2c.UsageError, match="Give each --env-wrapper again"):
+    with pytest.raises(
+        a2c.UsageError, match=r'Give: --env-wrapper .*:Noted {"pwd": "...", .*"attempts": 3'
+    ):
         a2c.make_env(out, env_kwargs=given)
     env = a2c.make_env(out, env_kwargs=given, env_wrapper=[(Noted, given)])
     assert env.get_wrapper_attr("notes") == PRIVATE | given
 
 
+def test_a_history_that_is_named_still_has_no_text_arguments(private, tmp_path):
+    a2c.export(private, tmp_path / "out", publish_args="history.json")
+    history = (tmp_path / "out" / "history.json").read_text()
+    assert json.loads(history)["init_from"]["settings"]["env_name"] == "Notebook-v0"
+    assert "hunter" not in history and str(private.parent) not in history
+
+
+def test_state_that_was_left_out_is_named_and_other_wrappers_need_no_arguments(
+    private, tmp_path, capsys
+):
+    a2c.export(private, out := tmp_path / "out")
+    agent = a2c.load(out)
+    assert "published without the state" in capsys.readouterr().err
+    wrappers = ["gymnasium.wrappers:RecordEpisodeStatistics", (Noted, PRIVATE)]
+    assert a2c.evaluate(agent, env_kwargs=PRIVATE, env_wrapper=wrappers)["lengths"]
+
+
 def test_an_unpublished_argument_of_the_network_can_be_given(tmp_path):
     run = train(tmp_path / "run", **ROOM, network=Activated, network_kwargs={"activation": "ReLU"})
     a2c.export(run, out := tmp_path / "out")
-    with pytest.raises(a2c.UsageError, match=r"activation\. Give --network-kwargs"):
+    with pytest.raises(a2c.UsageError, match=r"activation\. Give: --network-kwargs"):
         a2c.load(out)
     assert a2c.evaluate(out, network_kwargs={"activation": "ReLU"}) == a2c.evaluate(run)
 

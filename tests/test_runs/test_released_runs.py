@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -11,7 +12,11 @@ import torch
 import a2c
 import tests.action_envs
 import tests.ordinary_envs
-import tests.toy_envs  # noqa: F401  The runs name these modules, and may not import them.
+import tests.toy_envs
+from a2c.envs.description import describe
+from a2c.migrations import migrate_history
+from a2c.runs.folder import RunFolder
+from a2c.runs.history import read_history
 from tests.policies import UNSCALED
 from tests.running import ROOT, call, flags, rows, saved
 
@@ -31,6 +36,45 @@ def test_it_scores_as_it_did(folder, capsys):
     assert call("eval", folder, json=True, episodes=2, max_episode_length=200) == 0
     scores = json.loads(capsys.readouterr().out)["scores"]
     assert scores == pytest.approx(expected(folder, "scores"), rel=1e-2)
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("4a6d090/*")), ids=lambda f: f.name)
+def test_it_values_its_first_observation_as_it_did(folder):
+    agent = a2c.load(folder)
+    observation, _ = gym.make(agent.config.env_name, **agent.config.env_kwargs).reset(seed=0)
+    assert agent.value(observation) == pytest.approx(expected(folder, "first_value"), abs=1e-5)
+
+
+def test_a_resume_writes_todays_format_and_leaves_the_history_whole(tmp_path):
+    run = shutil.copytree(FIXTURES / "4a6d090" / "branch", tmp_path / "run")
+    (first_leg,) = read_history(RunFolder(run)).earlier
+    assert saved(run)["format_version"] == 1 and call(resume=run, lr=0.01, num_frames=500) == 0
+    files = (json.loads((run / name).read_text()) for name in ("config.json", "history.json"))
+    assert [each["format_version"] for each in (saved(run), *files)] == [2, 2, 2]
+    assert read_history(RunFolder(run)).earlier[0] == first_leg
+
+
+def test_a_published_folder_scores_as_its_card_says(capsys):
+    folder = FIXTURES / "published-4a6d090"
+    scores = json.loads((folder / "result.json").read_text())["scores"]
+    assert a2c.evaluate(folder)["scores"] == scores
+    assert call("compare", folder) == 0 and f"{np.mean(scores):g}" in capsys.readouterr().out
+
+
+def test_a_later_releases_config_json_is_refused_as_such(tmp_path, capsys):
+    (file := tmp_path / "config.json").write_text('{"format_version": 99, "env_name": "A"}')
+    assert call(config=file) == 2 and "Upgrade the trainer" in capsys.readouterr().err
+
+
+def test_an_environment_from_python_keeps_its_description():
+    class Table(tests.ordinary_envs.Quiz):
+        def __init__(self, columns, name, options, rows, size):
+            vars(self).update(columns=columns, name=name, options=options, rows=rows, size=size)
+
+    now = describe(Table(("a", "b"), "x, y=(z)", {"k": "v"}, [1, 2], 3))
+    then = 'Table(columns=["a", "b"], name="x, y=(z)", options={"k": "v"}, rows=[1, 2], size=3) '
+    history = {"python_env": then + now.split()[-1], "init_from": None, "earlier": []}
+    assert migrate_history(history)["python_env"] == now
 
 
 def test_a_success_from_before_the_archive_is_still_imitated(tmp_path, capsys):
@@ -64,7 +108,8 @@ def test_its_exported_agents_act_as_it_does(folder, tmp_path):
     for name in ("agent.pt", "agent.onnx"):
         assert call("export", folder, out=tmp_path / name) == 0
     weights = torch.load(tmp_path / "agent.pt", weights_only=True)["model"]
-    torch.testing.assert_close(weights, saved(folder)["model"], rtol=0, atol=0)
+    before = saved(folder, "agent" if (folder / "result.json").exists() else "latest")["model"]
+    torch.testing.assert_close({name: weights[name] for name in before}, before, rtol=0, atol=0)
     session = onnxruntime.InferenceSession(tmp_path / "agent.onnx")
     stacks, *state = session.get_inputs()
     noise = np.random.default_rng(0).random((3, *stacks.shape[1:]), np.float32)

@@ -213,7 +213,9 @@ def test_no_python_runs_for_each_environment(tmp_path):
             def on_start(self):
                 sys.settrace(trace)
 
-        config = a2c.Config(log_dir=tmp_path / str(num_envs), num_frames=10 * num_envs)
+        config = a2c.Config(
+            log_dir=tmp_path / str(num_envs), num_frames=10 * num_envs, eval_episodes=0
+        )
         earlier = sys.gettrace()
         try:
             a2c.train(config, env, callback=Tracing())
