@@ -118,7 +118,6 @@ def migrate_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         _images_to_2(content["interface"])
         _action_scale_to_2(content["config"], content["interface"])
         _model_to_2(content["model"])
-        content.setdefault("wrappers", [])
         if content.setdefault("training", None):
             _training_to_2(content["training"], content["config"])
     return content | {VERSION_KEY: FORMAT_VERSION}

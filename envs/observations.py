@@ -251,7 +251,8 @@ class _Image:
     def describe(self) -> str:
         height, width, channels = self.format.shape
         order = " first" if self.channels_first else ""
-        text = f"a {self.size[0]}x{self.size[1]} image of {channels} channel{'s' * (channels > 1)}"
+        size = f"{self.size[0]}x{self.size[1]}"
+        text = f"an image of {size} with {channels} channel{'s' * (channels > 1)}"
         return text + order + (f", resized to {height}x{width}" if self.resize_to else "")
 
     def _fit(self, image: np.ndarray) -> np.ndarray:

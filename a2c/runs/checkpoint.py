@@ -248,5 +248,5 @@ def _decode(content: Any, path: Path, size: int) -> Checkpoint:
         settings = saved_settings(Config(**settings))
         spaces = EnvSpaces.from_plain(content["interface"])
         weights = {str(name): tensor for name, tensor in content["model"].items()}
-        wrappers = WrapperState(layers_from_entry(content["wrappers"]))
+        wrappers = WrapperState(layers_from_entry(content.get("wrappers", [])))
         return Checkpoint(path, size, settings, spaces, weights, wrappers, content["training"])
