@@ -59,7 +59,10 @@ def test_a_preset_keeps_its_own_advantages():
         ("Pendulum-v1", "a vector of 3, normalised. Actions: 1 continuous, over the range of"),
         (f"{__name__}:Echo-v0", "1 continuous, with loose bounds"),
         (TOY + "Masked-v0", "Actions: a choice of 5, with a mask."),
-        (TOY + "Nested-v0", "36x36 image of 1 channel and a vector of 3, normalised. Actions: 2 c"),
+        (
+            TOY + "Nested-v0",
+            "image of 36x36 with 1 channel and a vector of 3, normalised. Actions: 2 c",
+        ),
     ],
 )
 def test_a_run_says_how_it_reads_observations_and_actions(tmp_path, capsys, name, line):
