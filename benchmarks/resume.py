@@ -70,9 +70,9 @@ def saving(scratch: Path, updates: int) -> None:
     saves: list[tuple[float, float, float]] = []
     real_save = Trainer._save
 
-    def timed_save(trainer: Trainer) -> None:
+    def timed_save(trainer: Trainer, score: float | None = None) -> None:
         began = time.perf_counter()
-        real_save(trainer)
+        real_save(trainer, score)
         saves.append((began, time.perf_counter(), memory_of(getpid())))
 
     settings = {"env_name": GAME, "num_frames": updates * 80, "save_interval": interval}
