@@ -66,10 +66,8 @@ def train(
     Ctrl-C or SIGTERM saves the run, and is then passed on to your own handler. Raises
     `UsageError` for bad settings and `RunError` if the run fails.
     """
-    config, callbacks = (
-        with_classes(_checked(config, trust), network, objectives),
-        CallbackList(callback),
-    )
+    config = with_classes(_checked(config, trust), network, objectives)
+    callbacks = CallbackList(callback)
     with StopRequest() as stop, global_random_kept(), _folder_kept():
         agent = launch(config, stop, "a2c", env, callbacks, eval_env)
     if stop.signal is not None:

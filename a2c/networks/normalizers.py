@@ -115,6 +115,7 @@ class RobustObsNormalizer(ObsNormalizer):
     other than a whole number. Those that `spared` marks never are.
 
     An element that has never varied gives what it gave in training, whatever it is now.
+
     A marker for missing values, such as -9999, is an element's lowest or highest value. So `inner`
     has the moments of the values between those two, and they apply where they are far narrower.
     """

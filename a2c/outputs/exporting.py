@@ -87,9 +87,6 @@ def _snapshot(policy: InferencePolicy) -> InferencePolicy:
     saved = checkpoint.decode(content, Path("the agent"))
     model = rebuild_model(config, spaces, saved)
     snapshot = copy(policy)
-    snapshot.model, snapshot.wrapper_state, snapshot.device = (
-        model,
-        saved.wrapper_state,
-        model.device,
-    )
+    snapshot.model, snapshot.device = model, model.device
+    snapshot.wrapper_state = saved.wrapper_state
     return snapshot.twin()

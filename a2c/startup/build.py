@@ -205,6 +205,8 @@ def _build_evaluators(
 def _why_no_second_env(vec_spec: VecEnvSpec) -> str | None:
     if vec_spec.spec.is_vector:
         return "a vector environment from Python cannot be made again"
+    if vec_spec.size > 1:  # The plan has checked that they are separate.
+        return None
     try:
         check_are_separate(vec_spec.spec, vec_spec.spec, vec_spec.timeout)
     except EnvSetupError:

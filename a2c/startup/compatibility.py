@@ -78,10 +78,8 @@ def spaces_for(
 
 def spaces_for_init(source: "Checkpoint", config: Config, now: EnvSpaces) -> EnvSpaces:
     """Does what `spaces_for` does, for the agent of --init-from."""
-    title, with_actions = (
-        f"{source.path} ({source.setting('env_name')})",
-        not config.init_encoder_only,
-    )
+    title = f"{source.path} ({source.setting('env_name')})"
+    with_actions = not config.init_encoder_only
     try:
         return spaces_for(title, source.spaces, now, config.env_name, with_actions=with_actions)
     except UsageError as error:

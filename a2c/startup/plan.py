@@ -158,7 +158,7 @@ def _held_out(
             "made again. Give eval_env, a function that makes one to evaluate in."
         )
     if eval_env is None and not config.eval_env_kwargs:
-        if config.eval_interval:
+        if config.eval_interval and config.num_processes == 1:  # More have been checked already.
             check_are_separate(vec_spec.spec, vec_spec.spec, config.env_timeout)
         return None
     if not (eval_env is None or is_vector or callable(eval_env)):
