@@ -20,6 +20,18 @@ class UsageError(ValueError):
     """A setting or a file is bad, and nothing was changed. The command exits with 2."""
 
 
+class UnusedSetting(UsageError):
+    """The user gave the setting `name`, and it would have no effect on this run."""
+
+    name: str
+
+    @classmethod
+    def of(cls, name: str, message: str) -> "UnusedSetting":
+        error = cls(message)
+        error.name = name
+        return error
+
+
 class RunError(RuntimeError):
     """A run failed on the way. Its last checkpoint is intact. The command exits with 1."""
 

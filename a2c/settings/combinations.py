@@ -2,7 +2,7 @@
 
 from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces
-from a2c.errors import UsageError
+from a2c.errors import UnusedSetting, UsageError
 from a2c.settings.algorithms import ALGORITHMS, REPLAY_SETTINGS
 from a2c.settings.config import SETTINGS, Config, is_own_class
 from a2c.settings.protocols import argument_name
@@ -164,4 +164,4 @@ def check_nothing_is_ignored(config: Config, inherited: Config) -> None:
     for name, (companion, is_there) in needs.items():
         unasked = SETTINGS[name].default, getattr(inherited, name)
         if not is_there and getattr(config, name) not in unasked:
-            raise UsageError(f"{SETTINGS[name].flag} does nothing without {companion}.")
+            raise UnusedSetting.of(name, f"{SETTINGS[name].flag} does nothing without {companion}.")

@@ -14,7 +14,7 @@ from a2c.envs.families import emulator_family
 from a2c.envs.mario.ids import MarioId
 from a2c.envs.registry import locate
 from a2c.envs.spec import FROM_PYTHON, EnvSpec, inner_attribute, is_vector_env
-from a2c.errors import UsageError
+from a2c.errors import UnusedSetting, UsageError
 from a2c.settings.algorithms import ALGORITHMS, Overrides, algorithm_defaults, rules_of
 from a2c.settings.allow_list import SETTINGS_WITH_ARGUMENTS, check_arguments_given
 from a2c.settings.combinations import (
@@ -107,7 +107,8 @@ def resolve(
     rules_of(config).check(config, ranks)
     for algo, rules in ALGORITHMS.items():
         if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
-            raise UsageError(f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}.")
+            message = f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}."
+            raise UnusedSetting.of(names[0], message)
     unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
     check_nothing_is_ignored(config, _with_defaults(traits, unasked))
     return config, spec, spaces
