@@ -7,13 +7,17 @@ from a2c.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from a2c.agent import Agent, load
+    from a2c.algorithms.a2c import A2C
+    from a2c.algorithms.ppo import PPO
     from a2c.api import evaluate, export, make_env, play, resolve, train
+    from a2c.callbacks import Callback
     from a2c.objectives.objective import Contribution, Objective
     from a2c.settings.config import Config
-    from a2c.startup.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = [
+    "A2C",
+    "PPO",
     "Agent",
     "Callback",
     "Config",
@@ -35,7 +39,9 @@ _HOMES = {
     **dict.fromkeys(("Agent", "load"), "agent"),
     **dict.fromkeys(("evaluate", "export", "make_env", "play", "resolve", "train"), "api"),
     **dict.fromkeys(("Contribution", "Objective"), "objectives.objective"),
-    "Callback": "startup.callbacks",
+    "A2C": "algorithms.a2c",
+    "PPO": "algorithms.ppo",
+    "Callback": "callbacks",
     "Config": "settings.config",
 }
 

@@ -10,9 +10,9 @@ from torch import Tensor
 import a2c
 from a2c.envs.actions import ActionMapper
 from a2c.envs.atari import CROPPED_PART
+from a2c.envs.frames import part_of
 from a2c.envs.masks import MaskFlattener
 from a2c.envs.observations import ObsPreprocessor, resize
-from a2c.envs.screens import part_of
 from a2c.envs.tensors import device_of, to_arrays, to_tensors
 from a2c.envs.wrapper_state.callers import ObservationIntake, restore_callers
 from a2c.errors import UsageError, as_our_errors
@@ -26,30 +26,42 @@ State = tuple[np.ndarray, ...]
 Env = TypeVar("Env")
 
 
+class _Observations(NamedTuple):
+    """What the caller gave as `obs`, preprocessed."""
+
+    batch: np.ndarray  # Its members are single observations, or whole stacks.
+    is_batch: bool  # The caller gave a batch.
+    masks: np.ndarray | None  # The action masks that the observations hold.
+
+
 class _Inputs(NamedTuple):
+    """What the network takes for one step."""
+
     stacks: Tensor
     core_state: Tensor
     starts: Tensor
     is_batch: bool
+    masks: np.ndarray | None
     has_state: bool  # The next call needs the stacks or the LSTM's state.
-    masks: np.ndarray | None  # Those that the observations hold.
 
 
 class Agent:
-    """A policy that takes an environment's own observations. `a2c.train` and `a2c.load` give one.
+    """A policy that takes an environment's own observations.
 
-    The constructor is not public.
+    `a2c.train` and `a2c.load` return an agent. The constructor is not public.
     """
 
     def __init__(self, policy: InferencePolicy) -> None:
-        self._policy, spaces = policy, policy.spaces
+        spaces = policy.spaces
+        self._policy = policy
         self._observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
         self._actions = ActionMapper(spaces.action_space, policy.config.action_scale)
         self._masks = MaskFlattener(spaces.action_space)
         self._intake = ObservationIntake(
             policy.wrapper_state, lambda warning: log_info(f"Warning: {warning}")
         )
-        self._has_just_begun = self._has_warned = False
+        self._last_call_lacked_state = False
+        self._has_warned = False
 
     @property
     def config(self) -> Config:
@@ -72,39 +84,49 @@ class Agent:
     ) -> tuple[Any, State | None]:
         """Returns actions for one observation or a batch, and the state to pass to the next call.
 
-        `obs` is what the environment returns, which the agent stacks in `state`, or a stack that
-        is ready, with its channels first or last. `episode_start` says whose episode has just
-        begun, and `action_masks` which actions are allowed, unless `obs` holds the mask. Actions
-        are sampled, unless `deterministic` asks for the likeliest. Those of a Dict or a Tuple space
-        are a dict or a tuple, which for a batch holds arrays [B, ...]. If `obs` is of torch
-        tensors, so are the actions, on its device.
+        Args:
+            obs: What the environment returns, which the agent stacks in `state`. It may also be
+                a whole frame stack, with its channels first or last.
+            state: The state that the last call returned, or None at first.
+            episode_start: For each environment, whether its episode has just begun.
+            deterministic: Whether to take the likeliest actions, in place of samples.
+            action_masks: Which actions are allowed. It is not needed if `obs` holds the mask.
+
+        The actions of a Dict or a Tuple space are a dict or a tuple, which for a batch holds
+        arrays [B, ...]. If `obs` holds torch tensors, the actions are tensors on the same device.
 
         An agent that was trained under `NormalizeObservation` or `VecNormalize` applies the saved
         statistics itself, so it takes raw observations. See `restore_wrappers` for other wrappers.
         """
         inputs = self._inputs(obs, state, episode_start)
-        stacks, core_state, starts, is_batch, has_state, _ = inputs
         masks = self._allowed(inputs, action_masks)
-        if has_state:
+        noise = None if deterministic else self._policy.noise(len(inputs.stacks))
+        rows, core_state = self._policy.act(
+            inputs.stacks, inputs.core_state, inputs.starts, masks, noise
+        )
+        next_state = None
+        if inputs.has_state:
             self._warn_if_state_is_dropped(state, episode_start)
-        noise = None if deterministic else self._policy.noise(len(stacks))
-        rows, core_state = self._policy.act(stacks, core_state, starts, masks, noise)
-        state = (core_state.numpy(force=True), stacks.numpy(force=True)) if has_state else None
-        if self._actions.format.paths and not is_batch:
+            next_state = (core_state.numpy(force=True), inputs.stacks.numpy(force=True))
+
+        if inputs.is_batch:
+            actions = self._actions.to_env_batch(rows)
+        elif self._actions.format.paths:
             actions = self._actions.to_env(rows[0].tolist())
         else:
-            batch = self._actions.to_env_batch(rows)
-            actions = batch if is_batch else batch[0]
+            actions = self._actions.to_env_batch(rows)[0]  # A NumPy value, as SB3 gives.
         device = device_of(obs)
-        return actions if device is None else to_tensors(actions, device), state
+        if device is not None:
+            actions = to_tensors(actions, device)
+        return actions, next_state
 
     def value(
         self, obs: Any, state: State | None = None, episode_start: np.ndarray | None = None
     ) -> np.ndarray:
         """Returns the critic's estimate of the return: [B] for a batch, or else one number.
 
-        The arguments are those of `predict`. The return is of the rewards that the agent learnt
-        from, so it is clipped or normalized if they were.
+        It takes the same arguments as `predict`. The return sums the rewards that the agent learnt
+        from, which may have been clipped or normalized.
         """
         inputs = self._inputs(obs, state, episode_start)
         values = self._output(inputs, None).values[0].numpy(force=True)
@@ -120,16 +142,19 @@ class Agent:
     ) -> np.ndarray:
         """Returns the probability of each discrete action: [B, n] for a batch, or else [n].
 
-        The arguments are those of `predict`. If an action is several choices, their probabilities
-        lie end to end, as in a flat mask. Any continuous parts are left out.
+        It takes the same arguments as `predict`. If an action is several choices, their
+        probabilities lie end to end, as in a flat mask. Any continuous parts are left out.
         """
-        inputs, nvec = self._inputs(obs, state, episode_start), self._actions.format.nvec
-        distribution: Any = self._output(inputs, self._allowed(inputs, action_masks)).distribution
+        inputs = self._inputs(obs, state, episode_start)
+        masks = self._allowed(inputs, action_masks)
+        distribution: Any = self._output(inputs, masks).distribution
         if isinstance(distribution, Gaussian):
             raise UsageError(
                 "continuous actions have no probabilities to list. For their mean and log_std, "
                 "use agent.policy(agent.obs_to_tensor(obs)).distribution."
             )
+        # The distribution pads every choice to the size of the largest.
+        nvec = self._actions.format.nvec
         exists = np.arange(max(nvec)) < np.array(nvec)[:, None]
         probabilities: np.ndarray = distribution.probs[0].numpy(force=True)[:, exists]
         return probabilities if inputs.is_batch else probabilities[0]
@@ -159,15 +184,15 @@ class Agent:
 
     def _warn_if_state_is_dropped(self, state: State | None, episode_start: Any) -> None:
         """Only an episode's first call has no state, so two such calls in a row show a mistake."""
-        has_begun = state is None and not np.all(to_arrays(episode_start))
-        if has_begun and self._has_just_begun and not self._has_warned:
+        lacks_state = state is None and not np.all(to_arrays(episode_start))
+        if lacks_state and self._last_call_lacked_state and not self._has_warned:
             self._has_warned = True
             log_info(
                 "Warning: this agent remembers earlier observations, and without its state it "
                 "takes each for an episode's first. Pass the state on: "
                 "action, state = agent.predict(obs, state)"
             )
-        self._has_just_begun = has_begun
+        self._last_call_lacked_state = lacks_state
 
     def _allowed(self, inputs: _Inputs, action_masks: Any) -> np.ndarray | None:
         """Returns the flat masks [B, sum(nvec)] of what both the caller and `obs` allow."""
@@ -201,62 +226,76 @@ class Agent:
         if device_of((obs, episode_start)) is not None:
             obs, episode_start = to_arrays((obs, episode_start))
         batch, is_batch, masks = self._read(obs)
-        policy, n = self._policy, len(batch)
-        if state and len(state[0]) != n:
-            raise UsageError(f"state is of {len(state[0])} environments, and obs is of {n}.")
-        opens = False if episode_start is None else np.asarray(episode_start, bool)
-        starts = policy.tensor(np.broadcast_to(opens, n))
-        core_state = policy.tensor(state[0]) if state else policy.model.initial_state(n)
+        policy = self._policy
+        count = len(batch)
+        if state and len(state[0]) != count:
+            raise UsageError(f"state is of {len(state[0])} environments, and obs is of {count}.")
+        is_start = False if episode_start is None else np.asarray(episode_start, bool)
+        starts = policy.tensor(np.broadcast_to(is_start, count))
+        core_state = policy.tensor(state[0]) if state else policy.model.initial_state(count)
 
         needs_stacking = batch.shape[1:] == policy.spaces.observations.shape
         if needs_stacking:
-            stacks = policy.stack(policy.tensor(state[1]) if state else None, batch, starts)
+            earlier_stacks = policy.tensor(state[1]) if state else None
+            stacks = policy.stack(earlier_stacks, batch, starts)
         else:
             stacks = policy.model.prepare_stacks(policy.tensor(batch))
         has_state = self.config.recurrent_policy or (needs_stacking and self.config.num_stack > 1)
-        return _Inputs(stacks, core_state, starts, is_batch, has_state, masks)
+        return _Inputs(stacks, core_state, starts, is_batch, masks, has_state)
 
-    def _read(self, obs: Any) -> tuple[np.ndarray, bool, np.ndarray | None]:
-        """Returns a batch of observations or stacks, whether `obs` was one, and its masks."""
-        state, preprocess = self._policy.wrapper_state, self._observations.preprocess_batch
-        spaces, own_kind = self._policy.spaces, preprocess(obs)
-        batch, is_batch = own_kind or self._read_other_kind(obs)
-        newest = batch[..., -spaces.observations.shape[-1] :]
-        masks = spaces.observation_mask.read(newest) if spaces.observation_mask else None
-        if own_kind and state.layers:
-            batch, is_batch = preprocess(self._intake(obs)) or own_kind
-        elif layer := state.normalizer:
-            normalizer = StackNormalizer(self._policy, layer)
+    def _read(self, obs: Any) -> _Observations:
+        """Preprocesses `obs`, reads any masks in it, and applies the saved normalizer."""
+        spaces = self._policy.spaces
+        wrapper_state = self._policy.wrapper_state
+        members = self._observations.preprocess_batch(obs)
+        batch, is_batch = members or self._read_stacks_or_screens(obs)
+        masks = None
+        if spaces.observation_mask:
+            newest = batch[..., -spaces.observations.shape[-1] :]
+            masks = spaces.observation_mask.read(newest)
+        if members and wrapper_state.layers:
+            batch, is_batch = self._observations.preprocess_batch(self._intake(obs)) or members
+        elif wrapper_state.normalizer:
+            normalizer = StackNormalizer(self._policy, wrapper_state.normalizer)
             batch = normalizer(self._policy.tensor(batch)).numpy(force=True)
-        return batch, is_batch, masks
+        return _Observations(batch, is_batch, masks)
 
-    def _read_other_kind(self, obs: Any) -> tuple[np.ndarray, bool]:
+    def _read_stacks_or_screens(self, obs: Any) -> tuple[np.ndarray, bool]:
+        """Reads what is no member of the observation space: stacks, or images of another size.
+
+        Returns a batch, and whether `obs` was a batch.
+        """
         spaces = self._policy.spaces
         single = spaces.observations
-        stacked = single.stacked_shape(self.config.num_stack)
-        array = np.asarray(obs, single.dtype) if isinstance(obs, np.ndarray) else np.empty(())
-        if self._observations.rescale != 1:
-            array = array * self._observations.rescale
-        is_batch = array.ndim > len(stacked)
-        batch = array if is_batch else array[None]
-        if single.is_image and batch.ndim == 4:
-            channels = (single.shape[-1], stacked[-1])
-            if batch.shape[3] not in channels:
-                batch = batch.transpose(0, 2, 3, 1)
-            if batch.shape[3] in channels:
-                if batch.shape[1:3] != stacked[:2]:
-                    batch = np.stack([resize(self._seen(image), stacked[:2]) for image in batch])
+        stack_shape = single.stacked_shape(self.config.num_stack)
+        if isinstance(obs, np.ndarray):
+            array = np.asarray(obs, single.dtype)
+            if self._observations.rescale != 1:
+                array = array * self._observations.rescale
+            is_batch = array.ndim > len(stack_shape)
+            batch = array if is_batch else array[None]
+            if single.is_image and batch.ndim == 4:
+                batch = self._fit_images(batch, channels=(single.shape[-1], stack_shape[-1]))
+                if batch.shape[1:] == single.shape:
+                    return batch, is_batch
+            if batch.shape[1:] == stack_shape:
                 return batch, is_batch
-        if batch.shape[1:] == stacked:
-            return batch, is_batch
         raise UsageError(
             f"the agent takes members of {spaces.observation_space}, or stacks of shape "
-            f"{stacked}, one or a batch. It was given {getattr(obs, 'shape', type(obs).__name__)}."
+            f"{stack_shape}, one or a batch. It was given "
+            f"{getattr(obs, 'shape', type(obs).__name__)}."
         )
 
-    def _seen(self, screen: np.ndarray) -> np.ndarray:
-        """An image of another size is taken to show the whole screen."""
-        return part_of(screen, CROPPED_PART) if self.config.crop else screen
+    def _fit_images(self, images: np.ndarray, channels: tuple[int, int]) -> np.ndarray:
+        """Gives images the agent's size, with an axis that has either number of `channels` last."""
+        if images.shape[3] not in channels:
+            images = images.transpose(0, 2, 3, 1)
+        size = self._policy.spaces.observations.shape[:2]
+        if images.shape[3] not in channels or images.shape[1:3] == size:
+            return images
+        # An image of another size is taken to show the whole screen.
+        seen_part = CROPPED_PART if self.config.crop else (0, 1)
+        return np.stack([resize(part_of(image, seen_part), size) for image in images])
 
 
 def load(
@@ -268,9 +307,9 @@ def load(
 ) -> Agent:
     """Returns the agent of a run folder or of one checkpoint file, on the CPU.
 
-    If it has an encoder of your own that cannot be imported by its saved name, as one from a
-    notebook cannot, give that class as `network`. `network_kwargs` are any of its arguments that
-    were not published. With `trust`, the agent may import any module that the file names.
+    An encoder of your own may not be importable by its saved name, as when a notebook defined it.
+    Give its class as `network` then. `network_kwargs` are any of its arguments that were not
+    published. With `trust`, the agent may import any module that the file names.
     """
     with as_our_errors():
         return Agent(InferencePolicy.load(run, network, network_kwargs, trust))

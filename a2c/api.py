@@ -9,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from a2c.callbacks import Callback, CallbackList
 from a2c.distributed.communicator import Communicator
+from a2c.envs.config import FROM_PYTHON
 from a2c.envs.global_generators import global_random_kept
-from a2c.envs.spec import FROM_PYTHON
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.errors import UsageError, as_our_errors
 from a2c.runs.folder import as_path
-from a2c.runtime.signals import StopRequest
+from a2c.runtime.process import StopRequest
 from a2c.settings.config import (
     PUBLISH_ARGS,
     SETTINGS,
@@ -27,9 +28,8 @@ from a2c.settings.config import (
     with_classes,
 )
 from a2c.settings.values import Setting
-from a2c.startup.callbacks import Callback, CallbackList
-from a2c.startup.launch import launch
-from a2c.startup.plan import make_plan, resolve_with
+from a2c.startup.launch import checked_plan, launch
+from a2c.startup.plan import resolve_with
 from a2c.startup.sources import Sources, read_sources
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from a2c.agent import Agent
     from a2c.evaluation.policy import InferencePolicy
 
-EPISODES = Setting("episodes", int, 10, "", "", least=1, most=1_000_000)
+EPISODES = Setting("episodes", int, 10, "", "", minimum=1, maximum=1_000_000)
 ObjectiveSpec = type | str | tuple[type, dict[str, Any]]
 AnyCallback = Callback | Callable[[dict[str, Any]], object]
 
@@ -90,7 +90,7 @@ def resolve(
     """
     config = with_classes(_checked(config, trust), network, objectives)
     with _callers_state_kept():
-        return make_plan(config, Communicator(), None, env, eval_env).config
+        return checked_plan(config, Communicator(), None, env, eval_env).config
 
 
 def evaluate(
@@ -112,7 +112,7 @@ def evaluate(
     `num_processes`, that many environments play at once. `network`, `network_kwargs` and `trust`
     are as in `load`.
     """
-    from a2c.startup.saved_env import score_policy
+    from a2c.evaluation.saved_env import score_policy
 
     episodes, seed = EPISODES.read(episodes), Config(seed=seed).seed
     with _callers_state_kept():
@@ -138,12 +138,15 @@ def make_env(
     Frames come shrunk and stacked, if the agent's are. `changes` and `trust` are as in `evaluate`.
     """
     from a2c.envs.whole_games import make_whole_games
-    from a2c.evaluation.scoring import evaluation_spec
-    from a2c.startup.saved_env import vec_spec_for
+    from a2c.evaluation.games import for_evaluation
+    from a2c.evaluation.saved_env import vec_config_for
 
     with _callers_state_kept():
-        if isinstance(config := config_or_agent_or_run, Config):
-            config, vec_spec = _env_of(_checked(Config(**chosen_settings(config) | changes), trust))
+        config = config_or_agent_or_run
+        if isinstance(config, Config):
+            config, vec_config = _env_of(
+                _checked(Config(**chosen_settings(config) | changes), trust)
+            )
             state = WrapperState()
         elif isinstance(config, str) and _is_env_id(config):
             raise UsageError(
@@ -153,14 +156,14 @@ def make_env(
         else:
             policy = _policy_of(config, trust=trust, kinds="a Config, an Agent or a path")
             config, state = policy.config, WrapperState(policy.wrapper_state.layers)
-            vec_spec = vec_spec_for(policy, config.seed, changes)
-            if vec_spec.spec.is_vector:
+            vec_config = vec_config_for(policy, config.seed, changes)
+            if vec_config.env.is_vector:
                 raise UsageError(
                     "this agent plays in a vector environment, which is yours to make."
                 )
-    spec = evaluation_spec(vec_spec, 1).spec
+    env_config = for_evaluation(vec_config, 1).env
     with as_our_errors():
-        return make_whole_games(spec, vec_spec.spaces, config.num_stack, state, render_mode)
+        return make_whole_games(env_config, vec_config.spaces, config.num_stack, state, render_mode)
 
 
 def play(
@@ -248,7 +251,7 @@ def _policy_of(
     from a2c.evaluation.policy import InferencePolicy
 
     if isinstance(agent_or_run, Agent):
-        policy = agent_or_run._policy.twin()
+        policy = agent_or_run._policy.fork()
         policy.is_trusted |= trust
     elif isinstance(agent_or_run, str | os.PathLike):
         policy = InferencePolicy.load(agent_or_run, network, network_kwargs, trust)
@@ -259,14 +262,14 @@ def _policy_of(
     return policy
 
 
-def _env_of(config: Config) -> tuple[Config, VecEnvSpec]:
+def _env_of(config: Config) -> tuple[Config, VecEnvConfig]:
     """Resolves the settings as `train` would, without its checks of this machine."""
     chosen = chosen_settings(config)
     # A loaded agent's settings are whole, and may name the files of another machine.
     is_whole = saved_settings(config).keys() <= chosen.keys()
     sources = Sources(None, None, None) if is_whole else read_sources(config, None)
-    config, spec, spaces = resolve_with(sources, chosen, None, 1)
-    return config, VecEnvSpec(spec, spaces, 1, config.seed, config.env_timeout)
+    config, env_config, spaces, _ = resolve_with(sources, chosen, None, 1)
+    return config, VecEnvConfig(env_config, spaces, 1, config.seed, config.env_timeout)
 
 
 def _is_env_id(text: str) -> bool:

@@ -8,14 +8,20 @@ format, and never follow today's defaults. docs/runs.md describes today's format
 """
 
 import hashlib
+import json
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from a2c.envs.mario.ids import MarioId
 from a2c.errors import UsageError
 
 FORMAT_VERSION, VERSION_KEY = 2, "format_version"
+
+# Takes the settings before and after a resume, and returns the earlier values of the changed ones.
+Diff = Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]
 
 # A config.json of format 1 has no version. It is known by these keys, which all of them have.
 FORMAT_1_KEYS = frozenset(
@@ -106,9 +112,40 @@ def migrate_config(content: Mapping[str, Any]) -> dict[str, Any]:
     return _settings_to_2(settings) if version_of(content) == 1 else settings
 
 
-def migrate_history(content: dict[str, Any]) -> dict[str, Any]:
-    """Returns the contents of a history.json in today's format."""
-    return _history_to_2(content) if version_of(content) == 1 else content
+def migrate_history(
+    content: dict[str, Any] | None,
+    settings: Mapping[str, Any],
+    folder: Path,
+    diff: Diff,
+    children: tuple[Path, ...] = (),
+) -> dict[str, Any]:
+    """Returns the history of the run in `folder` in today's format.
+
+    `content` is its history.json, or None if it has none. `settings` are in today's format already.
+    `children` are the runs whose search for their ancestors has led here.
+    """
+    if content is None:
+        content = {"python_env": None, "init_from": None, "earlier": []}
+    if version_of(content) > 1:
+        return content
+    parent = content["init_from"] or _find_parent(settings, folder, children)
+    if parent is not None:
+        path, parent_settings = Path(parent["path"]), migrate_config(parent["settings"])
+        history = migrate_history(parent["history"], parent_settings, path, diff, (*children, path))
+        parent = parent | {"settings": parent_settings, "history": history}
+    return {
+        "python_env": _hashed(content["python_env"]),
+        "init_from": parent,
+        "earlier": _resumes_to_2(content, settings, diff),
+    }
+
+
+def is_left_over(ended_at: int, logged_steps: int) -> bool:
+    """Returns whether a result.json or target.json from step `ended_at` is out of date.
+
+    A resume replaces these files, but a resume by a release from before them left them in place.
+    """
+    return ended_at < logged_steps
 
 
 def migrate_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
@@ -118,8 +155,10 @@ def migrate_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         _images_to_2(content["interface"])
         _action_scale_to_2(content["config"], content["interface"])
         _model_to_2(content["model"])
+        content.setdefault("wrappers", [])
         if content.setdefault("training", None):
             _training_to_2(content["training"], content["config"])
+            _successes_to_2(content["training"], content["interface"])
     return content | {VERSION_KEY: FORMAT_VERSION}
 
 
@@ -128,22 +167,48 @@ def _settings_to_2(saved: Mapping[str, Any]) -> dict[str, Any]:
     # Until sticky actions came, Mario ignored --noop-max, and its runs saved Atari's 30.
     if "sticky_actions" not in saved and MarioId.parse(str(saved.get("env_name"))):
         settings["noop_max"] = 0
+    # A rank penalty's usual weight was written out.
+    usual = 1e-6 if settings.get("rank_reg_type") == "maxdividemin" else 1e-4
+    if settings.get("rank_reg_coef") == usual:
+        settings["rank_reg_coef"] = None
     return settings
 
 
-def _history_to_2(history: dict[str, Any]) -> dict[str, Any]:
-    source = history["init_from"]
-    if source is not None:
-        source = source | {
-            "settings": _settings_to_2(source["settings"]),
-            "history": _history_to_2(source["history"]),
-        }
-    earlier = [
-        leg
-        | {"settings": _settings_to_2(leg["settings"]), "python_env": _hashed(leg["python_env"])}
-        for leg in history["earlier"]
-    ]
-    return {"python_env": _hashed(history["python_env"]), "init_from": source, "earlier": earlier}
+def _find_parent(
+    settings: Mapping[str, Any], folder: Path, children: tuple[Path, ...]
+) -> dict[str, Any] | None:
+    """The first releases did not record the run of --init-from, so this looks for it on disk."""
+    if not settings.get("init_from"):
+        return None
+    given = os.path.expanduser(settings["init_from"])
+    # A relative path was given in some folder above the run, or else in the current folder.
+    candidates = [base / given for base in (*folder.parents, Path.cwd())]
+    path = next((each.resolve() for each in candidates if os.path.exists(each)), None)
+    if path is None or path in children:
+        return None
+    run = path.parent.parent if path.parent.name == "checkpoints" else path
+    history_file = run / "history.json"
+    try:
+        config = dict(json.loads((run / "config.json").read_bytes()))
+        history = dict(json.loads(history_file.read_bytes())) if history_file.exists() else None
+    except (OSError, ValueError, TypeError):
+        return None
+    return {"path": str(path), "sha256": None, "settings": config, "history": history}
+
+
+def _resumes_to_2(
+    history: dict[str, Any], settings: Mapping[str, Any], diff: Diff
+) -> list[dict[str, Any]]:
+    """Format 1 kept all settings from before each resume, and not only the changed ones."""
+    changes = []
+    after = dict(settings) | {"python_env": _hashed(history["python_env"])}
+    for resume in reversed(history["earlier"]):
+        before = _settings_to_2(resume["settings"]) | {"python_env": _hashed(resume["python_env"])}
+        changed = diff(before, after)
+        if changed:
+            changes.append({"frames": resume["frames"], "settings": changed})
+        after = before
+    return changes[::-1]
 
 
 def _hashed(description: str | None) -> str | None:
@@ -210,7 +275,8 @@ def _action_scale_to_2(settings: dict[str, Any], interface: dict[str, Any]) -> N
 
 
 def _model_to_2(model: dict[str, Any]) -> None:
-    if (log_std := model.get("actor.log_std")) is not None:
+    log_std = model.get("actor.log_std")
+    if log_std is not None:
         # The policy had neither a learnt scale nor a limit on its mean.
         model["actor.log_scale"] = log_std.new_zeros(log_std.shape)
         model["actor.has_range"] = log_std.new_zeros(log_std.shape).bool()
@@ -244,10 +310,66 @@ def _training_to_2(training: dict[str, Any], settings: dict[str, Any]) -> None:
 
     scoreboard = training["scoreboard"]
     scoreboard["clipped_actions"] = [0, 0]
-    if isinstance(latest := scoreboard["latest_rewards"], dict):
+    latest = scoreboard["latest_rewards"]
+    if isinstance(latest, dict):
         rows = range(len(scoreboard["running_rewards"]))
         scoreboard["latest_rewards"] = [latest.get(row, 0.0) for row in rows]
         scoreboard["has_ended"] = [row in latest for row in rows]
+
+
+def _successes_to_2(training: dict[str, Any], interface: dict[str, Any]) -> None:
+    """Builds an archive from the one success of each level that self-imitation used to save.
+
+    Such a success has no saved states and no action masks, so every action counts as allowed.
+    """
+    successes = training["objectives"].pop("self_imitation._extra_state", None)
+    if not successes:
+        return
+
+    import torch
+
+    from a2c.envs import space_json
+    from a2c.envs.actions import ActionMapper
+
+    levels = {}
+    previous: list[int] = []
+    for name, (_, actions, age) in successes.items():
+        first = len(previous)
+        previous += [-1, *range(first, first + len(actions) - 1)]
+        levels[name] = {
+            "frontier": {},
+            "successes": [len(previous) - 1],
+            "failures": [],
+            "dead_ends": [],
+            "is_won": True,
+            "can_be_won": True,
+            "has_states": False,
+            "age": age,
+            "steps_played": 0,
+            "retry_steps": 200_000,
+            "backward_steps": 16,
+            "steps_due": 0,
+        }
+    count = len(previous)
+    steps: dict[str, Any] = {
+        "previous": previous,
+        "observation": torch.cat([observations for observations, _, _ in successes.values()]),
+        "action": torch.cat([actions for _, actions, _ in successes.values()]),
+        "states": torch.zeros(0, dtype=torch.uint8),
+        "state_sizes": [0] * count,
+        "score": [0.0] * count,
+        "stages_cleared": [0] * count,
+        "cell": [None] * count,
+        "error": [1.0] * count,
+        "checksum": [0] * count,
+        "conflicts": [0] * count,
+    }
+    size = 500 * count + steps["observation"].nbytes
+    if interface["has_action_masks"]:
+        mapper = ActionMapper(space_json.from_plain(interface["action_space"]), "bounds")
+        steps["mask"] = torch.ones(count, sum(mapper.format.nvec), dtype=torch.bool)
+        size += steps["mask"].nbytes
+    training["collector"]["archive"] = {"steps": steps, "levels": levels, "games": [], "size": size}
 
 
 def _zeroed(state: Any) -> Any:

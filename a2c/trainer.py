@@ -15,11 +15,12 @@ from a2c.envs.errors import EnvFailure
 from a2c.errors import RunError
 from a2c.evaluation.evaluator import Evaluator
 from a2c.evaluation.targets import TargetChecks
-from a2c.metrics.episodes import EpisodeTracker
+from a2c.metrics.episodes import EpisodeTracker, saved_mean_score
 from a2c.metrics.logger import Logger
 from a2c.metrics.progress import Progress
 from a2c.metrics.timer import Timer
 from a2c.rollouts.collector import Collector
+from a2c.runs.checkpoint import Checkpoint, reading
 from a2c.runs.checkpointer import Checkpointer
 from a2c.runtime.terminal import counted
 
@@ -47,7 +48,7 @@ class Trainer:
     shard: Shard
     timer: Timer
 
-    def run(self, asked_to_stop: Callable[[], bool]) -> None:
+    def run(self, asked_to_stop: Callable[[], bool], before_rollout: Callable[[], None]) -> None:
         """Trains until a goal is met, the time is up, or `asked_to_stop` is true on any rank."""
         progress, unlogged = self.progress, None
 
@@ -62,6 +63,7 @@ class Trainer:
         self.timer.restart()
         while not self.goal_met():
             with self._saving_if_an_environment_fails():
+                before_rollout()
                 collected = self.collector.collect(progress.update, stop=should_stop())
             if collected is None:
                 break
@@ -90,7 +92,8 @@ class Trainer:
 
     def goal_met(self) -> str | None:
         """Returns the flag of the goal that the run has reached, or None."""
-        if flag := self.targets.met():
+        flag = self.targets.met()
+        if flag:
             return flag
         is_over = self.progress.out_of_steps() and not self.targets.is_due()
         return "--num-frames" if is_over else None
@@ -108,7 +111,8 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """Returns a checkpoint's `training` entry. Every rank must call it."""
         experience = self.collector.state_dict()
-        if (replay := self.algorithm.replay_state()) is not None:
+        replay = self.algorithm.replay_state()
+        if replay is not None:
             experience["replay"] = replay
         return {
             "progress": self.progress.state_dict(),
@@ -132,7 +136,16 @@ class Trainer:
         if self.evaluator:
             self.evaluator.last_update = state["evaluated_at"]
 
-    def resume(self, state: dict[str, Any]) -> None:
+    def resume(self, source: Checkpoint, should_stop: Callable[[], bool]) -> None:
+        """Continues the games, the logs and best.pt of `source`, whose state has been loaded."""
+        with reading(source.path):
+            self._continue_games_and_logs(source.training or {})
+        with self.shard.comm.sharing_errors():
+            best = self.checkpointer.take_over_best() if self.checkpointer else None
+        if self.shard.comm.any(best is not None):
+            self._rescore(best, should_stop)
+
+    def _continue_games_and_logs(self, state: dict[str, Any]) -> None:
         """Rebuilds the games in progress, winds the logs back, and tells the user what changes."""
         progress, comm = self.progress, self.shard.comm
         obstacle = self.collector.resume(state["collector"])
@@ -145,14 +158,30 @@ class Trainer:
         else:
             self.algorithm.load_replay_state(replay)
         drift = "Rounding will differ from an unbroken run's, which had"
-        if (ranks := state["ranks"]) != comm.rank_info.size:
-            comm.log_info(f"{drift} {counted(ranks, 'rank')}.")
+        if state["ranks"] != comm.rank_info.size:
+            comm.log_info(f"{drift} {counted(state['ranks'], 'rank')}.")
         elif state["threads"] != torch.get_num_threads():
             comm.log_info(f"{drift} --num-threads {state['threads']}.")
 
+    def _rescore(self, best: Checkpoint | None, should_stop: Callable[[], bool]) -> None:
+        """Scores the old best.pt by this launch's measure. Only rank 0 has that file."""
+        if self.evaluator and self.evaluates_at_intervals:
+            result = self.evaluator.play_saved(best, should_stop)
+            if result is None:
+                return
+            score: float | None = result.mean
+        else:
+            score = saved_mean_score((best.training or {})["scoreboard"]) if best else None
+        if best and self.checkpointer:
+            self.checkpointer.rescore_best(best, score)
+            if score is not None:
+                measure = "evaluation" if self.evaluates_at_intervals else "training's mean score"
+                self.shard.comm.log_info(f"By {measure}, best.pt has {score:.4g} to beat.")
+
     def _open_evaluator(self) -> None:
-        """That comes before the first step, since making an environment may empty its own log."""
-        if self.evaluator is None or (obstacle := self.evaluator.open()) is None:
+        """This comes before the first step, since making an environment may empty its own log."""
+        obstacle = self.evaluator.open() if self.evaluator else None
+        if self.evaluator is None or obstacle is None:
             return
         if self.evaluator.interval or self.evaluator is self.closing_evaluator:
             raise RunError(f"evaluations need environments of their own, and {obstacle}.")
@@ -170,12 +199,12 @@ class Trainer:
         if metrics.values.is_cpu or self.progress.update % self.log_interval == 0:
             means = metrics.means()
             for name in MUST_BE_FINITE:
-                if not math.isfinite(number := means[name]):
+                if not math.isfinite(means[name]):
                     config = self.algorithm.config
                     is_scaled = config.normalize_obs and config.normalize_rewards
                     cure = "" if is_scaled else ", with --normalize-obs and --normalize-rewards"
                     raise RunError(
-                        f"the {name.replace('_', ' ')} is non-finite ({number}) at update "
+                        f"the {name.replace('_', ' ')} is non-finite ({means[name]}) at update "
                         f"{self.progress.update}, so these weights were not saved. Try a lower "
                         f"--lr{cure}."
                     )

@@ -15,8 +15,8 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import atari_wrappers as sb3
 
+from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
-from a2c.envs.spec import EnvSpec
 
 NOOPS = 7
 ROUNDING = 1  # Grey levels.
@@ -42,22 +42,23 @@ class _FixedNoops(gym.Wrapper):
 
 def differences(game: str, steps: int) -> Iterator[np.ndarray]:
     """Yields the absolute difference [84, 84, 1] between the two observations at each step."""
-    ours = make_env(EnvSpec(f"ALE/{game}-v5", {"repeat_action_probability": 0.0}))
+    ours = make_env(EnvConfig(f"ALE/{game}-v5", {"repeat_action_probability": 0.0}))
     theirs = sb3_pipeline(game)
     ours.reset(seed=0, options={"noops": NOOPS})
     theirs.reset(seed=0)
     ours.action_space.seed(0)
     for step in range(steps):
         action = ours.action_space.sample()
-        image, *outcome, info = ours.step(action)
+        image, *outcome, _ = ours.step(action)
         their_image, *their_outcome, _ = theirs.step(action)
         if outcome != their_outcome:
             raise ValueError(f"step {step} gave {outcome}, and SB3's gave {their_outcome}")
-        if not info["game_continues"]:  # After a game's last frame, SB3 shows stale screens.
+        if not ours.has_next_life:  # After a game's last frame, SB3 shows stale screens.
             return
         yield np.abs(image.astype(int) - their_image)
         if outcome[1]:
-            ours.reset(options={"continue_game": True})
+            ours.continues_game = True
+            ours.reset()
             theirs.reset()
 
 

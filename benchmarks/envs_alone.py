@@ -15,14 +15,13 @@ Stepper = Callable[[np.ndarray], Any]
 
 
 def ours(**settings: object) -> Stepper:
-    from a2c.envs.runner import ResumePoint
-    from a2c.envs.vector.protocol import VecEnvSpec
-    from a2c.envs.vector.subproc import SubprocVecEnv
-    from a2c.runtime.machine import usable_cores
+    from a2c.envs.vector.interface import ResumePoint, VecEnvConfig
+    from a2c.envs.vector.pool import SubprocPool
+    from a2c.runtime.process import usable_cores
     from a2c.settings.resolve import resolve
 
-    _, spec, spaces = resolve(settings or {"env_name": PONG})
-    envs = SubprocVecEnv(VecEnvSpec(spec, spaces, NUM_ENVS, seed=1), usable_cores())
+    _, env, spaces, _ = resolve(settings or {"env_name": PONG})
+    envs = SubprocPool(VecEnvConfig(env, spaces, NUM_ENVS, seed=1), usable_cores())
     envs.start([ResumePoint()] * NUM_ENVS)
     return lambda actions: envs.step(actions[:, None])
 

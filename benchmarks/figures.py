@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from a2c.cli.main import main as a2c
-from a2c.evaluation.displays import Video
 from a2c.evaluation.policy import InferencePolicy
+from a2c.evaluation.saved_env import vec_config_for
 from a2c.experiments.suites import ATARI_5, atari_5
+from a2c.outputs.displays import Video
 from a2c.outputs.playing import Camera
 from a2c.runtime.devices import using_threads
-from a2c.startup.saved_env import vec_spec_for
 from benchmarks.atari_5 import RECIPES, final_scores, runs_in
 from benchmarks.measure import ROOT
 from benchmarks.record import rows_of
@@ -79,7 +79,7 @@ def draw_atari_5(out: Path) -> None:
 def film_ending(agent: Path, out: Path) -> None:
     """Films the last steps of one whole game."""
     policy = InferencePolicy.load(agent, None)
-    with closing(Camera(policy, vec_spec_for(policy, 1, {}))) as camera, using_threads(1):
+    with closing(Camera(policy, vec_config_for(policy, 1, {}))) as camera, using_threads(1):
         ending = deque(camera.film(1, deterministic=False), maxlen=FILM_STEPS)
     with closing(Video(out, camera.fps)) as video:
         for picture, _ in ending:

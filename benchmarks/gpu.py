@@ -16,7 +16,7 @@ import torch
 
 from a2c.errors import UsageError
 from a2c.runtime.devices import choose_device
-from a2c.runtime.machine import usable_cores
+from a2c.runtime.process import usable_cores
 from benchmarks import gpu_checks
 from benchmarks.measure import (
     MEMORY_KIND,
@@ -36,7 +36,7 @@ TARGET_SCORE, TARGET_GAMES, TARGET_SECONDS = 18, 20, 60
 CHECKS_SHARE_OF_TIME = 0.25
 PRESETS = ("fast", "turbo")
 GRAPHS = ["--cuda-graphs"]
-# With a core left for the trainer, it and the workers spin.
+# One core is left for the trainer.
 ALL_OUT = [*GRAPHS, "--overlap", "--num-workers", str(max(1, usable_cores() - 1))]
 Turn = Callable[[float], Measurement]  # It is given the seconds that are left.
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
-from a2c.runtime.machine import usable_cores
+from a2c.runtime.process import usable_cores
 
 ROOT = Path(__file__).parent.parent
 TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]

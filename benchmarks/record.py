@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from a2c.runtime.signals import SIGNALLED, StopRequest
+from a2c.runtime.process import SIGNALLED, StopRequest
 from benchmarks.measure import ROOT, TRAINER, counts_in, hardware, memory_of
 
 KEPT_ROWS = 150

@@ -22,8 +22,6 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 import a2c
-from a2c.algorithms import a2c as a2c_module
-from a2c.algorithms import ppo as ppo_module
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.distributions import Gaussian
 from a2c.optim.flat import FlatParameters
@@ -45,7 +43,7 @@ NETWORK = {
     Adam: ("step",),
     RmsProp: ("step",),
 }
-LOSS = {Gaussian: ("log_prob_and_entropy",), a2c_module: ("a2c_loss",), ppo_module: ("ppo_loss",)}
+LOSS = {Gaussian: ("log_prob_and_entropy",), a2c.A2C: ("total_loss",)}
 Clock = Callable[[], float]
 
 

@@ -4,16 +4,19 @@ The usual stack of wrappers converts all four frames of a step to colour. This c
 because it reads only the last two, in grey.
 """
 
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
+from gymnasium.envs.registration import EnvSpec as Registration
 
+from .emulator import Emulator, Family
 from .errors import EnvSetupError
-from .noise import Noise
-from .screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
-from .spec import Emulator
+from .frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
 
 NOOP_MAX = 30
 # The rows that the A3C scripts keep: Pong's court, without its score.
@@ -94,7 +97,7 @@ class AtariEnv(Emulator):
         self.seen_part = CROPPED_PART if crop else (0, 1)
         self._warp = WarpFrame(frame_size, colour)
         self._held = Action.NOOP
-        self._score = 0.0
+        self.score: float = 0.0
         self._lives = self._frames_of_earlier_games = 0
         self.action_space = gym.spaces.Discrete(len(self._actions))
         ram_space = gym.spaces.Box(0, 255, (ale.getRAMSize(),), np.uint8)
@@ -103,11 +106,10 @@ class AtariEnv(Emulator):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """Starts a game or, with the option `continue_game`, the next life of this one."""
+        """Starts a game, or the next life of this one. The option `noops` fixes their number."""
         super().reset(seed=seed)
-        options = options or {}
-        if not options.get("continue_game"):
-            self._new_game(options.get("noops") or self._noise.noops(self.np_random))
+        if not self.is_next_life():
+            self._new_game((options or {}).get("noops") or self._noise.noops(self.np_random))
         if seed is not None and self.seed_restarts_frame_number:
             self._frames_of_earlier_games = 0
         self._lives = self.ale.lives()
@@ -128,6 +130,7 @@ class AtariEnv(Emulator):
             # Played now, not at the reset, because these moves can score and can end the game.
             for move in [Action.NOOP, *self._opening]:
                 self._repeat(move)
+        self.has_next_life = not ale.game_over()
         return observation, reward, terminated, truncated, self._info()
 
     def render(self) -> Any:
@@ -144,7 +147,7 @@ class AtariEnv(Emulator):
         self.ale.restoreState(self._power_on)
         self.ale.reset_game()
         self._held = Action.NOOP
-        self._score = float(sum(self.ale.act(Action.NOOP) for _ in range(noops)))
+        self.score = float(sum(self.ale.act(Action.NOOP) for _ in range(noops)))
         self._read_screen(self._screens[0])
         self._screens[1] = self._screens[0]
         for move in self._opening:
@@ -158,7 +161,7 @@ class AtariEnv(Emulator):
             reward += ale.act(self._held)  # Does nothing once the game is over.
             if frame >= FRAME_SKIP - 2 and not self._shows_ram:
                 self._read_screen(self._screens[frame % 2])
-        self._score += reward
+        self.score += reward
         return reward
 
     def _observe(self) -> np.ndarray:
@@ -173,9 +176,32 @@ class AtariEnv(Emulator):
             "lives": self._lives,
             "episode_frame_number": frames,
             "frame_number": self._frames_of_earlier_games + frames,
-            "game_score": self._score,
-            "game_continues": not self.ale.game_over(),
         }
+
+
+class AtariFamily(Family):
+    """Its ids are ale-py's, such as `PongNoFrameskip-v4` and `ALE/Pong-v5`."""
+
+    name = "atari"
+    emulator = AtariEnv
+
+    def registration(self, env_id: str) -> Registration | None:
+        # ale-py has dropped the -ram ids, and the Deterministic ones, whose skip we always use.
+        plain_id, is_ram = re.subn(r"-ram(?=[-ND])", "", env_id)
+        plain_id = plain_id.replace("Deterministic-v", "NoFrameskip-v")
+        found = gym.registry.get(env_id) or gym.registry.get(plain_id)
+        if found is None or found.entry_point != "ale_py.env:AtariEnv":
+            return None
+        kwargs = dict(found.kwargs)
+        kwargs.pop("frameskip", None)  # The id's own skip would come on top of ours.
+        if is_ram:
+            kwargs["obs_type"] = "ram"
+        elif kwargs.get("obs_type") == "rgb":  # Some releases of ale-py register their default.
+            del kwargs["obs_type"]
+        return replace(found, kwargs=kwargs)
+
+    def kind(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("vector",) if arguments["obs_type"] == "ram" else ("image",)
 
 
 def _check_switches(**switches: object) -> None:

@@ -1,6 +1,8 @@
 """Checks what an environment returns against Gymnasium's interface and its own declared spaces.
 
-What cannot be right raises `EnvSetupError`. What is only suspicious becomes a warning.
+What cannot be right raises `EnvSetupError`, and what is only suspicious becomes a warning.
+Gymnasium's own checker does not serve here. It only warns about the old Gym's interface and about
+a reward that is no number, and it also warns about harmless things, such as float64 for float32.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,9 +13,10 @@ from gymnasium import spaces
 
 from .errors import EnvSetupError, one_line
 from .game_stats import as_number
+from .nesting import choice_sizes
 from .observations import ObsPreprocessor, Part
-from .spec import inner_attribute
 from .wrapper_state.saved import OBSERVATIONS
+from .wrappers import inner_attribute
 
 _NEW_INTERFACE = (
     "That is the old Gym's interface. In Gymnasium's, reset(self, *, seed=None, options=None) "
@@ -41,10 +44,12 @@ def check_not_old_gym(name: str, error: BaseException) -> None:
 def check_is_single(name: str, env: Any) -> None:
     """Refuses many environments, or many agents, where an id or a function should make one."""
     check_not_pettingzoos(env)
-    is_batched = inner_attribute(env, "single_action_space") is not None or hasattr(
-        env, "step_wait"
-    )
-    if is_batched and (count := inner_attribute(env, "num_envs") or 1) > 1:
+    is_gymnasium_vector = inner_attribute(env, "single_action_space") is not None
+    is_sb3_vector = hasattr(env, "step_wait")
+    if not (is_gymnasium_vector or is_sb3_vector):
+        return
+    count = inner_attribute(env, "num_envs") or 1
+    if count > 1:
         raise EnvSetupError(
             f"{name} makes a vector of {count:,} environments. Make it yourself, and give the "
             "vector itself: a2c.train(config, env)."
@@ -52,7 +57,7 @@ def check_is_single(name: str, env: Any) -> None:
 
 
 def check_not_pettingzoos(env: Any) -> None:
-    """Refuses a game of several agents that is no vector environment yet."""
+    """Refuses a game of several agents that has not been made into a vector environment."""
     if any(cls.__module__.startswith("pettingzoo.") for cls in type(env).__mro__):
         raise EnvSetupError(
             "a PettingZoo environment trains as a vector of its agents. Give its parallel form "
@@ -83,7 +88,8 @@ def check_step(name: str, result: Any) -> None:
 
 def reward_as_float(reward: Any) -> float:
     """Returns a reward that is a number, or an array that holds one number, as a float."""
-    if (number := as_number(reward)) is None:
+    number = as_number(reward)
+    if number is None:
         raise EnvSetupError(
             f"a reward must be one number, and step gave {reward!r:.60}. Make it one in the "
             "environment, or with --env-wrapper."
@@ -100,8 +106,10 @@ class ObservationChecker:
         warn: Callable[[str], None],
         wrapper_roles: tuple[str, ...],
     ) -> None:
+        self._preprocessor = preprocessor
+        self._warn = warn
         self._wrapper_roles = wrapper_roles
-        self._preprocessor, self._warn, self._count = preprocessor, warn, 0
+        self._count = 0
 
     def see(self, observation: Any) -> None:
         """Counts an observation, and checks it if its turn has come."""
@@ -120,66 +128,80 @@ def check_observation(
     """
     warnings = []
     for part in preprocessor.parts:
-        try:
-            value = np.asarray(part.pick(observation))
-        except (LookupError, TypeError, ValueError) as error:
-            raise EnvSetupError(
-                f"{part.name} is declared as {part.space}, and cannot be read from "
-                f"{' '.join(repr(observation).split()):.80} ({one_line(error)})."
-            ) from None
-        try:
-            with np.errstate(all="ignore"):
-                part.convert(value)
-                numbers = value.astype(np.float64)
-        except EnvSetupError:
-            raise
-        except Exception as error:
-            raise EnvSetupError(
-                f"{part.name} is declared as {part.space}, of shape {part.space.shape}, and the "
-                f"environment gave {value.dtype} of shape {value.shape} ({one_line(error)})."
-            ) from None
+        value = _checked_value(part, observation)
         if value.shape != part.space.shape and value.size > 1:
             warnings.append(
                 f"The shape of {part.name} is not the declared one: {part.space.shape} is "
                 f"declared, and {value.shape} was seen. Correct observation_space."
             )
-        # The trainer stops at any that are not finite, and says where.
-        if np.isfinite(numbers).all() and OBSERVATIONS not in wrapper_roles:
-            warnings += _range_warnings(part, numbers, value.dtype)
+        if OBSERVATIONS not in wrapper_roles:
+            warnings += _range_warnings(part, value)
     return warnings
 
 
-def _range_warnings(part: Part, numbers: np.ndarray, dtype: np.dtype) -> list[str]:
-    space = part.space
-    if isinstance(space, spaces.Box):
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+def _checked_value(part: Part, observation: Any) -> np.ndarray:
+    """Returns one part of an observation, or refuses it if it is missing or does not convert."""
+    try:
+        value = np.asarray(part.pick(observation))
+    except (LookupError, TypeError, ValueError) as error:
+        shown = " ".join(repr(observation).split())
+        raise EnvSetupError(
+            f"{part.name} is declared as {part.space}, and cannot be read from "
+            f"{shown:.80} ({one_line(error)})."
+        ) from None
+    try:
         with np.errstate(all="ignore"):
-            slack = SLACK * np.where(np.isfinite(high - low), high - low, 1)
-    else:
-        low, slack = np.asarray(getattr(space, "start", 0)), np.zeros(())
-        sizes = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
-        high = low + sizes - 1
+            part.convert(value)
+    except EnvSetupError:
+        raise
+    except Exception as error:
+        raise EnvSetupError(
+            f"{part.name} is declared as {part.space}, of shape {part.space.shape}, and the "
+            f"environment gave {value.dtype} of shape {value.shape} ({one_line(error)})."
+        ) from None
+    return value
+
+
+def _range_warnings(part: Part, value: np.ndarray) -> list[str]:
+    numbers = value.astype(np.float64)
+    if not np.isfinite(numbers).all():  # The trainer stops at these, and says where they are.
+        return []
+    low, high = _declared_range(part.space)
     facts = (
-        f"{low.min():g} to {high.max():g} ({space.dtype}) is declared, and {numbers.min():g} to "
-        f"{numbers.max():g} ({dtype}) was seen."
+        f"{low.min():g} to {high.max():g} ({part.space.dtype}) is declared, and "
+        f"{numbers.min():g} to {numbers.max():g} ({value.dtype}) was seen."
     )
     is_image = part.convert.format.is_image
-    is_divided = part.convert.rescale != 1 or part.convert.format.scale != 1
-    if is_divided and 0 < np.abs(numbers).max() <= 1 and (is_image or dtype.kind == "f"):
+    is_scaled_already = 0 < np.abs(numbers).max() <= 1 and (is_image or value.dtype.kind == "f")
+    if part.is_divided and is_scaled_already:
         effect = "black" if is_image else "zero"
         return [
             f"The agent sees {part.name} as nearly or wholly {effect}: {facts} Values declared "
             "up to 255 are divided by 255, so declare Box(0, 1, dtype=np.float32), or scale them."
         ]
+
     if numbers.shape != low.shape:
-        low, high, slack = low.min(), high.max(), slack.max()
-    if (outside := (numbers < low - slack) | (numbers > high + slack)).any():
-        first = int(np.argmax(outside))
-        value, least, most = (
-            np.broadcast_to(array, numbers.shape).flat[first] for array in (numbers, low, high)
-        )
-        return [
-            f"Values of {part.name} lie outside the declared range: {facts} Element {first} is "
-            f"{value:g}, and should be from {least:g} to {most:g}. Correct observation_space."
-        ]
-    return []
+        low = np.full(numbers.shape, low.min())
+        high = np.full(numbers.shape, high.max())
+    slack: Any = 0
+    if isinstance(part.space, spaces.Box):
+        with np.errstate(all="ignore"):
+            slack = SLACK * np.where(np.isfinite(high - low), high - low, 1)
+    is_outside = (numbers < low - slack) | (numbers > high + slack)
+    if not is_outside.any():
+        return []
+    index = int(np.argmax(is_outside))
+    return [
+        f"Values of {part.name} lie outside the declared range: {facts} Element {index} is "
+        f"{numbers.flat[index]:g}, and should be from {low.flat[index]:g} to "
+        f"{high.flat[index]:g}. Correct observation_space."
+    ]
+
+
+def _declared_range(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the lowest and the highest value of each element of a leaf."""
+    if isinstance(space, spaces.Box):
+        return space.low.astype(np.float64), space.high.astype(np.float64)
+    sizes = np.reshape(choice_sizes(space), space.shape or ())
+    low = np.full(sizes.shape, getattr(space, "start", 0), np.float64)
+    return low, np.asarray(low + sizes - 1)

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from .spec import inner_attribute
+from .wrappers import inner_attribute
 
 # These arguments of Gymnasium's are no part of the task.
 LEFT_OUT = ("seed", "render_mode", "num_envs", "copy")
-# These only check the environment inside them, or step its copies.
+# These layers only check the environment inside them, or step its copies.
 UNNAMED_LAYERS = ("OrderEnforcing", "PassiveEnvChecker", "DummyVecEnv", "SyncVectorEnv")
-# Where the wrappers of Gymnasium, SB3, SuperSuit and PettingZoo keep what they wrap.
-INNER = ("env", "venv", "par_env", "aec_env")
-LONGEST_VALUE = 24
-MOST_LAYERS = 100  # An environment may hold its own wrapper.
+# The wrappers of Gymnasium, SB3, SuperSuit and PettingZoo keep what they wrap under these names.
+INNER_NAMES = ("env", "venv", "par_env", "aec_env")
+MAX_VALUE_LENGTH = 24  # A longer argument is shown by its hash.
+MAX_LAYERS = 100  # An environment may hold its own wrapper.
 
 
 def describe(env: Any) -> str:
@@ -35,23 +35,10 @@ def describe(env: Any) -> str:
     actions = inner_attribute(env, "single_action_space") or env.action_space
     sizes = _digest(str([_size(observations), _size(actions)]).encode())
     layers: list[str] = []
-    while env is not None and len(layers) < MOST_LAYERS:
-        name, attributes = type(env).__name__, getattr(env, "__dict__", {})
-        # Environments in other processes are asked only what cannot crash their workers.
-        if name == "SubprocVecEnv":
-            layers.append(env.env_method("__str__", indices=0)[0])
-        elif name == "AsyncVectorEnv":
-            layers.append(env.call("__str__")[0])
-        elif name == "ProcConcatVec":  # SuperSuit's, whose games cannot be asked.
-            layers.append(str(env.metadata.get("name", name)))
-        elif name not in UNNAMED_LAYERS:
-            layers.append(_as_call(env, attributes))
-        if name == "ManiSkillVectorEnv":
-            attributes = {"env": attributes.get("_env")}
-        members = attributes.get("envs", attributes.get("vec_envs"))
-        first = members[0] if isinstance(members, list) and members else None
-        inner = [*map(attributes.get, INNER), first]
-        env = next((each for each in inner if hasattr(each, "step")), None)
+    while env is not None and len(layers) < MAX_LAYERS:
+        if type(env).__name__ not in UNNAMED_LAYERS:
+            layers.append(_describe_layer(env))
+        env = _inner_layer(env)
     return f"{' in '.join(reversed(layers))} {sizes}"
 
 
@@ -59,31 +46,63 @@ def _size(space: Any) -> Any:
     return getattr(space, "shape", None), _plain(getattr(space, "n", None))
 
 
-def _as_call(layer: Any, attributes: dict[str, Any]) -> str:
-    """An argument can be found only if Gymnasium noted it, or if it is kept under its own name."""
-    name, arguments = type(layer).__name__, {}
-    for cls in type(layer).__mro__:
-        if inspect.isfunction(constructor := vars(cls).get("__init__")):
-            for key in inspect.signature(constructor).parameters:
-                for kept_as in attributes.keys() & {key, f"_{key}"}:
-                    arguments[key] = attributes.get(key, attributes[kept_as])
-    arguments |= attributes.get("_saved_kwargs", {})
-    if isinstance(registration := attributes.get("spec"), Registration):
-        name, arguments = registration.id, arguments | registration.kwargs
+def _inner_layer(layer: Any) -> Any:
+    """Returns what a wrapper wraps, or a vector's first environment, or else None."""
+    attributes = getattr(layer, "__dict__", {})
+    names = ("_env",) if type(layer).__name__ == "ManiSkillVectorEnv" else INNER_NAMES
+    candidates = [attributes.get(name) for name in names]
+    members = attributes.get("envs", attributes.get("vec_envs"))
+    if isinstance(members, list):
+        candidates += members[:1]
+    return next((candidate for candidate in candidates if hasattr(candidate, "step")), None)
+
+
+def _describe_layer(layer: Any) -> str:
+    name = type(layer).__name__
+    # Environments in other processes are asked only what cannot crash their workers.
+    if name == "SubprocVecEnv":
+        return str(layer.env_method("__str__", indices=0)[0])
+    if name == "AsyncVectorEnv":
+        return str(layer.call("__str__")[0])
+    if name == "ProcConcatVec":  # The games in this vector of SuperSuit's cannot be asked at all.
+        return str(layer.metadata.get("name", name))
+
+    arguments = _arguments_of(layer)
+    registration = getattr(layer, "__dict__", {}).get("spec")
+    if isinstance(registration, Registration):
+        name = registration.id
+        arguments |= registration.kwargs
     texts = [f"{key}={_short(value)}" for key, value in _plain(arguments).items()]
     return f"{name}({', '.join(texts)})" if texts else name
+
+
+def _arguments_of(layer: Any) -> dict[str, Any]:
+    """Returns the arguments that a layer keeps under their own names, or that Gymnasium noted."""
+    attributes = getattr(layer, "__dict__", {})
+    arguments = {}
+    for cls in type(layer).__mro__:
+        constructor = vars(cls).get("__init__")
+        if not inspect.isfunction(constructor):
+            continue
+        for name in inspect.signature(constructor).parameters:
+            if name in attributes:
+                arguments[name] = attributes[name]
+            elif f"_{name}" in attributes:
+                arguments[name] = attributes[f"_{name}"]
+    arguments.update(attributes.get("_saved_kwargs", {}))
+    return arguments
 
 
 def _plain(value: Any) -> Any:
     """Returns what JSON can hold of `value`. Other objects become None."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return value.tolist() if value.size <= LONGEST_VALUE else _digest(value.tobytes())
+        return value.tolist() if value.size <= MAX_VALUE_LENGTH else _digest(value.tobytes())
     if isinstance(value, Enum):
         return value.name
     if is_dataclass(value) and not isinstance(value, type):
         value = getattr(value, "__dict__", None)
     if isinstance(value, Mapping):
-        kept = {str(k): _plain(v) for k, v in value.items() if k not in LEFT_OUT}
+        kept = {str(key): _plain(item) for key, item in value.items() if key not in LEFT_OUT}
         return {key: kept[key] for key in sorted(kept) if kept[key] is not None}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
@@ -91,9 +110,9 @@ def _plain(value: Any) -> Any:
 
 
 def _short(value: Any) -> str:
-    """Tables show the description, so text, which may be a secret, appears only by its hash."""
+    """Returns a value as JSON, or its hash if it is long or holds text, which may be a secret."""
     text = json.dumps(value, default=str)
-    return text if len(text) <= LONGEST_VALUE and '"' not in text else _digest(text.encode())
+    return text if len(text) <= MAX_VALUE_LENGTH and '"' not in text else _digest(text.encode())
 
 
 def _digest(content: bytes) -> str:

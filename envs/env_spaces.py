@@ -13,19 +13,18 @@ import numpy as np
 
 from . import contract, space_json
 from .actions import ActionFormat, ActionMapper, part_name
+from .config import EnvConfig
 from .description import describe
 from .errors import EnvSetupError, headline, one_line
-from .families import emulator_family
 from .global_generators import CallersGenerators, GlobalGenerators
-from .make import make_env
+from .make import WrapperSpec, locate, make_env
 from .masks import MASK, NO_FREE_BITS, MaskFlattener, MaskPart, ObservationMask, stackings
 from .observations import ObsFormat, ObsPreprocessor
-from .registry import WrapperSpec, locate
-from .spec import EnvSpec, core_of
 from .tensors import Step, in_arrays
 from .vector.watchdog import Alarm, Watchdog
 from .wrapper_state.saved import OBSERVATIONS
 from .wrapper_state.wrappers import StatefulWrappers
+from .wrappers import core_of
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class EnvSpaces:
 
 
 def with_masks(
-    spaces: EnvSpaces, spec: EnvSpec, env: Any, observation: Any, mask: np.ndarray | None
+    spaces: EnvSpaces, config: EnvConfig, env: Any, observation: Any, mask: np.ndarray | None
 ) -> EnvSpaces:
     """Adds what is known of masks, from one first observation and any flat mask given with it."""
     spaces = replace(spaces, has_action_masks=mask is not None)
@@ -122,7 +121,7 @@ def with_masks(
         spaces = _warned(spaces, f"The first action mask leaves no choice: {NO_FREE_BITS}")
     preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
     parts = [part for part in preprocessor.parts if MASK in part.path]
-    if not (parts and spec.observation_mask):
+    if not (parts and config.observation_mask):
         return spaces
     name = parts[0].name
     if not actions.format.nvec:
@@ -150,22 +149,22 @@ def _warned(spaces: EnvSpaces, *warnings: str) -> EnvSpaces:
     return replace(spaces, warnings=tuple(kinds.values()))
 
 
-def probe(spec: EnvSpec, timeout: float | None = None) -> EnvSpaces:
+def probe(config: EnvConfig, timeout: float | None = None) -> EnvSpaces:
     """Makes, resets and steps one environment, so that a mistake shows before any worker starts."""
-    with _trying(spec, timeout):
-        return _try_one(locate(spec))
+    with _trying(config, timeout):
+        return _try_one(locate(config))
 
 
-def check_are_separate(one: EnvSpec, other: EnvSpec, timeout: float | None = None) -> None:
+def check_are_separate(one: EnvConfig, other: EnvConfig, timeout: float | None = None) -> None:
     """Refuses environments that are to play at once, and are one object, as with `lambda: env`."""
 
-    def made_by(spec: EnvSpec) -> Any:
-        if spec.is_vector:
-            return core_of(spec.given)
-        with _trying(spec, timeout), closing(make_env(spec)) as env:
+    def made_by(config: EnvConfig) -> Any:
+        if config.is_vector:
+            return core_of(config.given)
+        with _trying(config, timeout), closing(make_env(config)) as env:
             return core_of(env)
 
-    if emulator_family(one) or (one.is_vector and one is other):
+    if one.family or (one.is_vector and one is other):
         return
     if made_by(one) is made_by(other):
         raise EnvSetupError(
@@ -175,9 +174,9 @@ def check_are_separate(one: EnvSpec, other: EnvSpec, timeout: float | None = Non
 
 
 @contextmanager
-def _trying(spec: EnvSpec, timeout: float | None) -> Iterator[None]:
+def _trying(config: EnvConfig, timeout: float | None) -> Iterator[None]:
     """Turns what an environment raises in the block into an `EnvSetupError`."""
-    one_long_call = Watchdog(spec.name, timeout, np.ones(1, int))
+    one_long_call = Watchdog(config.name, timeout, np.ones(1, int))
     with closing(Alarm(one_long_call)) as alarm, alarm.watching():
         try:
             with CallersGenerators(), GlobalGenerators(seed=0):
@@ -185,38 +184,40 @@ def _trying(spec: EnvSpec, timeout: float | None) -> Iterator[None]:
         except EnvSetupError:
             raise
         except (Exception, SystemExit) as error:
-            contract.check_not_old_gym(spec.name, error)
+            contract.check_not_old_gym(config.name, error)
             last = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{Path(last.filename).name}, line {last.lineno}"
-            raise EnvSetupError(f"cannot make {spec.name}: {one_line(error)} ({where})") from error
+            raise EnvSetupError(
+                f"cannot make {config.name}: {one_line(error)} ({where})"
+            ) from error
 
 
-def _try_one(spec: EnvSpec) -> EnvSpaces:
-    with closing(make_env(spec)) as env:
-        contract.check_is_single(spec.name, env)
-        description = None if spec.given is None else describe(env)
-        preprocessor = ObsPreprocessor(env.observation_space, spec.frame_size)
-        mapper = ActionMapper(env.action_space, spec.action_scale)
-        contract.check_reset(spec.name, first := env.reset(seed=0))
+def _try_one(config: EnvConfig) -> EnvSpaces:
+    with closing(make_env(config)) as env:
+        contract.check_is_single(config.name, env)
+        description = None if config.given is None else describe(env)
+        preprocessor = ObsPreprocessor(env.observation_space, config.frame_size)
+        mapper = ActionMapper(env.action_space, config.action_scale)
+        contract.check_reset(config.name, first := env.reset(seed=0))
         step_env, first = in_arrays(env.step, first)
         roles = tuple(layer.role for layer in StatefulWrappers(env).read())
         warnings = contract.check_observation(preprocessor, first[0], roles)
         spaces = EnvSpaces(
             env.observation_space,
             env.action_space,
-            spec.frame_size,
-            warnings=(*_wrapper_warnings(spec), *warnings),
+            config.frame_size,
+            warnings=(*_wrapper_warnings(config), *warnings),
             description=description,
             wrapper_roles=roles,
             module=type(core_of(env)).__module__,
         )
         mask = MaskFlattener(env.action_space).given_by(env, first[1])
-        spaces = with_masks(spaces, spec, env, first[0], mask)
+        spaces = with_masks(spaces, config, env, first[0], mask)
         row = mapper.format.first_allowed(_allowed_actions(spaces, env, *first))
-        if step := _try_step(spec.name, step_env, mapper.to_env(row)):
+        if step := _try_step(config.name, step_env, mapper.to_env(row)):
             warnings = contract.check_observation(preprocessor, step[0], roles)
         # The keys of `info` to log for each game: the environment's own, then the user's.
-        names = *env.metadata.get("game_stats", ()), *spec.info_keys
+        names = *env.metadata.get("game_stats", ()), *config.info_keys
         stats = tuple(dict.fromkeys(map(str, names)))
         return replace(_warned(spaces, *warnings), game_stats=stats)
 
@@ -243,9 +244,9 @@ def _try_step(name: str, step_env: Step, action: Any) -> tuple[Any, ...] | None:
     return result
 
 
-def _wrapper_warnings(spec: EnvSpec) -> list[str]:
+def _wrapper_warnings(config: EnvConfig) -> list[str]:
     return [
         f"The wrapper {wrapper.name} skips frames a second time: a skip of 4 is built in."
-        for wrapper in map(WrapperSpec.parse, spec.wrappers)
-        if wrapper.skips_frames and emulator_family(spec)
+        for wrapper in map(WrapperSpec.parse, config.wrappers)
+        if wrapper.skips_frames and config.family
     ]

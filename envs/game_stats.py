@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .tensors import to_arrays
+
 # Stands for a key that a game's info lacks. NaN stands for one that holds no finite number.
 MISSING = -math.inf
 
@@ -22,19 +24,6 @@ def as_number(value: Any) -> float | None:
         return None
 
 
-def monitored_score(info: Mapping[str, Any], length: int) -> float | None:
-    """Returns the score from Gymnasium's `RecordEpisodeStatistics` or SB3's `Monitor`, if any.
-
-    It is the true one even where a wrapper further out has normalised or clipped the rewards.
-    `length` is the game's steps, by our count.
-    """
-    record = info.get("episode")
-    # In some autoreset modes, Gymnasium's vector monitor loses the first steps of a game.
-    if not isinstance(record, Mapping) or (as_number(record.get("l")) or 0) < length:
-        return None
-    return as_number(record.get("r"))
-
-
 class GameStatsReader:
     """Reads the keys `names`. One that holds no finite number reads as NaN."""
 
@@ -44,13 +33,36 @@ class GameStatsReader:
 
     def read(self, info: Mapping[str, Any]) -> list[float]:
         """Returns one number for each name."""
-        return [self.read_one(name, info) for name in self._names]
+        return [self._read_one(name, info) for name in self._names]
 
-    def note_seen(self, name: str) -> None:
-        """Notes that the caller has read `name` itself, so it is no mistake if a game lacks it."""
-        self._ever_seen.add(name)
+    def read_columns(self, columns: Mapping[str, Any], rows: np.ndarray, size: int) -> np.ndarray:
+        """Returns [rows, names] from the `info` of a vector of `size` environments."""
+        stats = np.empty((len(rows), len(self._names)))
+        for name, out in zip(self._names, stats.T, strict=True):
+            column = to_arrays(columns.get(name))
+            is_given = to_arrays(columns.get(f"_{name}", name in columns))
+            is_given = np.broadcast_to(is_given, size)[rows]
+            has_rows = isinstance(column, list) or np.shape(column)[:1] == (size,)
+            if (
+                isinstance(column, np.ndarray)
+                and column.dtype.kind in "biuf"
+                and column.size == size
+            ):
+                numbers = column.ravel()[rows]
+                out[:] = np.where(np.isfinite(numbers), numbers, math.nan)
+                self._ever_seen.add(name)
+            else:
+                for index in np.flatnonzero(is_given):
+                    cell = column[rows[index]] if has_rows else column
+                    out[index] = self._read_one(name, {name: cell})
+            if not is_given.all():
+                others = {
+                    key: None for key in columns if not str(key).startswith("_") and key != name
+                }
+                out[~is_given] = self._read_one(name, others)
+        return stats
 
-    def read_one(self, name: str, info: Mapping[str, Any]) -> float:
+    def _read_one(self, name: str, info: Mapping[str, Any]) -> float:
         if name not in info:
             if name not in self._ever_seen:
                 keys = ", ".join(map(repr, info)) or "no keys"
@@ -60,7 +72,8 @@ class GameStatsReader:
                 )
             return MISSING
         self._ever_seen.add(name)
-        if (number := as_number(info[name])) is None:
+        number = as_number(info[name])
+        if number is None:
             self._warn(
                 f"The info key {name!r} is not a number: a game ended with {info[name]!r:.60}. "
                 "Nothing is logged for such games. Only numbers and bools can be averaged."

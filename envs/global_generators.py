@@ -13,21 +13,20 @@ from typing import Any
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from .families import emulator_family
-from .registry import WrapperSpec
-from .spec import EnvSpec
+from .config import EnvConfig
+from .make import WrapperSpec
 
 MT19937_BYTES = 625 * 4  # Its 624 words, and its position among them.
 
 
-def may_use_global_generators(spec: EnvSpec) -> bool:
+def may_use_global_generators(config: EnvConfig) -> bool:
     """Returns False if all the code is ours or Gymnasium's, which saves the cost of swapping."""
-    if spec.registration is None or spec.registration.additional_wrappers:
+    if config.registration is None or config.registration.additional_wrappers:
         return True
-    is_gymnasiums = str(spec.registration.entry_point).startswith("gymnasium.envs.")
-    modules = [WrapperSpec.parse(wrapper).cls.__module__ for wrapper in spec.wrappers]
+    is_gymnasiums = str(config.registration.entry_point).startswith("gymnasium.envs.")
+    modules = [WrapperSpec.parse(wrapper).cls.__module__ for wrapper in config.wrappers]
     has_other_wrappers = not all(module.startswith("gymnasium.") for module in modules)
-    return has_other_wrappers or not (is_gymnasiums or emulator_family(spec))
+    return has_other_wrappers or not (is_gymnasiums or config.family)
 
 
 class GlobalGenerators:

@@ -1,6 +1,8 @@
-"""Compares an environment's spaces with those that an agent was trained on."""
+"""Compares an environment's spaces with the spaces that an agent was trained on."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,90 +10,109 @@ from gymnasium import spaces
 
 from .env_spaces import EnvSpaces
 from .errors import EnvSetupError
-from .observations import ObsPreprocessor, ResampledBox, children
+from .nesting import children, choice_sizes, is_empty
+from .observations import ObsPreprocessor, ResampledBox
 from .wrapper_state.saved import OBSERVATIONS
+
+# Takes the environment's Box and the agent's. Returns the Box to use, or None if they differ.
+BoxMatcher = Callable[[spaces.Box, spaces.Box], spaces.Box | None]
 
 
 def match_spaces(now: EnvSpaces, then: EnvSpaces, *, with_actions: bool = True) -> EnvSpaces:
     """Returns `now`, with its parts in the order in which an agent of `then` reads them.
 
     The parts must have the same keys, shapes and bounds, or `EnvSetupError` says which does not.
-    An image's shape is the one that it has after any resizing.
+    Images are compared by the shape that they have after any resizing.
     """
-    # A normalizer gives observations in the same units, whichever bounds it declares.
-    has_bounds = OBSERVATIONS not in now.wrapper_roles
-
-    def match(name: str, ours: spaces.Space, theirs: spaces.Space) -> spaces.Space:
-        parts, wanted = dict(children(ours)), dict(children(theirs))
-        if isinstance(ours, spaces.Dict) and isinstance(theirs, spaces.Dict):
-            keys: dict[Any, Any] = {key: _key_of(key, parts) for key in wanted}
-            if set(keys.values()) == parts.keys():
-                pairs = [(keys[key], part) for key, part in wanted.items()]
-                return spaces.Dict([(k, match(f"{name}[{k!r}]", parts[k], p)) for k, p in pairs])
-        elif isinstance(ours, spaces.Tuple) and isinstance(theirs, spaces.Tuple):
-            if len(parts) == len(wanted):
-                return spaces.Tuple([match(f"{name}[{i}]", parts[i], wanted[i]) for i in parts])
-        elif isinstance(ours, spaces.Box) and isinstance(theirs, spaces.Box):
-            if name.startswith("action"):
-                if ours.shape == theirs.shape and _have_same_bounds(ours, theirs):
-                    return ours
-            else:
-                box = ResampledBox(ours, theirs.side) if isinstance(theirs, ResampledBox) else ours
-                if _look_alike(box, now.frame_size, theirs, then.frame_size, has_bounds):
-                    return box
-        elif _choices(ours) is not None and _choices(ours) == _choices(theirs):
-            return ours
-        now_text, then_text = (" ".join(f"{space!s:.300}".split()) for space in (ours, theirs))
-        raise EnvSetupError(f"its {name} is {now_text}, and the agent's was {then_text}.")
-
-    observations = match("observation", now.observation_space, then.observation_space)
+    match_box = partial(_match_observation_box, now, then)
+    observations = _match("observation", now.observation_space, then.observation_space, match_box)
     matched = replace(now, observation_space=observations)
-    if with_actions:
-        actions = match("action", now.action_space, then.action_space)
-        matched = replace(matched, action_space=actions)
-        if now.has_action_masks and matched.actions.paths != now.actions.paths:
-            raise EnvSetupError(
-                f"its action has the parts of {then.action_space!s:.300} in another order, which "
-                "would change the meaning of a flat action mask."
-            )
+    if not with_actions:
+        return matched
+    actions = _match("action", now.action_space, then.action_space, _match_action_box)
+    matched = replace(matched, action_space=actions)
+    if now.has_action_masks and matched.actions.paths != now.actions.paths:
+        raise EnvSetupError(
+            f"its action has the parts of {then.action_space!s:.300} in another order, which "
+            "would change the meaning of a flat action mask."
+        )
     return matched
 
 
-def _key_of(saved: object, parts: dict[object, spaces.Space]) -> object:
-    """A checkpoint holds a key such as a member of an enum by its text."""
-    return saved if saved in parts else next((key for key in parts if str(key) == saved), saved)
+def _match(name: str, new: spaces.Space, old: spaces.Space, match_box: BoxMatcher) -> spaces.Space:
+    """Returns the space `new`, with the keys of each Dict in the order of `old`."""
+    new_parts = children(new)
+    old_parts = {_live_key(key, new_parts): part for key, part in children(old).items()}
+    kind = _kind(new)
+    if kind is _kind(old) and new_parts.keys() == old_parts.keys():
+        parts = {
+            key: _match(f"{name}[{key!r}]", new_parts[key], old_part, match_box)
+            for key, old_part in old_parts.items()
+        }
+        if kind is spaces.Dict:
+            return spaces.Dict(list(parts.items()))  # Given a dict, Gymnasium would sort the keys.
+        if kind is spaces.Tuple:
+            return spaces.Tuple(parts.values())
+        if isinstance(new, spaces.Box) and isinstance(old, spaces.Box):
+            box = match_box(new, old)
+            if box is not None:
+                return box
+        elif _have_same_choices(new, old):
+            return new
+    raise EnvSetupError(f"its {name} is {_shown(new)}, and the agent's was {_shown(old)}.")
 
 
-def _look_alike(
-    ours: spaces.Box,
-    our_frame_size: int | None,
-    theirs: spaces.Box,
-    their_frame_size: int | None,
-    has_bounds: bool,
-) -> bool:
-    if 0 in ours.shape or 0 in theirs.shape:
-        return ours.shape == theirs.shape
-    one, other = ObsPreprocessor(ours, our_frame_size), ObsPreprocessor(theirs, their_frame_size)
-    if (one.format, one.rescale) != (other.format, other.rescale):
-        return False
-    if not one.format.is_image and ours.shape != theirs.shape:
-        return False
-    return not has_bounds or _have_same_bounds(ours, theirs)
+def _kind(space: spaces.Space) -> type | None:
+    """Returns Gymnasium's class for a space, which may be of a subclass."""
+    classes = type(space).__mro__
+    return next((cls for cls in classes if cls.__module__.startswith("gymnasium.spaces.")), None)
 
 
-def _have_same_bounds(one: spaces.Box, other: spaces.Box) -> bool:
-    """float32's rounding does not count. Of images of two shapes, the outer bounds do."""
-    if one.shape != other.shape:
-        ours, theirs = (np.array([box.low.min(), box.high.max()]) for box in (one, other))
-    else:
-        ours, theirs = (np.stack([box.low, box.high]) for box in (one, other))
-    return bool(np.allclose(ours.astype(float), theirs.astype(float), rtol=1e-6, atol=0))
+def _live_key(saved_key: Any, parts: dict[Any, spaces.Space]) -> Any:
+    """A checkpoint holds an unusual key, such as a member of an enum, as its text."""
+    if saved_key in parts:
+        return saved_key
+    return next((key for key in parts if str(key) == saved_key), saved_key)
 
 
-def _choices(space: spaces.Space) -> object:
-    """Returns all that matters of a discrete space, which its type of integer does not."""
-    if isinstance(space, spaces.Discrete):
-        return int(space.n), int(space.start)
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.nvec.tolist(), space.start.tolist()
-    return [space.shape] if isinstance(space, spaces.MultiBinary) else None
+def _match_action_box(new: spaces.Box, old: spaces.Box) -> spaces.Box | None:
+    return new if new.shape == old.shape and _have_same_bounds(new, old) else None
+
+
+def _match_observation_box(
+    now: EnvSpaces, then: EnvSpaces, new: spaces.Box, old: spaces.Box
+) -> spaces.Box | None:
+    if is_empty(new) or is_empty(old):
+        return new if new.shape == old.shape else None
+    if isinstance(old, ResampledBox):
+        new = ResampledBox(new, old.side)
+    new_reader = ObsPreprocessor(new, now.frame_size)
+    old_reader = ObsPreprocessor(old, then.frame_size)
+    if new_reader.format != old_reader.format or new_reader.rescale != old_reader.rescale:
+        return None
+    if not new_reader.format.is_image and new.shape != old.shape:
+        return None
+    # A normalizer gives observations in the same units, whichever bounds it declares.
+    is_normalized = OBSERVATIONS in now.wrapper_roles
+    return new if is_normalized or _have_same_bounds(new, old) else None
+
+
+def _have_same_bounds(new: spaces.Box, old: spaces.Box) -> bool:
+    """Compares bounds up to float32's rounding. Images of two shapes compare their extremes."""
+
+    def bounds(box: spaces.Box) -> np.ndarray:
+        if new.shape == old.shape:
+            return np.array([box.low, box.high], np.float64)
+        return np.array([box.low.min(), box.high.max()], np.float64)
+
+    return bool(np.allclose(bounds(new), bounds(old), rtol=1e-6, atol=0))
+
+
+def _have_same_choices(new: spaces.Space, old: spaces.Space) -> bool:
+    """Compares two discrete spaces. Unlike Gymnasium's `==`, it ignores their types of integer."""
+    have_same_start = np.array_equal(getattr(new, "start", 0), getattr(old, "start", 0))
+    return new.shape == old.shape and have_same_start and choice_sizes(new) == choice_sizes(old)
+
+
+def _shown(space: spaces.Space) -> str:
+    return " ".join(f"{space!s:.300}".split())

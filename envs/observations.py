@@ -1,26 +1,23 @@
 """Turns an observation of any supported space into one array, which is an image or a vector."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
-from operator import getitem
 from typing import Any
 
 import cv2
 import numpy as np
 from gymnasium import spaces
 
-from .errors import EnvSetupError, check_is_gymnasiums
+from .errors import EnvSetupError
+from .nesting import Path, flat_size, is_empty, leaves, path_name
 
 # Larger images of bytes shrink to the usual size, or the first dense layer would dwarf the network.
-LARGEST_UNRESIZED_SIDE = 128
+MAX_UNRESIZED_SIDE = 128
 USUAL_SIDE = 84
-# One observation before any resizing: a 4K colour picture takes 25 MB.
-MOST_OBSERVATION_BYTES = 2**26
-
-Path = tuple[str | int, ...]
+# For comparison, a 4K colour picture takes 25 MB.
+MAX_OBSERVATION_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class ObsFormat:
 
     shape: tuple[int, ...]
     dtype: str = "float32"
-    # The shapes of the images that open a nested observation's vector, flattened, in order.
+    # A nested observation's vector begins with its images, flattened. These are their shapes.
     inner_images: tuple[tuple[int, ...], ...] = ()
 
     @property
@@ -51,55 +48,166 @@ class ObsFormat:
 
 
 class ResampledBox(spaces.Box):
-    """An image that an agent learnt from as `resample` makes it, at `side` pixels a side."""
+    """The space of an image that is to go through `resample`, to `side` pixels a side."""
 
     def __init__(self, box: spaces.Box, side: int) -> None:
         vars(self).update(vars(box))
         self.side = side
 
 
+class VectorConverter:
+    """Flattens the members of a leaf to float32, with each choice one-hot."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._space = space
+        self.is_one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        self.rescale = 1 / 255 if _holds_bytes(space) else 1.0
+        self.format = ObsFormat((flat_size(space),))
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        if self.is_one_hot:
+            observation = spaces.flatten(self._space, np.asarray(observation))
+        vector = np.asarray(observation, np.float32)
+        if vector.shape != self.format.shape:
+            vector = vector.reshape(self.format.shape)
+        return vector if self.rescale == 1 else vector * self.rescale
+
+
+class ImageConverter:
+    """Turns the members of a Box into images [H, W, C], and resizes them if need be.
+
+    Bytes stay bytes. Other numbers become float32, and are divided by 255 if that is their bound.
+    """
+
+    def __init__(self, space: spaces.Box, frame_size: int | None) -> None:
+        self._declared_shape = space.shape
+        shape = (*space.shape, 1) if len(space.shape) == 2 else space.shape
+        # A stack of frames counts as channels first, and its frames become channels.
+        self.channels_first = len(shape) == 4 or _has_channels_first(*shape)
+        height, width = shape[1:3] if self.channels_first else shape[:2]
+        channels = prod(shape) // (height * width)
+        self.size = (height, width)
+
+        is_bytes = _holds_bytes(space)
+        self.resize = resize
+        side = frame_size
+        if isinstance(space, ResampledBox):
+            self.resize = resample
+            side = space.side
+        elif not side and is_bytes and max(self.size) > MAX_UNRESIZED_SIDE:
+            side = USUAL_SIDE
+        self.resize_to = (side, side) if side and self.size != (side, side) else None
+        self.rescale = 1 / 255 if space.high.max() == 255 and not is_bytes else 1.0
+        new_size = self.resize_to or self.size
+        self.format = ObsFormat((*new_size, channels), "uint8" if is_bytes else "float32")
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        image = np.asarray(observation, self.format.dtype)
+        if image.shape != self._declared_shape:
+            image = self._fit(image)
+        image = self.with_channels_last(image)
+        if self.resize_to:
+            image = self.resize(image, self.resize_to)
+        if self.rescale != 1:
+            image = image * self.rescale
+        return image.reshape(self.format.shape)
+
+    def with_channels_last(self, image: np.ndarray) -> np.ndarray:
+        """Moves the channels of an image of this space to the end."""
+        if not self.channels_first:
+            return image
+        return np.moveaxis(image, 0, 2).reshape(*image.shape[1:3], -1)
+
+    def describe(self) -> str:
+        """Says in a few words how the image is read."""
+        height, width, channels = self.format.shape
+        text = f"an image of {self.size[0]}x{self.size[1]} with {channels} "
+        text += "channel" if channels == 1 else "channels"
+        if self.channels_first:
+            text += " first"
+        if self.resize_to:
+            text += f", resized to {height}x{width}"
+        return text
+
+    def _fit(self, image: np.ndarray) -> np.ndarray:
+        """Accepts an image of an undeclared shape only if its pixels stay in their places."""
+        declared = [length for length in self._declared_shape if length != 1]
+        seen = [length for length in image.shape if length != 1]
+        if seen in (declared, [prod(declared)]):
+            return image.reshape(self._declared_shape)
+        if self.resize_to and len(seen) == len(declared):
+            channel_axis = 0 if self.channels_first else -1
+            if len(seen) == 2 or seen[channel_axis] == declared[channel_axis]:
+                return image
+        raise EnvSetupError(
+            f"the observation space declares images of shape {self._declared_shape}, and the "
+            f"environment gave one of shape {image.shape}. Make the two agree."
+        )
+
+
 @dataclass(frozen=True)
 class Part:
-    """One space inside a Dict or a Tuple, or the whole space if `path` is empty."""
+    """One leaf of the observation space, with the converter of its members."""
 
     path: Path
     space: spaces.Space
-    convert: "_Image | _Vector"
+    convert: ImageConverter | VectorConverter
 
     @property
     def name(self) -> str:
         """What messages call this part, such as `observation['image']`."""
-        keys = "".join(f"[{key!r}]" for key in self.path)
-        return f"observation{keys}" if keys else "the observation"
+        return path_name("observation", self.path)
+
+    @property
+    def size(self) -> int:
+        """How many numbers this part becomes."""
+        return prod(self.convert.format.shape)
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether its numbers are divided by 255, either here or by the network."""
+        return self.convert.rescale != 1 or self.convert.format.scale != 1
 
     def pick(self, observation: Any) -> Any:
         """Returns this part of a whole observation."""
-        return reduce(getitem, self.path, observation)
+        for key in self.path:
+            observation = observation[key]
+        return observation
 
 
 class ObsPreprocessor:
-    """Turns the members of one observation space into the arrays that `format` describes."""
+    """Turns the members of one observation space into the arrays that `format` describes.
+
+    Several parts become one vector, with the images first. `parts` is in that order. If there is
+    only one part, `rescale` is what its numbers are multiplied by.
+    """
 
     def __init__(self, space: spaces.Space, frame_size: int | None = None) -> None:
-        parts = [Part(path, leaf, _converter(leaf, frame_size)) for path, leaf in _leaves(space)]
+        parts = [
+            Part(path, leaf, _converter(leaf, frame_size))
+            for path, leaf in leaves(space)
+            if not is_empty(leaf)
+        ]
         if not parts:
             raise EnvSetupError(f"the observation space {space} is empty.")
+        self.space = space
         self.parts = sorted(parts, key=lambda part: not part.convert.format.is_image)
-        self.space, self._is_plain = space, not parts[0].path
-        formats = [part.convert.format for part in self.parts]
-        self.rescale = 1.0  # What the numbers have been multiplied by, if there is only one part.
-        if len(formats) == 1:
-            self.format, self.rescale = formats[0], parts[0].convert.rescale
+        self._is_nested = bool(parts[0].path)
+        self._images = [part.convert for part in parts if isinstance(part.convert, ImageConverter)]
+        if len(parts) == 1:
+            self.format = parts[0].convert.format
+            self.rescale = parts[0].convert.rescale
         else:
-            images = tuple(part.shape for part in formats if part.is_image)
-            self.format = ObsFormat((sum(prod(p.shape) for p in formats),), "float32", images)
+            image_shapes = tuple(image.format.shape for image in self._images)
+            self.format = ObsFormat((sum(part.size for part in parts),), "float32", image_shapes)
+            self.rescale = 1.0
         check_observation_size(prod(self.format.shape) * np.dtype(self.format.dtype).itemsize)
 
     def preprocess(self, observation: Any) -> np.ndarray:
         """Returns the array for one member of the space."""
-        if self._is_plain:
-            return self.parts[0].convert(observation)
-        return self._join([part.pick(observation) for part in self.parts])
+        if self._is_nested:
+            return self._join([part.pick(observation) for part in self.parts])
+        return self.parts[0].convert(observation)
 
     def preprocess_batch(self, observations: Any) -> tuple[np.ndarray, bool] | None:
         """Returns [B, ...] for a batch or for one member, and whether it was a batch.
@@ -126,19 +234,21 @@ class ObsPreprocessor:
 
     def describe(self) -> str:
         """Says in a few words how the observations are read."""
-        images = [part.convert for part in self.parts if isinstance(part.convert, _Image)]
-        words = [image.describe() for image in images[:3]]
-        if images[3:]:
-            words.append(f"{len(images) - 3:,} more images")
-        if count := sum(part.convert.format.shape[0] for part in self.parts[len(images) :]):
-            words.append(f"a vector of {count:,}")
-        return " and ".join(words)
+        phrases = [image.describe() for image in self._images[:3]]
+        if len(self._images) > 3:
+            phrases.append(f"{len(self._images) - 3:,} more images")
+        vector_size = sum(part.size for part in self.parts[len(self._images) :])
+        if vector_size:
+            phrases.append(f"a vector of {vector_size:,}")
+        return " and ".join(phrases)
 
     def integers_and_images(self) -> np.ndarray:
         """Returns which elements of a vector [D] come from an image or from a space of integers."""
-        formats = [(part.convert.format, np.dtype(part.space.dtype)) for part in self.parts]
-        chosen = [each.is_image or dtype.kind != "f" for each, dtype in formats]
-        return np.repeat(chosen, [prod(each.shape) for each, _ in formats])
+        flags = [
+            part.convert.format.is_image or np.dtype(part.space.dtype).kind != "f"
+            for part in self.parts
+        ]
+        return np.repeat(flags, [part.size for part in self.parts])
 
     def _join(self, values: Sequence[Any]) -> np.ndarray:
         arrays = [part.convert(value) for part, value in zip(self.parts, values, strict=True)]
@@ -148,139 +258,18 @@ class ObsPreprocessor:
         return np.concatenate(scaled, axis=None, dtype=np.float32)
 
 
-def _example(space: spaces.Space, random: np.random.Generator) -> Any:
-    if not isinstance(space, spaces.Box):
-        space = deepcopy(space)  # Its generator is the environment's.
-        space.seed(int(random.integers(2**31)))
-        return space.sample()
-    # A sample would be enormous where the bounds are.
-    step = random.random(space.shape) * (256 if _holds_bytes(space) else 2)
-    return np.clip(np.clip(0, space.low, space.high) + step, space.low, space.high).astype(
-        space.dtype
-    )
-
-
-def flat_size(space: spaces.Space) -> int:
-    """Returns the numbers in a member of a space that is not nested, with choices as one-hots."""
-    if isinstance(space, spaces.Discrete):
-        return int(space.n)
-    if isinstance(space, spaces.MultiDiscrete):
-        return int(space.nvec.sum(dtype=object))  # Python's integers cannot overflow.
-    return prod(map(int, space.shape or ()))
-
-
 def check_observation_size(num_bytes: int) -> None:
-    """Refuses an observation of more than `MOST_OBSERVATION_BYTES`."""
-    if num_bytes > MOST_OBSERVATION_BYTES:
+    """Refuses an observation of more than `MAX_OBSERVATION_BYTES`."""
+    if num_bytes > MAX_OBSERVATION_BYTES:
         raise EnvSetupError(
             f"one observation would take {num_bytes:,} bytes, and the limit is "
-            f"{MOST_OBSERVATION_BYTES:,}. Shrink or encode it with --env-wrapper."
+            f"{MAX_OBSERVATION_BYTES:,}. Shrink or encode it with --env-wrapper."
         )
-
-
-def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]]:
-    """Returns the parts of a Dict or a Tuple with their keys or positions. Others have none."""
-    if isinstance(space, spaces.Dict):
-        return list(space.spaces.items())
-    return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else []
-
-
-def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
-    check_is_gymnasiums(space)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in children(space):
-            yield from _leaves(part, (*path, key))
-    elif 0 not in (getattr(space, "shape", None) or ()):  # An empty part shows nothing.
-        yield path, space
-
-
-def _converter(space: spaces.Space, frame_size: int | None) -> "_Image | _Vector":
-    if isinstance(space, spaces.Box):
-        axes = len(space.shape)
-        is_stack = axes == 4 and space.shape[-1] in (1, 3)  # As FrameStackObservation makes.
-        if axes == 3 or ((axes == 2 or is_stack) and _holds_bytes(space)):
-            return _Image(space, frame_size)
-    elif not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise EnvSetupError(
-            f"{type(space).__name__} observations are not supported. "
-            "Remove or encode them with --env-wrapper."
-        )
-    return _Vector(space)
-
-
-def _holds_bytes(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
-
-
-class _Image:
-    def __init__(self, space: spaces.Box, frame_size: int | None) -> None:
-        self._declared = space.shape
-        shape = (*space.shape, 1) if len(space.shape) == 2 else space.shape
-        self.channels_first = len(shape) == 4 or _has_channels_first(*shape)
-        height, width, channels = (*shape[1:3], shape[0]) if self.channels_first else shape
-        channels *= prod(shape[3:])
-        self.size, self.resize, side = (height, width), resize, frame_size
-        if isinstance(space, ResampledBox):
-            self.resize, side = resample, space.side
-        elif not side and _holds_bytes(space) and max(height, width) > LARGEST_UNRESIZED_SIDE:
-            side = USUAL_SIDE
-        self.resize_to = (side, side) if side and (height, width) != (side, side) else None
-        self.rescale = 1 / 255 if space.high.max() == 255 and not _holds_bytes(space) else 1.0
-        dtype = "uint8" if _holds_bytes(space) else "float32"
-        self.format = ObsFormat((*(self.resize_to or (height, width)), channels), dtype)
-
-    def __call__(self, observation: Any) -> np.ndarray:
-        image = np.asarray(observation, self.format.dtype)
-        if image.shape != self._declared:
-            image = self._fit(image)
-        if self.channels_first:
-            image = _channels_last(image)
-        if self.resize_to:
-            image = self.resize(image, self.resize_to)
-        if self.rescale != 1:
-            image = image * self.rescale
-        return image.reshape(self.format.shape)
-
-    def positions(self) -> np.ndarray | None:
-        """Returns where each element lies in the flattened result, or None if that is resized."""
-        if self.resize_to:
-            return None
-        sources = np.arange(prod(self._declared)).reshape(self._declared)
-        return (_channels_last(sources) if self.channels_first else sources).argsort(axis=None)
-
-    def describe(self) -> str:
-        height, width, channels = self.format.shape
-        order = " first" if self.channels_first else ""
-        size = f"{self.size[0]}x{self.size[1]}"
-        text = f"an image of {size} with {channels} channel{'s' * (channels > 1)}"
-        return text + order + (f", resized to {height}x{width}" if self.resize_to else "")
-
-    def _fit(self, image: np.ndarray) -> np.ndarray:
-        """Accepts an image of an undeclared shape only if its pixels stay in their places."""
-        declared, seen = ([n for n in shape if n != 1] for shape in (self._declared, image.shape))
-        if seen in (declared, [prod(declared)]):
-            return image.reshape(self._declared)
-        if self.resize_to and len(seen) == len(declared):
-            channel_axis = 0 if self.channels_first else -1
-            if len(seen) == 2 or seen[channel_axis] == declared[channel_axis]:
-                return image
-        raise EnvSetupError(
-            f"the observation space declares images of shape {self._declared}, and the "
-            f"environment gave one of shape {image.shape}. Make the two agree."
-        )
-
-
-def _channels_last(image: np.ndarray) -> np.ndarray:
-    return np.moveaxis(image, 0, 2).reshape(*image.shape[1:3], -1)
-
-
-def _has_channels_first(first: int, second: int, third: int) -> bool:
-    """Guesses that channels are the short axis or, beside two equal sides, the unequal one."""
-    return (first < min(second, third) and third > 4) or first != second == third > 3
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Resizes an image [H, W] or [H, W, C] to [*size, C], so that every row and column counts."""
+    # If one side shrinks and the other grows, shrink first.
     shrunk = tuple(map(min, image.shape[:2], size))
     if shrunk not in (image.shape[:2], tuple(size)):
         image = resample(image, shrunk)
@@ -292,23 +281,48 @@ def resample(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     image = np.atleast_3d(image)
     if image.shape[2] == 1 or (image.shape[2] in (3, 4) and image.dtype == np.uint8):
         return np.atleast_3d(cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA))
-    # OpenCV takes four channels at most, and its rounding of others depends on their number.
+    # OpenCV takes at most four channels, and its rounding depends on how many it is given.
     return np.dstack([resample(plane, size) for plane in np.moveaxis(image, 2, 0)])
 
 
-class _Vector:
-    def __init__(self, space: spaces.Space) -> None:
-        self._one_hot = space if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else None
-        self.rescale = 1 / 255 if _holds_bytes(space) else 1.0
-        self.format = ObsFormat((flat_size(space),))
+def _converter(space: spaces.Space, frame_size: int | None) -> ImageConverter | VectorConverter:
+    if isinstance(space, spaces.Box) and _is_image(space):
+        return ImageConverter(space, frame_size)
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return VectorConverter(space)
+    raise EnvSetupError(
+        f"{type(space).__name__} observations are not supported. "
+        "Remove or encode them with --env-wrapper."
+    )
 
-    def __call__(self, observation: Any) -> np.ndarray:
-        if self._one_hot is not None:
-            observation = spaces.flatten(self._one_hot, np.asarray(observation))
-        vector = np.asarray(observation, np.float32)
-        if vector.shape != self.format.shape:
-            vector = vector.reshape(self.format.shape)
-        return vector if self.rescale == 1 else vector * self.rescale
 
-    def positions(self) -> np.ndarray:
-        return np.arange(self.format.shape[0])
+def _is_image(box: spaces.Box) -> bool:
+    """An image has three axes, or is bytes with two axes, or is a stack of images of bytes."""
+    axes = len(box.shape)
+    is_stack = axes == 4 and box.shape[-1] in (1, 3)  # FrameStackObservation makes these.
+    return axes == 3 or ((axes == 2 or is_stack) and _holds_bytes(box))
+
+
+def _has_channels_first(first: int, second: int, third: int) -> bool:
+    """Channels are first if that axis is the shortest, or if only the other two are equal.
+
+    A last axis that is short enough to be colours is always the channels.
+    """
+    is_shortest = first < min(second, third) and third > 4
+    is_before_square = first != second and second == third and third > 3
+    return is_shortest or is_before_square
+
+
+def _holds_bytes(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+
+
+def _example(space: spaces.Space, random: np.random.Generator) -> Any:
+    if not isinstance(space, spaces.Box):
+        space = deepcopy(space)  # The original's generator belongs to the environment.
+        space.seed(int(random.integers(2**31)))
+        return space.sample()
+    # A sample would be enormous where the bounds are, so take a small step from 0.
+    origin = np.clip(0, space.low, space.high)
+    step = random.random(space.shape) * (256 if _holds_bytes(space) else 2)
+    return np.clip(origin + step, space.low, space.high).astype(space.dtype)

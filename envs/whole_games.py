@@ -3,7 +3,7 @@
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
-from math import inf, isnan
+from math import isnan
 from typing import Any
 
 import gymnasium as gym
@@ -12,62 +12,60 @@ from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from .atari import AtariEnv
-from .contract import reward_as_float
+from .config import EnvConfig
 from .env_spaces import EnvSpaces
 from .errors import EnvSetupError, missing_extra, one_line
-from .families import emulator_family
+from .games import Games
 from .make import make_env, with_render_mode
 from .observations import ObsPreprocessor, ResampledBox
-from .own_rewards import insert_tally
-from .resets import Resetter
-from .spec import Emulator, EnvSpec
 from .tensors import to_arrays
 from .wrapper_state.callers import restore_callers
 from .wrapper_state.saved import OBSERVATIONS, WrapperState
-from .wrapper_state.wrappers import StatefulWrappers, layers_of
+from .wrapper_state.wrappers import StatefulWrappers
+from .wrappers import layers_of
 
 
 def make_whole_games(
-    spec: EnvSpec,
+    config: EnvConfig,
     spaces: EnvSpaces,
     num_stack: int,
     state: WrapperState,
     render_mode: str | None = None,
 ) -> gym.Env:
-    """Makes the environment of a located `spec`, for an agent whose wrappers have `state`."""
+    """Makes the environment of a located `config`, for an agent whose wrappers have `state`."""
     if not isinstance(render_mode, str | None):
         raise EnvSetupError(f"render_mode must be a name such as rgb_array, not {render_mode!r}.")
-    if render_mode == "human" and emulator_family(spec) and not find_spec("pygame"):
+    if render_mode == "human" and config.family and not find_spec("pygame"):
         raise EnvSetupError(missing_extra("a window", "pygame", "video"))
     try:
-        env = make_env(with_render_mode(spec, render_mode))
+        env = make_env(with_render_mode(config, render_mode))
     except (TypeError, ValueError, AssertionError) as error:
         if render_mode is None:
             raise
-        cannot = f"{spec.name} cannot be made with render_mode={render_mode!r}"
+        cannot = f"{config.name} cannot be made with render_mode={render_mode!r}"
         raise EnvSetupError(f"{cannot} ({one_line(error)}).") from error
     try:
         if state.normalizer:
             env = _without_last_normalizer(env)
         if state.layers:
             restore_callers(env, state)
-        env = _rendering(env, spec.name, render_mode)
+        env = _rendering(env, config.name, render_mode)
     except EnvSetupError:
         env.close()
         raise
     if isinstance(env.unwrapped, AtariEnv):  # Gymnasium wants equal infos from equal seeds.
         env.unwrapped.seed_restarts_frame_number = True
-    registered = spec.registration or Registration(spec.name)
-    limit = spec.kwargs.get("max_episode_steps", registered.max_episode_steps)
+    registered = config.registration or Registration(config.name)
+    limit = config.kwargs.get("max_episode_steps", registered.max_episode_steps)
     registration = Registration(
         registered.id,
-        partial(make_whole_games, spec, spaces, num_stack, state),
+        partial(make_whole_games, config, spaces, num_stack, state),
         reward_threshold=registered.reward_threshold,
         nondeterministic=registered.nondeterministic,
-        max_episode_steps=spec.max_episode_length or limit,
+        max_episode_steps=config.max_episode_length or limit,
         kwargs={"render_mode": render_mode},
     )
-    return WholeGames(env, registration, spaces, num_stack, spec.max_episode_length)
+    return WholeGames(env, registration, spaces, num_stack, config.max_episode_length)
 
 
 class WholeGames(gym.Wrapper):
@@ -86,20 +84,19 @@ class WholeGames(gym.Wrapper):
         num_stack: int,
         max_length: int | None,
     ) -> None:
-        self._own_rewards = insert_tally(env)
         super().__init__(env)
-        self._registration, self._spaces, self._resetter = registration, spaces, Resetter(env)
-        self._max_length = max_length or inf
+        self._games = Games(env, max_length, speaks_numpy=False)
+        self._registration, self._spaces = registration, spaces
         self._stack: np.ndarray | None = None
-        self._length, self._score = 0, 0.0
         self._has_begun = self._is_closed = False
-        if "rgb_array" in (modes := list(env.metadata.get("render_modes") or ())):
+        modes = list(env.metadata.get("render_modes") or ())
+        if "rgb_array" in modes:
             modes = list(dict.fromkeys([*modes, "human"]))
         self.metadata = env.metadata | {"render_modes": modes}
         space = env.observation_space
         if num_stack > 1 and isinstance(space, gym.spaces.Box) and space.shape:
-            if isinstance(agents := spaces.observation_space, ResampledBox):
-                space = ResampledBox(space, agents.side)
+            if isinstance(spaces.observation_space, ResampledBox):
+                space = ResampledBox(space, spaces.observation_space.side)
             self._preprocessor = ObsPreprocessor(space, spaces.frame_size)
             low, high = space.low.astype(np.float32), space.high.astype(np.float32)
             frame = self._preprocessor.format
@@ -127,38 +124,29 @@ class WholeGames(gym.Wrapper):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Starts a game. Where levels come in turn, a seed also chooses the first."""
-        if seed is not None and hasattr(self.unwrapped, "set_game_turn"):
-            self.unwrapped.set_game_turn(seed)
-        if options:
-            observation, info = self.env.reset(seed=seed, options=options)
-        else:
-            observation, info = self._resetter.new_game(seed)
-        self._length, self._score, self._has_begun = 0, 0.0, True
+        further = {"options": options} if options else {}
+        observation, info = self._games.new_game(seed, seed, **further)
+        self._has_begun = True
         return self._stacked(observation, is_first=True), self._with_mask(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Plays one step, and goes on to the next life if it has ended one."""
         self._check_has_begun("step")
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        is_emulator = isinstance(self.unwrapped, Emulator)
-        if is_emulator and "game_score" in info:  # It also counts the game's own moves.
-            reward, self._score = info["game_score"] - self._score, info["game_score"]
-        elif self._own_rewards:
-            reward = self._own_rewards.take()
-        self._length += 1
-        truncated = bool(truncated) or self._length >= self._max_length
-        life_lost = bool(terminated and is_emulator and info.get("game_continues"))
-        terminated = bool(terminated) and not life_lost
+        observation, _, terminated, truncated, info, reward, has_next_life = self._games.step(
+            action
+        )
+        life_lost = terminated and has_next_life
+        terminated = terminated and not life_lost
         info = {key: value for key, value in info.items() if not self._is_unplayed(key, value)}
-        if is_emulator and "game_continues" in info:
+        if self._games.emulator:
             info["life_lost"] = life_lost
-        if goes_on := life_lost and not truncated:
-            observation, of_next_life = self._resetter.next_life()
+        goes_on = life_lost and not truncated
+        if goes_on:
+            observation, of_next_life = self._games.next_life()
             info |= of_next_life
         if not (terminated or truncated):
             info = self._with_mask(info)
-        observation = self._stacked(observation, is_first=goes_on)
-        return observation, reward_as_float(reward), terminated, truncated, info
+        return self._stacked(observation, is_first=goes_on), reward, terminated, truncated, info
 
     def render(self) -> Any:
         """Draws in the mode that was asked for, and returns None if there is none."""
@@ -179,7 +167,8 @@ class WholeGames(gym.Wrapper):
         if self._stack is None:
             return observation
         observation = self._preprocessor.preprocess(to_arrays(observation))
-        if (rescale := self._preprocessor.rescale) != 1:  # `predict` takes the environment's units.
+        rescale = self._preprocessor.rescale
+        if rescale != 1:  # `predict` takes the environment's units.
             observation = (observation / rescale).clip(max=255)
         older = self._stack[..., observation.shape[-1] :]
         self._stack = np.concatenate([np.zeros_like(older) if is_first else older, observation], -1)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import nn
 
 import a2c
+from tests.toy_envs import Toy
 
 OWN = "tests.own_parts:"
 
@@ -88,3 +89,24 @@ class NoisyPredictor(Predictor):
     def noise(self):
         own = torch.rand((), generator=self.generator)
         return own + torch.rand(()) + np.random.rand() + random.random()
+
+
+class Levelled(Toy):
+    """Pays its level, in a game of one step."""
+
+    level = 0
+
+    def set_level(self, level, *, more=0):
+        self.level = level + more
+        return self.level
+
+    def play(self, action):
+        return float(self.level), True
+
+
+class Curriculum(a2c.Callback):
+    def on_start(self):
+        self.answers = self.envs.call("set_level", 1)
+
+    def on_log(self, row):
+        self.envs.call("set_level", row["update"], more=1)

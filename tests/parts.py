@@ -3,15 +3,19 @@
 from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
+import torch
+
+import a2c
+from a2c.algorithms.a2c import Steps
 from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.environments import open_envs
+from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.metrics.timer import Timer
 from a2c.networks.factory import build_model
 from a2c.settings.resolve import resolve
-from a2c.simulators.choose import open_envs
-from a2c.startup.build import build_collector_and_algorithm
+from a2c.startup.build import build_algorithm, build_collector
 
 
 def alone(num_envs):
@@ -26,15 +30,14 @@ def step_at(optimizer, lr):
 
 @contextmanager
 def parts(on="cpu", comm=None, env=None, **settings):
-    config, spec, spaces = resolve(settings, given=env)
+    config, spec, spaces, _ = resolve(settings, given=env)
     model = build_model(config, spaces).to(on)
     shard = Shard(comm or Communicator(), config.num_processes)
-    vec_spec = VecEnvSpec(spec, spaces, shard.size, config.seed, first=shard.rows.start)
+    vec_config = VecEnvConfig(spec, spaces, shard.size, config.seed, first=shard.rows.start)
     precision = model.mixed_precision() if config.amp else nullcontext()
-    with closing(open_envs(config.vec_env or "serial", vec_spec, 1)) as envs, precision:
-        collector, algorithm = build_collector_and_algorithm(
-            config, vec_spec, envs, model, shard, Timer(), WrapperState()
-        )
+    with closing(open_envs(config.vec_env or "serial", vec_config, 1)) as envs, precision:
+        algorithm = build_algorithm(config, vec_config, model, shard, Timer())
+        collector = build_collector(algorithm, envs, WrapperState(), Timer())
         collector.start()
 
         def update(number, lr=config.lr):
@@ -54,3 +57,10 @@ def parts(on="cpu", comm=None, env=None, **settings):
         )
         with closing(collector):
             yield run
+
+
+def loss_terms(cls, steps, **settings):
+    """The loss of an algorithm's class and its terms, without a network."""
+    algorithm = object.__new__(cls)
+    algorithm.config = a2c.Config(**settings)
+    return algorithm.total_loss(Steps(**dict.fromkeys(Steps._fields, torch.zeros(1)) | steps))

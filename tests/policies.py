@@ -9,6 +9,7 @@ SMALL = {"num_processes": 5, "num_steps": 4, "max_episode_length": 7, "hidden_si
 # Most entries have no normalisers, as on an emulator. Those with `SCALED` have the defaults' own.
 UNSCALED = dict.fromkeys(("normalize_obs", "normalize_rewards", "normalize_advantages"), False)
 SCALED = dict.fromkeys(UNSCALED, True)
+AS_IT_COMES = dict(SMALL)
 SMALL |= UNSCALED
 VECTORS = SMALL | {"env_name": "CartPole-v1"}
 IMAGES = SMALL | {"env_name": TOY + "BrightSide-v0"}
@@ -29,6 +30,10 @@ MAC |= {"clip_rewards": True}
 # A new feature that computes belongs in this table. Devices, graphs and ranks all go through it.
 POLICIES = {
     "classic": IMAGES,
+    "the defaults for vectors": AS_IT_COMES | {"env_name": "Acrobot-v1"},
+    "the defaults for continuous actions": AS_IT_COMES | {"env_name": "Pendulum-v1"},
+    "the defaults for images": AS_IT_COMES | {"env_name": TOY + "BrightSide-v0"},
+    "the defaults of ppo": AS_IT_COMES | {"env_name": "Pendulum-v1"} | PPO,
     "mlp, rmsprop-tf, linear": VECTORS
     | {"optimizer": "rmsprop-tf", "lr_schedule": "linear", "num_frames": 200},
     "lstm, adam, gae": IMAGES

@@ -12,6 +12,7 @@ EXPECTED = {
     "encoder.py": (r"Mean score: (.*)", lambda score: float(score) > 40),  # Chance is 22.
     "auxiliary_loss.py": (r"from (.*) to (.*)", lambda first, last: float(last) < float(first) / 2),
     "callback.py": (r"Best evaluation: (.*) on CartPole", lambda best: float(best) > 40),
+    "clipped_value_loss.py": (r"(.*)\n$", lambda score: float(score) > 100),
     "saliency.py": (r"Probabilities: \[([^]]*)", lambda text: len(text.split()) == 6),
     "optuna_search.py": (r"Pruned: (\d+) of 6", lambda count: 0 < int(count) < 6),
 }

@@ -6,8 +6,11 @@ N environments play T steps with the policy pi, and one gradient step is taken o
     R_t  = A_t + V(s_t), which is the n-step return when lambda is 1
     loss = c_v * mean((R_t - V(s_t))^2) - mean(A_t * log pi(a_t|s_t)) - c_e * mean(H(pi(.|s_t)))
 
-H is the entropy, c_v is --value-loss-coef and c_e is --entropy-coef.
+H is the entropy, c_v is --value-loss-coef and c_e is --entropy-coef. The three terms are the
+methods `value_loss`, `policy_loss` and `entropy`, and a subclass can replace any of them.
 """
+
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import mse_loss
@@ -18,30 +21,44 @@ from a2c.objectives.objective import Contribution
 from a2c.rollouts.buffer import Rollout
 
 
-def a2c_loss(
-    log_probs: Tensor,
-    entropies: Tensor,
-    values: Tensor,
-    advantages: Tensor,
-    returns: Tensor,
-    *,
-    value_loss_coef: float,
-    entropy_coef: float,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the A2C loss, and its three terms by the names that they are logged under.
+class Steps(NamedTuple):
+    """What the terms of the loss are made of, for the steps of one batch. All have one shape.
 
-    All tensors are [T, N]. `log_probs` are those of the actions that were taken. No gradient
-    flows into `advantages` or `returns`.
+    The first three come from the present weights, and have gradients. The others have none.
     """
-    entropy = entropies.mean()
-    value_loss = mse_loss(values, returns.detach())
-    policy_loss = -(advantages.detach() * log_probs).mean()
-    loss = value_loss_coef * value_loss + policy_loss - entropy_coef * entropy
-    return loss, {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
+
+    log_probs: Tensor  # Of the actions that were taken.
+    entropies: Tensor
+    values: Tensor
+    advantages: Tensor  # Standardized under --normalize-advantages.
+    returns: Tensor  # The critic's targets.
+    old_log_probs: Tensor  # As they were when the steps were played.
+    old_values: Tensor  # The values from which the advantages were computed.
 
 
 class A2C(Algorithm):
     """Takes one gradient step on each rollout, by `Algorithm.learn`."""
+
+    def policy_loss(self, steps: Steps) -> Tensor:
+        """Returns the policy's term of the loss."""
+        return -(steps.advantages * steps.log_probs).mean()
+
+    def value_loss(self, steps: Steps) -> Tensor:
+        """Returns the critic's term of the loss, before --value-loss-coef weighs it."""
+        return mse_loss(steps.values, steps.returns)
+
+    def entropy(self, steps: Steps) -> Tensor:
+        """Returns the entropy bonus, before --entropy-coef weighs it."""
+        return steps.entropies.mean()
+
+    def total_loss(self, steps: Steps) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the weighted sum of the three terms, and the numbers to log by their names."""
+        entropy = self.entropy(steps)
+        value_loss = self.value_loss(steps)
+        policy_loss = self.policy_loss(steps)
+        config = self.config
+        loss = config.value_loss_coef * value_loss + policy_loss - config.entropy_coef * entropy
+        return loss, {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, BatchMetrics]:
         return self.rollout_loss(rollout)[:2]
@@ -56,15 +73,16 @@ class A2C(Algorithm):
         advantages = self.advantages(rollout, values, contribution.bonus)
         returns = advantages + values
 
-        loss, terms = a2c_loss(
-            log_probs,
-            entropies,
-            output.values,
-            self.normalize_if_asked(advantages, rollout),
-            rollout.critic_targets(returns, output.values),
-            value_loss_coef=self.config.value_loss_coef,
-            entropy_coef=self.config.entropy_coef,
+        steps = Steps(
+            log_probs=log_probs,
+            entropies=entropies,
+            values=output.values,
+            advantages=self.normalize_if_asked(advantages, rollout).detach(),
+            returns=rollout.critic_targets(returns, output.values).detach(),
+            old_log_probs=log_probs.detach(),
+            old_values=values,
         )
+        loss, terms = self.total_loss(steps)
         self.optimizer.accumulate_fisher(log_probs, output.values)  # Only K-FAC does anything.
         metrics = BatchMetrics(terms | contribution.scalars, values, returns, contribution.details)
         return contribution.added_to(loss), metrics, contribution

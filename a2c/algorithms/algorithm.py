@@ -12,13 +12,13 @@ from torch import Tensor
 
 from a2c.algorithms.metrics import BatchMetrics, UpdateMetrics
 from a2c.algorithms.returns import generalized_advantages, standardize
+from a2c.archive.archive import Archive
 from a2c.distributed.shard import Shard
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.metrics.timer import Timer
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.networks.custom_encoder import CustomEncoder
-from a2c.objectives.custom import CustomObjective
-from a2c.objectives.objective import Objectives
+from a2c.objectives.objective import CustomObjective, Objectives
 from a2c.optim.optimizers import Optimizer
 from a2c.rollouts.buffer import Rollout
 from a2c.runs.torch_file import to_cpu
@@ -38,9 +38,12 @@ class Algorithm(ABC):
     shard: Shard
     streams: RandomStreams
     timer: Timer
+    archive: Archive | None = None  # Of --frontier-steps and --self-imitation-coef.
 
     # Set this to have `Rollout.values` and `Rollout.log_probs` filled in while acting.
     needs_policy_outputs: ClassVar[bool] = False
+    # A user's subclass sets this if its loss keeps to the rule of `learn`, for --cuda-graphs.
+    can_be_captured: ClassVar[bool] = False
     # The scalars that the loss logs. A user's objective may not take these names.
     log_keys: ClassVar[tuple[str, ...]] = ("entropy", "value_loss", "policy_loss")
 
@@ -99,7 +102,8 @@ class Algorithm(ABC):
             metrics.add(batch_metrics)
             self.timer.lap("optimise")
         self.objectives.after_update()
-        if isinstance(encoder := self.model.encoder, CustomEncoder):
+        encoder = self.model.encoder
+        if isinstance(encoder, CustomEncoder):
             encoder.update_batch_norms(rollout.observations[:-1].flatten(0, 1))
             self.shard.broadcast_buffers([encoder])
         return metrics

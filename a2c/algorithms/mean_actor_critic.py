@@ -22,16 +22,16 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from a2c.algorithms.metrics import BatchMetrics
-from a2c.algorithms.replay import ReplayA2C, kl_estimate
+from a2c.algorithms.replay import ReplayA2C, ReplayBatch, kl_estimate
 from a2c.algorithms.returns import generalized_advantages
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
-from a2c.networks.q_critic import QCritic
+from a2c.networks.heads import QCritic
 from a2c.objectives.objective import Contribution
 from a2c.rollouts.buffer import Rollout
 from a2c.runtime.devices import on_device
 
 CANDIDATES = 4  # A batch is chosen by priority from this many times as many uniform draws.
-LEAST_ERROR, PRIORITY_EXPONENT, WEIGHT_EXPONENT = 0.01, 0.7, 0.5
+MIN_ERROR, PRIORITY_EXPONENT, WEIGHT_EXPONENT = 0.01, 0.7, 0.5
 
 
 def priority_sample(priorities: Tensor, uniform: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -60,22 +60,27 @@ class MeanActorCritic(ReplayA2C):
         own = {flat.by_name[name]: weights for name, weights in self.target.items()}
         self._weights_for = {part: _by_path(part, own) for part in (self.model, self.critic)}
 
-    def draw(self, count: int) -> tuple[Tensor, ...]:
-        """Returns the places of single steps, with their importance weights [B]."""
-        count, shard = count * self.config.num_steps, self.shard
-        if (places := self.buffer.draw(CANDIDATES * count)) is None:
-            return ()
+    def draw(self, count: int) -> ReplayBatch:
+        """Draws single steps by their priorities."""
+        per_env, shard = count * self.config.num_steps, self.shard
+        places = self.buffer.draw(CANDIDATES * per_env)
+        if places is None:
+            return ReplayBatch()
         places = places.view(len(places), -1, shard.size)
         # Each environment's steps compete among themselves, so the number of ranks changes nothing.
         uniform = 1 - torch.rand(places.shape[1], shard.total, generator=self.generator).numpy()
         errors = self.buffer.at("errors", places[self.model.num_stack])
         rows, weights = priority_sample(
-            (errors + LEAST_ERROR) ** PRIORITY_EXPONENT,
+            (errors + MIN_ERROR) ** PRIORITY_EXPONENT,
             on_device(uniform[:, shard.rows].copy(), self.model.device),
-            count,
+            per_env,
         )
-        places = places.take_along_dim(rows[None], 1).flatten(1)
-        return places, weights.flatten() ** WEIGHT_EXPONENT, *self.draw_shifts(count)
+        return ReplayBatch(
+            size=count,
+            places=places.take_along_dim(rows[None], 1).flatten(1),
+            shifts=self.draw_shifts(per_env),
+            weights=weights.flatten() ** WEIGHT_EXPONENT,
+        )
 
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
         result = super().learn(rollout, *batch)
@@ -92,34 +97,36 @@ class MeanActorCritic(ReplayA2C):
             returns = values[:-1] + generalized_advantages(
                 rewards, discounts, values[:-1], values[-1], self.config.gae_lambda
             )
-        loss, terms, errors = self.loss_of(rollout, output, entropies, returns)
+        loss, terms, errors = self.mac_loss(rollout, output, entropies, returns)
         self.buffer.set_newest("errors", errors)
         scalars = terms | contribution.scalars
         metrics = BatchMetrics(scalars, values[:-1], returns, contribution.details)
         return contribution.added_to(loss), metrics, contribution
 
-    def loss_at(self, *drawn: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        places, weights, *shifts = drawn
+    def loss_of_old_steps(self, batch: ReplayBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        places = batch.places
+        assert places is not None
         steps, bonuses = self.buffer.sequences(places, only_ends=True)
         with torch.no_grad():
             returns = self.target_values(steps.observations[-1], steps.masks_at(-1))
             rewards, discounts = self.rewards(steps, bonuses), self.config.gamma * ~steps.starts[1:]
             for t in reversed(range(len(rewards))):
                 returns = torch.addcmul(rewards[t], discounts[t], returns)
-        first = self.with_shifts(steps.first_step(), *shifts)
+        first = self.with_shifts(steps.first_step(), batch.shifts)
         output, log_probs, entropies = self.evaluate_actions(first)
-        loss, terms, errors = self.loss_of(first, output, entropies, returns[None], weights)
+        loss, terms, errors = self.mac_loss(first, output, entropies, returns[None], batch.weights)
         self.buffer.set_at("errors", places[self.model.num_stack], errors[0])
         assert first.log_probs is not None
         log_ratios = first.mask_autoresets(log_probs - first.log_probs)
+        kl = kl_estimate(log_ratios)
         scalars = {
             "replay_value_loss": terms["value_loss"],
             "replay_weight": log_ratios.clamp(max=0).exp().mean(),
-            "replay_kl": (kl := kl_estimate(log_ratios)),
+            "replay_kl": kl,
         }
         return loss + self.config.kl_coef * kl, scalars
 
-    def loss_of(
+    def mac_loss(
         self,
         steps: Rollout,
         output: PolicyOutput,

@@ -17,52 +17,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
-from a2c.algorithms.algorithm import Algorithm
+from a2c.algorithms.a2c import A2C, Steps
 from a2c.algorithms.metrics import BatchMetrics, UpdateMetrics
 from a2c.objectives.objective import NO_CONTRIBUTION
 from a2c.rollouts.buffer import PER_ENV, Rollout
 from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream
-from a2c.settings.algorithms import minibatch_unit
+from a2c.settings.checks import minibatch_unit
 
 # Thousands of continuous actions can take a ratio past float32's range within one update.
-LARGEST_LOG_RATIO = 20.0
+MAX_LOG_RATIO = 20.0
 
 
-def ppo_loss(
-    log_probs: Tensor,
-    old_log_probs: Tensor,
-    entropies: Tensor,
-    values: Tensor,
-    advantages: Tensor,
-    returns: Tensor,
-    *,
-    clip_param: float,
-    value_loss_coef: float,
-    entropy_coef: float,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the PPO loss, and its terms and diagnostics by the names that they are logged under.
-
-    All tensors have one shape. `old_log_probs` are those that the actions had when they were
-    taken. No gradient flows into them, `advantages` or `returns`.
-    """
-    log_ratios = (log_probs - old_log_probs.detach()).clamp(max=LARGEST_LOG_RATIO)
-    ratios, advantages = log_ratios.exp(), advantages.detach()
-    clipped = ratios.clamp(1 - clip_param, 1 + clip_param)
-    policy_loss = -torch.minimum(ratios * advantages, clipped * advantages).mean()
-    value_loss = mse_loss(values, returns.detach())
-    entropy = entropies.mean()
-    loss = value_loss_coef * value_loss + policy_loss - entropy_coef * entropy
-    with torch.no_grad():
-        approx_kl = (ratios - 1 - log_ratios).mean()
-        clip_fraction = (ratios != clipped).float().mean()
-    terms = {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
-    return loss, terms | {"approx_kl": approx_kl, "clip_fraction": clip_fraction}
+def probability_ratios(steps: Steps) -> tuple[Tensor, Tensor]:
+    """Returns pi / pi_old of the actions that were taken, and its logarithm."""
+    log_ratios = (steps.log_probs - steps.old_log_probs).clamp(max=MAX_LOG_RATIO)
+    return log_ratios.exp(), log_ratios
 
 
-class PPO(Algorithm):
+class PPO(A2C):
     """Takes a gradient step on each minibatch, for --ppo-epoch passes over each rollout.
 
     A minibatch is made of single `steps`; or of `sequences`, a span of time in all environments,
@@ -70,14 +44,31 @@ class PPO(Algorithm):
     """
 
     needs_policy_outputs = True
-    log_keys = (*Algorithm.log_keys, "approx_kl", "clip_fraction")
+    log_keys = (*A2C.log_keys, "approx_kl", "clip_fraction")
 
     def setup(self) -> None:
-        self._unit = minibatch_unit(self.config)
+        self._unit, num_units = minibatch_unit(self.config)
+        self._num_minibatches = min(self.config.num_mini_batch, num_units)
         # It is equal on all ranks, so their number changes no minibatch.
         self._generator = self.streams.generator(Stream.MINIBATCHES, torch.device("cpu"))
         self._advantages = torch.zeros_like(self.rollout.rewards)
         self._returns = torch.zeros_like(self.rollout.rewards)
+
+    def policy_loss(self, steps: Steps) -> Tensor:
+        """Returns the clipped surrogate loss."""
+        ratios, _ = probability_ratios(steps)
+        clipped = ratios.clamp(1 - self.config.clip_param, 1 + self.config.clip_param)
+        return -torch.minimum(ratios * steps.advantages, clipped * steps.advantages).mean()
+
+    def total_loss(self, steps: Steps) -> tuple[Tensor, dict[str, Tensor]]:
+        """Also logs how far the policy has moved."""
+        loss, terms = super().total_loss(steps)
+        with torch.no_grad():
+            ratios, log_ratios = probability_ratios(steps)
+            clipped = ratios.clamp(1 - self.config.clip_param, 1 + self.config.clip_param)
+            terms["approx_kl"] = (ratios - 1 - log_ratios).mean()
+            terms["clip_fraction"] = (ratios != clipped).float().mean()
+        return loss, terms
 
     def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
         """Computes the advantages, with the objectives' bonus, and then takes the steps."""
@@ -105,25 +96,24 @@ class PPO(Algorithm):
             for index, weight in draw(len(rollout.actions)):
                 yield on_device(index, self.model.device), weight
 
-    def loss(self, rollout: Rollout, index: Tensor, weight: float) -> tuple[Tensor, BatchMetrics]:
+    def loss(self, rollout: Rollout, index: Tensor, weight: float) -> tuple[Tensor, BatchMetrics]:  # type: ignore[override]
         """Returns the loss of one minibatch."""
         minibatch, advantages, returns = self.minibatch(rollout, index)
         if not weight:  # The steps only fill this rank's empty part, so none may be counted.
             minibatch = replace(minibatch, autoreset=torch.ones_like(returns, dtype=torch.bool))
-        assert minibatch.log_probs is not None
+        assert minibatch.log_probs is not None and minibatch.values is not None
         output, log_probs, entropies = self.evaluate_actions(minibatch)
         contribution = self.objectives(minibatch, output)
-        loss, terms = ppo_loss(
-            log_probs,
-            minibatch.log_probs,
-            entropies,
-            output.values,
-            self.normalize_if_asked(advantages, minibatch),
-            minibatch.critic_targets(returns, output.values),
-            clip_param=self.config.clip_param,
-            value_loss_coef=self.config.value_loss_coef,
-            entropy_coef=self.config.entropy_coef,
+        steps = Steps(
+            log_probs=log_probs,
+            entropies=entropies,
+            values=output.values,
+            advantages=self.normalize_if_asked(advantages, minibatch).detach(),
+            returns=minibatch.critic_targets(returns, output.values).detach(),
+            old_log_probs=minibatch.log_probs,
+            old_values=minibatch.values,
         )
+        loss, terms = self.total_loss(steps)
         loss, scalars = contribution.added_to(loss), terms | contribution.scalars
         if weight != 1:  # Ranks get parts of different sizes.
             loss, scalars = weight * loss, {name: weight * x for name, x in scalars.items()}
@@ -152,7 +142,7 @@ class PPO(Algorithm):
 
     def _draw_spans(self, steps: int) -> Iterator[tuple[np.ndarray, float]]:
         """A span's last index is of the observation that its last step led to."""
-        count = self.config.num_mini_batch
+        count = self._num_minibatches
         spans = list(pairwise(steps * i // count for i in range(count + 1)))
         for i in self._permutation(count).tolist():
             yield np.arange(spans[i][0], spans[i][1] + 1), 1.0
@@ -160,7 +150,7 @@ class PPO(Algorithm):
     def _draw_samples(self, steps: int) -> Iterator[tuple[np.ndarray, float]]:
         shard = self.shard
         size = shard.total * (steps if self._unit == "steps" else 1)
-        for chosen in np.array_split(self._permutation(size), self.config.num_mini_batch):
+        for chosen in np.array_split(self._permutation(size), self._num_minibatches):
             if shard.is_whole:
                 yield chosen, 1.0
                 continue

@@ -16,12 +16,12 @@ between --gradient-steps batches, of which the first holds the fresh rollout.
 from collections.abc import Iterator
 from dataclasses import replace
 from math import floor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from a2c.algorithms.a2c import A2C, a2c_loss
+from a2c.algorithms.a2c import A2C, Steps
 from a2c.algorithms.metrics import BatchMetrics
 from a2c.algorithms.returns import vtrace_advantages
 from a2c.rollouts.buffer import Rollout, allocate_raw_observations
@@ -30,13 +30,23 @@ from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream
 
 # Where mu all but ruled an action out, rho is huge, and one such step would swamp the batch.
-LARGEST_LOG_RATIO = 3.0
+MAX_LOG_RATIO = 3.0
 
 
 def kl_estimate(log_ratios: Tensor) -> Tensor:
     """Returns an estimate of KL(mu || pi) from log(pi / mu) of the actions that mu drew."""
-    log_ratios = log_ratios.clamp(max=LARGEST_LOG_RATIO)
+    log_ratios = log_ratios.clamp(max=MAX_LOG_RATIO)
     return (log_ratios.expm1() - log_ratios).mean()
+
+
+class ReplayBatch(NamedTuple):
+    """The steps of one gradient step."""
+
+    has_rollout: bool = False  # The fresh rollout is among them.
+    size: int = 0  # How many rollouts' worth of old steps it has.
+    places: Tensor | None = None  # Where those lie in the buffer.
+    shifts: Tensor | None = None
+    weights: Tensor | float = 1.0  # Importance weights, if they were not drawn uniformly.
 
 
 class ReplayA2C(A2C):
@@ -60,7 +70,7 @@ class ReplayA2C(A2C):
         )
         self._a2c_weight = 1.0  # What the objectives multiply our loss by.
 
-    def batches(self, rollout: Rollout) -> Iterator[tuple[Any, ...]]:
+    def batches(self, rollout: Rollout) -> Iterator[ReplayBatch]:
         """Stores the rollout, and shares the update's steps out between the batches."""
         self.buffer.add(rollout)
         ratio, steps = self.config.replay_ratio, self.config.gradient_steps
@@ -68,60 +78,59 @@ class ReplayA2C(A2C):
         # These are sequences of each environment, of which the fresh rollout is one.
         each, spare = divmod(1 + floor(updates * ratio) - floor((updates - 1) * ratio), steps)
         first, *others = (each + (step < spare) for step in range(steps))
-        yield True, first - 1, *self.draw(first - 1)
+        yield self.draw(first - 1)._replace(has_rollout=True)
         for count in others:
-            if drawn := self.draw(count):
-                yield False, count, *drawn
+            batch = self.draw(count)
+            if batch.places is not None:
+                yield batch
 
     def calls_objectives(self, *batch: Any) -> bool:
-        return bool(batch[0])
+        return ReplayBatch(*batch).has_rollout
 
-    def draw(self, count: int) -> tuple[Tensor, ...]:
-        """Returns the arguments of `loss_at` for `count` rollouts' worth of old steps, if any."""
+    def draw(self, count: int) -> ReplayBatch:
+        """Draws `count` rollouts' worth of old steps, or none while the buffer holds too few."""
         places = self.buffer.draw(count)
-        return () if places is None else (places, *self.draw_shifts(count))
+        if places is None:
+            return ReplayBatch()
+        return ReplayBatch(size=count, places=places, shifts=self.draw_shifts(count))
 
-    def draw_shifts(self, per_env: int) -> tuple[Tensor, ...]:
-        """Returns the further argument of `with_shifts`, if --random-shift is on."""
-        if not (most := self.config.random_shift):
-            return ()
+    def draw_shifts(self, per_env: int) -> Tensor | None:
+        """Returns the corners at which `with_shifts` crops, if --random-shift is on."""
+        if not self.config.random_shift:
+            return None
         # Every rank draws for all environments, so the number of ranks changes no shift.
-        shape = 2, per_env, self.shard.total
-        corners = torch.randint(2 * most + 1, shape, generator=self.generator).numpy()
-        return (on_device(corners[..., self.shard.rows].reshape(2, -1), self.model.device),)
+        shape, choices = (2, per_env, self.shard.total), 2 * self.config.random_shift + 1
+        corners = torch.randint(choices, shape, generator=self.generator).numpy()
+        return on_device(corners[..., self.shard.rows].reshape(2, -1), self.model.device)
 
-    def with_shifts(self, steps: Rollout, corners: Tensor | None = None) -> Rollout:
+    def with_shifts(self, steps: Rollout, corners: Tensor | None) -> Rollout:
         """Returns `steps` with all images of each sequence moved by that sequence's shift."""
         if corners is None:
             return steps
         moved = shifted(steps.observations, corners, self.config.random_shift)
         return replace(steps, observations=moved)
 
-    def loss(
-        self, rollout: Rollout, with_rollout: bool = True, count: int = 0, *drawn: Tensor
-    ) -> tuple[Tensor, BatchMetrics]:
-        """Returns the mean loss of the steps from `draw(count)`, and perhaps of the fresh rollout.
-
-        Objectives see only the rollout.
-        """
-        if not with_rollout:
-            loss, scalars = self.loss_at(*drawn)
+    def loss(self, rollout: Rollout, *fields: Any) -> tuple[Tensor, BatchMetrics]:
+        """Returns the mean loss of the batch's steps. Objectives see only the fresh rollout."""
+        batch = ReplayBatch(*fields)  # A CUDA graph takes each tensor as an argument of its own.
+        if not batch.has_rollout:
+            loss, scalars = self.loss_of_old_steps(batch)
             return self._a2c_weight * loss, BatchMetrics(scalars)
         fresh_loss, metrics, contribution = self.rollout_loss(rollout)
         self._a2c_weight = contribution.a2c_weight
         if isinstance(contribution.bonus, Tensor):
             self.buffer.set_newest("bonuses", contribution.bonus)
-        if not drawn:
+        if batch.places is None:
             return fresh_loss, metrics
-        loss, scalars = self.loss_at(*drawn)
-        total = (fresh_loss + count * contribution.added_to(loss)) / (1 + count)
+        loss, scalars = self.loss_of_old_steps(batch)
+        total = (fresh_loss + batch.size * contribution.added_to(loss)) / (1 + batch.size)
         return total, replace(metrics, scalars=metrics.scalars | scalars)
 
-    def loss_at(self, *drawn: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the loss of the old steps that `draw` chose, and the numbers to log of it."""
-        places, *shifts = drawn
-        sequences, bonuses = self.buffer.sequences(places)
-        return self.replay_loss(self.with_shifts(sequences, *shifts), bonuses)
+    def loss_of_old_steps(self, batch: ReplayBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the loss of the steps that `draw` chose, and the numbers to log of it."""
+        assert batch.places is not None
+        sequences, bonuses = self.buffer.sequences(batch.places)
+        return self.replay_loss(self.with_shifts(sequences, batch.shifts), bonuses)
 
     def replay_loss(self, sequences: Rollout, bonuses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns V-trace's loss on replayed sequences, and the numbers to log of it."""
@@ -146,15 +155,16 @@ class ReplayA2C(A2C):
                 weights,
                 config.gae_lambda,
             )
-        loss, terms = a2c_loss(
-            log_probs,
-            entropies,
-            output.values,
-            self.normalize_if_asked(advantages, sequences),
-            advantages + values,
-            value_loss_coef=config.value_loss_coef,
-            entropy_coef=config.entropy_coef,
+        steps = Steps(
+            log_probs=log_probs,
+            entropies=entropies,
+            values=output.values,
+            advantages=self.normalize_if_asked(advantages, sequences),
+            returns=advantages + values,
+            old_log_probs=sequences.log_probs,
+            old_values=values,
         )
+        loss, terms = self.total_loss(steps)
         kl = kl_estimate(log_ratios)
         scalars = {
             "replay_value_loss": terms["value_loss"],

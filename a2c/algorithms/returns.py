@@ -57,9 +57,11 @@ def standardize(
     Both tensors are [T, N]. `counts` is 1 for each step that takes part, and 0 for the others,
     whose result is 0. `sum_over_ranks` adds a tensor's copies up in place.
     """
-    sum_over_ranks(sums := torch.stack([counts.sum(), (counts * advantages).sum()]))
+    sums = torch.stack([counts.sum(), (counts * advantages).sum()])
+    sum_over_ranks(sums)
     count, total = sums.unbind()
     centered = counts * (advantages - total / count.clamp(min=1))
-    sum_over_ranks(squares := centered.square().sum())
+    squares = centered.square().sum()
+    sum_over_ranks(squares)
     std = (squares / (count - 1).clamp(min=1)).sqrt()
     return torch.where(count > 1, centered / (std + 1e-8), counts * advantages)

@@ -1,107 +1,106 @@
-"""The trainer's half of the archive, which follows all environments of all ranks.
+"""The trainer's half of the archive, which follows the games of all environments on all ranks.
 
-Every rank gets the same reports and draws the same numbers, so each has the same archive.
+Before a rollout, `Archive.offers` gives each environment the saved states that it may start from.
+After it, `Archive.add` takes each environment's report of its steps. Every rank gets the same
+reports and draws the same numbers, so all ranks hold the same archive.
+
+The package's docstring defines the terms.
 """
 
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from a2c.archive import states
-from a2c.archive.level import Choice, Level, Place
-from a2c.archive.runner import MOST_BYTES, Move, NewGame, Offer, Report, Start
-from a2c.archive.steps import Route, Step, from_columns, numbered, to_columns, unseen
+from a2c.archive.level import Choice, Frontier, Level, Place, Step, missing_steps, number_steps
+from a2c.archive.runner import MAX_BYTES, Move, NewGame, Offer, Report, Start
+from a2c.envs.config import EnvConfig
 from a2c.envs.env_spaces import EnvSpaces
-from a2c.envs.spec import EnvSpec
 from a2c.runtime.seeding import Stream, seed_of
 from a2c.settings.config import Config
 
-MOST_LEVELS = 256
-MOST_OFFERS = 8  # For one environment in one rollout.
-STEPS_PER_FAILED_STEP = 4  # A long game that fails is followed by more than --frontier-steps.
-KEPT_SHARE = 0.75  # Of `MOST_BYTES`, after the archive has grown past that.
+MAX_LEVELS = 256
+MAX_STARTS_PER_ENV = 8  # In one rollout.
+# A failed game from the true start is followed by this many times its length in steps from saved
+# states, if that is more than --frontier-steps.
+STEPS_PER_FAILED_STEP = 4
+KEPT_SHARE = 0.75  # An archive that outgrows its memory limit is cut to this share of the limit.
 ANNEALING_SHARE = 0.2  # Of --num-frames.
+# The fields of a `Step` that a checkpoint holds as lists.
+PLAIN_FIELDS = ("score", "stages_cleared", "cell", "error", "checksum", "conflicts")
 
 
 @dataclass
 class _Game:
-    """What one environment is playing."""
+    """The game that one environment is playing. Checkpoints hold the fields under these names."""
 
     start: Choice | None = None  # None for the true start.
     level: str = ""
-    last: Step | None = None
-    is_followed: bool = True  # All of its trajectory is known.
-    has_gap: bool = False  # A wrapper played on from its start, unseen by the policy.
-    length: int = 0
+    last: Step | None = None  # Its trajectory so far.
+    is_followed: bool = True  # The archive has its whole trajectory, and adds each new step.
+    has_gap: bool = False  # A wrapper played steps after the start, which the policy never saw.
+    length: int = 0  # The steps since its start.
+
+    def stop_following(self) -> None:
+        self.last = None
+        self.is_followed = False
+
+
+class _OfferedStart(NamedTuple):
+    level: str
+    choice: Choice
+
+
+class _SuccessIndex:
+    """Looks up the steps of a level's best success."""
+
+    def __init__(self, success: Step | None) -> None:
+        self.success = success
+        steps = list(success.back()) if success else []
+        self.step_after = {step.previous: step for step in steps}
+        self.by_checksum = {step.checksum: step for step in steps}  # The earliest of equal stacks.
 
 
 class Archive:
-    """Holds a `Level` for each value of `info["level"]`, in at most `MOST_BYTES` in all."""
+    """Holds a `Level` for each value of `info["level"]`, within one limit on memory."""
 
-    def __init__(self, config: Config, spec: EnvSpec, spaces: EnvSpaces) -> None:
+    def __init__(self, config: Config, spec: EnvConfig, spaces: EnvSpaces) -> None:
         self._env_module = spaces.module
-        registered = spec.registration and spec.registration.max_episode_steps
-        # A limit starts anew at each saved state, but no game could play a longer trajectory.
-        self._most_steps = spec.max_episode_length or registered or inf
-        self._mask_size = sum(spaces.actions.nvec) if spaces.has_action_masks else 0
-        self._seed, self._frontier_steps = config.seed, config.frontier_steps
-        self._imitates = config.self_imitation_coef > 0
-        self._is_by_heart = self._imitates and config.imitated_successes == 1
-        self._marks_dead_ends = self._imitates and not self._is_by_heart
+        registered_limit = spec.registration and spec.registration.max_episode_steps
+        # The time limit starts anew at each saved state, but no real game could be any longer.
+        self._max_length = spec.max_episode_length or registered_limit or inf
+        self._seed = config.seed
+        self._frontier_steps = config.frontier_steps
         self._num_stack = config.num_stack
-        self._offers_each = min(config.num_steps, MOST_OFFERS)
+        self._starts_per_env = min(config.num_steps, MAX_STARTS_PER_ENV)
+        self._imitates = config.self_imitation_coef > 0
+        self._memorizes = self._imitates and config.imitated_successes == 1
+        self._marks_dead_ends = self._imitates and not self._memorizes
+
         self.levels: dict[str, Level] = {}
-        self._routes: dict[str, Route] = {}  # Of each level's first success.
+        self._success_indexes: dict[str, _SuccessIndex] = {}
         self._games = [_Game() for _ in range(config.num_processes)]
-        self._offers: list[list[tuple[str, Choice]]] = []
-        self._bytes = 0  # An upper bound, which `_make_room` makes exact.
+        self._offered: list[list[_OfferedStart]] = []  # To each environment, for this rollout.
+        self._bytes = 0  # An upper bound on the steps' memory, which `_make_room` makes exact.
 
     def offers(self, update: int) -> list[Offer]:
         """Draws the starts for each environment's games in the coming rollout."""
-        generator = np.random.default_rng(seed_of(self._seed, Stream.ARCHIVE, update))
-        due = {name: level for name, level in self.levels.items() if level.steps_due > 0}
-        drawn: list[tuple[str, Choice]] = []
-        if due:
-            total = len(self._games) * self._offers_each
-            counts = generator.multinomial(total, [1 / len(due)] * len(due))
-            for (name, level), count in zip(due.items(), counts, strict=True):
-                choices = level.choose(count, generator, by_heart=self._is_by_heart)
-                drawn += [(name, choice) for choice in choices]
-        drawn = [drawn[index] for index in generator.permutation(len(drawn))]
-        self._offers = [drawn[env :: len(self._games)] for env in range(len(self._games))]
-        dead_ends = {name: x.dead_ends for name, x in self.levels.items() if x.dead_ends}
-        return [
-            Offer([_start_of(choice) for _, choice in offers], dead_ends, self._is_retracing(game))
-            for offers, game in zip(self._offers, self._games, strict=True)
-        ]
-
-    def anneal(self, progress_remaining: float) -> float:
-        """Stops the search near the end of a run with stages, and returns a factor for the rate.
-
-        While the search keeps adding stages, the agent seldom clears even the first. So the last
-        steps go to learning what has been found, and the factor falls linearly from 1 to 0.
-        """
-        levels = self.levels.values()
-        if progress_remaining >= ANNEALING_SHARE or not any(x.has_several_stages for x in levels):
-            return 1.0
-        for level in levels:
-            level.steps_due = 0
-        return progress_remaining / ANNEALING_SHARE
-
-    def starts(self) -> list[Start | None]:
-        """Returns where each environment's game began, which is None for the true start."""
-        return [game.start and _start_of(game.start) for game in self._games]
-
-    def forget_games(self) -> None:
-        """Takes note that every environment has begun a game at the true start."""
-        self._games = [_Game() for _ in self._games]
+        drawn = self._draw_starts(update)
+        num_envs = len(self._games)
+        self._offered = [drawn[env::num_envs] for env in range(num_envs)]
+        dead_ends = {name: each.dead_ends for name, each in self.levels.items() if each.dead_ends}
+        offers = []
+        for offered, game in zip(self._offered, self._games, strict=True):
+            starts = [_start_of(each.choice) for each in offered]
+            offers.append(Offer(starts, dead_ends, self._is_repeating_success(game)))
+        return offers
 
     def add(self, reports: list[Report]) -> None:
-        """Takes each environment's report of one rollout."""
+        """Records each environment's report of one rollout."""
         for level in self.levels.values():
             level.age += 1
         for env, report in enumerate(reports):
@@ -109,27 +108,64 @@ class Archive:
                 if isinstance(event, NewGame):
                     self._games[env] = self._new_game(env, event)
                 else:
-                    self._follow(self._games[env], event)
-        if self._bytes > MOST_BYTES:
+                    self._add_move(self._games[env], event)
+        if self._bytes > MAX_BYTES:
             self._make_room()
+
+    def anneal(self, progress_remaining: float) -> float:
+        """Stops the search near the end of a run with stages. Returns a factor for the rate.
+
+        While the search keeps adding stages, the agent seldom clears even the first. So the run's
+        last steps go to learning what has been found, and the factor falls linearly from 1 to 0.
+        """
+        has_stages = any(level.has_several_stages for level in self.levels.values())
+        if progress_remaining >= ANNEALING_SHARE or not has_stages:
+            return 1.0
+        for level in self.levels.values():
+            level.steps_due = 0
+        return progress_remaining / ANNEALING_SHARE
+
+    def starts(self) -> list[Start | None]:
+        """Returns where each environment's game began, which is None for the true start."""
+        return [_start_of(game.start) if game.start else None for game in self._games]
+
+    def forget_games(self) -> None:
+        """Records that every environment has begun a new game at the true start."""
+        self._games = [_Game() for _ in self._games]
+
+    def _draw_starts(self, update: int) -> list[_OfferedStart]:
+        """Returns starts in random order, shared evenly among the levels that are due some."""
+        due = {name: level for name, level in self.levels.items() if level.steps_due > 0}
+        if not due:
+            return []
+        generator = np.random.default_rng(seed_of(self._seed, Stream.ARCHIVE, update))
+        total = len(self._games) * self._starts_per_env
+        counts = generator.multinomial(total, [1 / len(due)] * len(due))
+        drawn = []
+        for (name, level), count in zip(due.items(), counts, strict=True):
+            for choice in level.choose(count, generator, memorizes=self._memorizes):
+                drawn.append(_OfferedStart(name, choice))
+        return [drawn[index] for index in generator.permutation(len(drawn))]
 
     def _new_game(self, env: int, event: NewGame) -> _Game:
         if event.offer is None:
             return _Game()
-        name, choice = self._offers[env][event.offer]
-        if (level := self.levels.get(name)) and (place := level.frontier.get(choice.cell or "")):
-            place.visits += 1
-        return _Game(choice, name, choice.step, has_gap=event.has_moved)
+        name, choice = self._offered[env][event.offer]
+        if choice.cell is not None:
+            self.levels[name].frontier.count_start(choice.cell)
+        return _Game(start=choice, level=name, last=choice.step, has_gap=event.has_moved)
 
-    def _follow(self, game: _Game, move: Move) -> None:
+    def _add_move(self, game: _Game, move: Move) -> None:
         game.length += 1
-        # A level that only the last step names is for the success, which has no other level.
+        # Where only a game's last step names a level, the name counts only if the game is won.
         if move.level is not None and (game.length == 1 or move.ending in (None, "won")):
             game.level = move.level
-        if game.level not in self.levels and len(self.levels) >= MOST_LEVELS:
-            game.last, game.is_followed = None, False
-            return
-        level = self.levels.setdefault(game.level, Level())
+        if game.level not in self.levels:
+            if len(self.levels) >= MAX_LEVELS:
+                game.stop_following()
+                return
+            self.levels[game.level] = Level()
+        level = self.levels[game.level]
         level.can_be_won |= move.can_win
         level.count_step()
         if game.start:
@@ -137,161 +173,251 @@ class Archive:
         elif move.ending == "failed" and game.is_followed and level.has_states:
             level.steps_due += max(self._frontier_steps, STEPS_PER_FAILED_STEP * game.length)
         if game.is_followed:
-            self._extend(game, level, move)
+            self._extend_trajectory(game, level, move)
 
-    def _extend(self, game: _Game, level: Level, move: Move) -> None:
-        step = game.last = self._retraced(game, move) or self._new_step(game, level, move)
+    def _extend_trajectory(self, game: _Game, level: Level, move: Move) -> None:
+        step = self._repeated_step(game, level, move) or self._new_step(game, level, move)
+        game.last = step
         if move.ending == "failed" and self._frontier_steps:
             level.fail(step, is_dead_end=move.is_dead_end and self._marks_dead_ends)
         if move.ending and game.start and game.start.kind == "backward":
             has_caught_up = not level.is_won and step.stages_cleared >= level.stages_cleared
             level.move_backward_start(has_succeeded=move.ending == "won" or has_caught_up)
-        # A success that is to be imitated must not lose a life.
-        if (move.ending and self._imitates) or step.length >= self._most_steps:
-            game.last, game.is_followed = None, False
+        # A game can go on after a lost life, but a success that is imitated must not lose one.
+        if (move.ending and self._imitates) or step.length >= self._max_length:
+            game.stop_following()
 
-    def _is_retracing(self, game: _Game) -> bool:
-        if not (self._is_by_heart and game.last):
+    def _is_repeating_success(self, game: _Game) -> bool:
+        """Returns whether the game has so far been the same as the success that is memorised."""
+        if not self._memorizes or game.last is None:
             return False
-        return game.last in self._route_of(game.level).after
+        return game.last in self._success_index(game.level).step_after
 
-    def _retraced(self, game: _Game, move: Move) -> Step | None:
-        """Returns the step of the first success that this move repeats, if there is one.
+    def _repeated_step(self, game: _Game, level: Level, move: Move) -> Step | None:
+        """Returns the step of the memorised success that this move repeats, if there is one.
 
-        Copies of a long success would crowd the frontier out of the archive.
+        The game then shares that step. Copies of a long success would fill the archive's memory.
         """
-        known = self._route_of(game.level).after.get(game.last) if self._is_by_heart else None
-        if not known:
+        if not self._memorizes:
             return None
-        seen: list[Any] = [(known.observation, move.observation), (known.mask, move.mask)]
-        if not all(np.array_equal(*pair) for pair in seen):
+        known = self._success_index(game.level).step_after.get(game.last)
+        if known is None or not _are_equal(known.observation, move.observation):
+            return None
+        if not _are_equal(known.mask, move.mask):
             return None
         if known.action != move.action:
             if game.start is None:
-                known.error = 1.0  # The policy has forgotten it.
+                known.error = 1.0  # The policy has forgotten this step, so imitate it more.
             return None
         if move.ending or known.stages_cleared != move.stages_cleared:
             return None
-        if move.place and not known.state:  # A resume may have dropped it.
-            known.state, self.levels[game.level].has_states = move.place[1], True
+        if move.place and not known.state:  # A resume could not load the state that it had.
+            _, known.state = move.place
+            level.has_states = True
             self._bytes += len(known.state)
         return known
 
     def _new_step(self, game: _Game, level: Level, move: Move) -> Step:
-        before, (cell, state) = game.last, move.place or (None, None)
-        score = (before.score if before else 0.0) + move.reward
-        seen = move.observation, move.mask, move.action
-        step = Step(before, *seen, state, score, move.stages_cleared, cell=cell)
+        cell, state = move.place or (None, None)
+        step = Step(
+            previous=game.last,
+            observation=move.observation,
+            mask=move.mask,
+            action=move.action,
+            state=state,
+            score=(game.last.score if game.last else 0.0) + move.reward,
+            stages_cleared=move.stages_cleared,
+            cell=cell,
+        )
         self._bytes += step.nbytes
-        if self._is_by_heart:
-            step.count_conflicts(self._num_stack, self._route_of(game.level).by_checksum)
-            step.conflicts += game.has_gap and game.length == 1
+        if self._memorizes:
+            step.count_conflicts(self._num_stack, self._success_index(game.level).by_checksum)
+            if game.has_gap and game.length == 1:  # The missing steps cannot be memorised either.
+                step.conflicts += 1
         if move.ending == "won" or step.stages_cleared > step.stage:
             level.succeed(step, wins=move.ending == "won")
         if cell is not None:
             level.visit(cell, step, keep_shortest=move.keep_shortest)
         return step
 
-    def _route_of(self, name: str) -> Route:
-        first = next(iter(self.levels[name].successes), None)
-        if name not in self._routes or self._routes[name].last is not first:
-            self._routes[name] = Route(first)
-        return self._routes[name]
+    def _success_index(self, name: str) -> _SuccessIndex:
+        successes = self.levels[name].successes
+        best = successes[0] if successes else None
+        index = self._success_indexes.get(name)
+        if index is None or index.success is not best:
+            index = self._success_indexes[name] = _SuccessIndex(best)
+        return index
 
     def _make_room(self) -> None:
-        """Keeps what is worth most, taking from the levels in turn, and forgets the rest."""
-        best, *others = list(zip_longest(*(x.by_worth() for x in self.levels.values()))) or [()]
-        games = [game.last for game in self._games]
-        self._routes.clear()
-        # The games' starts are needed for a resume, whatever they cost.
-        kept = dict.fromkeys(numbered(game.start.step for game in self._games if game.start))
+        """Keeps the most useful trajectories that fit, and forgets the rest.
+
+        Each level's best trajectory comes first, and then the games in progress. After that the
+        levels take turns.
+        """
+        turns = zip_longest(*(level.trajectories() for level in self.levels.values()))
+        best = next(turns, ())
+        in_progress = [game.last for game in self._games]
+        # A resume needs the games' starts, so they are kept whatever they cost.
+        kept = set(number_steps(game.start.step for game in self._games if game.start))
         self._bytes = sum(step.nbytes for step in kept)
-        for last in filter(None, chain(best, games, *others)):
-            steps = unseen(last, kept)
+        for trajectory in chain(best, in_progress, *turns):
+            if trajectory is None:
+                continue
+            steps = missing_steps(trajectory, kept)
             size = sum(step.nbytes for step in steps)
-            if self._bytes + size <= KEPT_SHARE * MOST_BYTES:
-                kept |= dict.fromkeys(steps)
+            if self._bytes + size <= KEPT_SHARE * MAX_BYTES:
+                kept.update(steps)
                 self._bytes += size
+
+        self._success_indexes.clear()
         for level in self.levels.values():
             level.keep_only(kept)
         for game in self._games:
             if game.last and game.last not in kept:
-                game.last, game.is_followed = None, False
+                game.stop_following()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the archive as plain data, in which a step is its number."""
-        starts = [game.start.step for game in self._games if game.start]
-        kept = [step for level in self.levels.values() for step in level.by_worth()]
-        numbers = numbered([*kept, *starts, *(game.last for game in self._games if game.last)])
-        levels = {
-            name: vars(level)
-            | {
-                "frontier": {k: (numbers[v.step], v.visits) for k, v in level.frontier.items()},
-                "successes": [numbers[step] for step in level.successes],
-                "failures": [numbers[step] for step in level.failures],
-                "dead_ends": sorted(level.dead_ends),
-            }
-            for name, level in self.levels.items()
+        """Returns the archive as plain data, in which each step is referred to by a number."""
+        trajectories = [step for level in self.levels.values() for step in level.trajectories()]
+        trajectories += [game.start.step for game in self._games if game.start]
+        trajectories += [game.last for game in self._games if game.last]
+        numbers = number_steps(trajectories)
+        return {
+            "steps": _save_steps(numbers),
+            "levels": {name: _save_level(level, numbers) for name, level in self.levels.items()},
+            "games": [_save_game(game, numbers) for game in self._games],
+            "size": self._bytes,
         }
-        games = [
-            vars(game)
-            | {
-                "start": game.start and (numbers[game.start.step], *game.start[1:]),
-                "last": game.last and numbers[game.last],
-            }
-            for game in self._games
-        ]
-        return {"steps": to_columns(numbers), "levels": levels, "games": games, "size": self._bytes}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> str | None:
-        """Restores the archive. If the games in progress cannot go on, this returns why."""
-        if state is None:
-            self._games = [_Game(is_followed=False) for _ in self._games]
-            return "the run is from before the archive was saved" if self._frontier_steps else None
-        steps, self._bytes = from_columns(state["steps"]), state["size"]
+        """Restores the archive. If the games in progress cannot go on, this returns the reason.
+
+        `state` is None where the run has had no archive until now.
+        """
+        self._games = [_Game(is_followed=False) for _ in self._games]
+        problem = self._load(state) if state else None
+        knows_games = bool(state and state["games"])
+        if self._frontier_steps and not knows_games:
+            return "the games in progress are from before the archive was saved"
+        return problem
+
+    def _load(self, state: dict[str, Any]) -> str | None:
+        steps = _load_steps(state["steps"])
+        self._bytes = state["size"]
         for name, saved in state["levels"].items():
-            self.levels[name] = replace(
-                Level(**saved),
-                frontier={
-                    k: Place(steps[n], visits) for k, (n, visits) in saved["frontier"].items()
-                },
-                successes=[steps[number] for number in saved["successes"]],
-                failures=[steps[number] for number in saved["failures"]],
-                dead_ends=set(saved["dead_ends"] if self._marks_dead_ends else ()),
-            )
+            self.levels[name] = _load_level(saved, steps)
+            if not self._marks_dead_ends:
+                self.levels[name].dead_ends.clear()
         if len(state["games"]) == len(self._games):
-            self._games = [_Game(**saved) for saved in state["games"]]
-            for game, saved in zip(self._games, state["games"], strict=True):
-                game.start = saved["start"] and Choice(
-                    steps[saved["start"][0]], *saved["start"][1:]
-                )
-                game.last = None if saved["last"] is None else steps[saved["last"]]
+            self._games = [_load_game(saved, steps) for saved in state["games"]]
         try:
             for step in steps:
                 if step.state:
                     states.check_is_data(step.state, self._env_module)
         except MemoryError:
             raise
-        except Exception as error:  # A class of the user's may also have changed since.
-            for step in steps:
-                step.state = None
-            for level in self.levels.values():
-                level.frontier, level.failures, level.has_states, level.steps_due = {}, [], False, 0
+        except Exception as error:  # Any error can come from a user's class that has changed.
+            self._drop_states(steps)
             return f"the archive's states cannot be loaded: {error}"
         return None
 
-    def load_successes(self, saved: dict[str, tuple[torch.Tensor, torch.Tensor, int]]) -> None:
-        """Takes the one success of each level that an earlier release kept, without masks."""
-        mask = np.ones(self._mask_size, bool) if self._mask_size else None
-        for name, (observations, actions, age) in saved.items():
-            step = None
-            for observation, action in zip(observations.numpy(), actions.tolist(), strict=True):
-                step = Step(step, observation, mask, tuple(action))
-                self._bytes += step.nbytes
-            assert step is not None
-            self.levels[name] = Level(successes=[step], is_won=True, can_be_won=True, age=age)
+    def _drop_states(self, steps: list[Step]) -> None:
+        """Forgets every saved state of the environment. The successes can still be imitated."""
+        for step in steps:
+            step.state = None
+        for level in self.levels.values():
+            level.frontier = Frontier()
+            level.failures = []
+            level.has_states = False
+            level.steps_due = 0
 
 
 def _start_of(choice: Choice) -> Start:
     assert choice.step.state is not None
     return Start(choice.step.state, explores=choice.kind == "exploring")
+
+
+def _are_equal(first: np.ndarray | None, second: np.ndarray | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return np.array_equal(first, second)
+
+
+def _save_steps(numbers: dict[Step, int]) -> dict[str, Any]:
+    """Returns the numbered steps as a table, with a list or a tensor for each field."""
+    steps = list(numbers)
+    table: dict[str, Any] = {name: [getattr(step, name) for step in steps] for name in PLAIN_FIELDS}
+    table["previous"] = [numbers[step.previous] if step.previous else -1 for step in steps]
+    table["state_sizes"] = [len(step.state or b"") for step in steps]
+    joined_states = bytearray().join(step.state or b"" for step in steps)
+    table["states"] = torch.from_numpy(np.frombuffer(joined_states, np.uint8))
+    if steps and steps[0].observation is not None:
+        names = ["observation", "action"]
+        if steps[0].mask is not None:
+            names.append("mask")
+        for name in names:
+            table[name] = torch.from_numpy(np.array([getattr(step, name) for step in steps]))
+    return table
+
+
+def _load_steps(table: dict[str, Any]) -> list[Step]:
+    """Returns the steps that `_save_steps` saved, in the order of their numbers."""
+    joined_states = table["states"].numpy()
+    arrays = {name: table[name].numpy() for name in ("observation", "mask") if name in table}
+    actions = table["action"].tolist() if arrays else None
+    steps: list[Step] = []
+    offset = 0
+    for row, previous in enumerate(table["previous"]):
+        size = table["state_sizes"][row]
+        step = Step(
+            previous=steps[previous] if previous >= 0 else None,
+            action=tuple(actions[row]) if actions else (),
+            state=joined_states[offset : offset + size].tobytes() or None,
+            # These are copied, so that dropping a step frees its memory.
+            **{name: array[row].copy() for name, array in arrays.items()},
+            **{name: table[name][row] for name in PLAIN_FIELDS},
+        )
+        steps.append(step)
+        offset += size
+    return steps
+
+
+def _save_level(level: Level, numbers: dict[Step, int]) -> dict[str, Any]:
+    places = level.frontier.items()
+    return vars(level) | {
+        "frontier": {cell: (numbers[place.step], place.visits) for cell, place in places},
+        "successes": [numbers[step] for step in level.successes],
+        "failures": [numbers[step] for step in level.failures],
+        "dead_ends": sorted(level.dead_ends),
+    }
+
+
+def _load_level(saved: dict[str, Any], steps: list[Step]) -> Level:
+    places = {
+        cell: Place(steps[number], visits) for cell, (number, visits) in saved["frontier"].items()
+    }
+    return replace(
+        Level(**saved),
+        frontier=Frontier(places),
+        successes=[steps[number] for number in saved["successes"]],
+        failures=[steps[number] for number in saved["failures"]],
+        dead_ends=set(saved["dead_ends"]),
+    )
+
+
+def _save_game(game: _Game, numbers: dict[Step, int]) -> dict[str, Any]:
+    start = game.start
+    return vars(game) | {
+        "start": (numbers[start.step], start.kind, start.cell) if start else None,
+        "last": numbers[game.last] if game.last else None,
+    }
+
+
+def _load_game(saved: dict[str, Any], steps: list[Step]) -> _Game:
+    game = _Game(**saved)
+    if saved["start"] is not None:
+        number, kind, cell = saved["start"]
+        game.start = Choice(steps[number], kind, cell)
+    if saved["last"] is not None:
+        game.last = steps[saved["last"]]
+    return game

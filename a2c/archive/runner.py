@@ -11,13 +11,16 @@ import numpy as np
 from a2c.archive import states
 from a2c.envs.actions import ActionFormat
 from a2c.envs.errors import EnvSetupError, one_line
-from a2c.envs.runner import EnvRunner, Outcome, ResumePoint, game_seed
-from a2c.envs.wrapper_state.wrappers import layers_of
+from a2c.envs.games import Outcome
+from a2c.envs.runner import EnvRunner
+from a2c.envs.vector.interface import ResumePoint, VecEnv, game_seed
+from a2c.envs.vector.pool import Pool
+from a2c.envs.wrappers import layers_of
 
-MOST_BYTES = 2**28  # Of the archive.
-MOST_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
+MAX_BYTES = 2**28  # Of the archive.
+MAX_STEPS_WITHOUT_A_NEW_CELL = 150  # Long enough to wait for one of Mario's lifts.
 # An exploring episode has this many steps, in stretches. In some, one random action is held.
-EXPLORING_STEPS, LONGEST_STRETCH, HELD_SHARE = 40, 16, 0.6
+EXPLORING_STEPS, MAX_STRETCH, HELD_SHARE = 40, 16, 0.6
 
 
 class Start(NamedTuple):
@@ -32,7 +35,9 @@ class Offer(NamedTuple):
 
     starts: list[Start]  # The coming games use them in turn. Without any, they use the true one.
     dead_ends: dict[str, set[str]]  # Each level's cells that end a game from a saved state.
-    is_retracing: bool = False  # Its game repeats a success, so it may go long without a new cell.
+    repeats_success: bool = (
+        False  # Its game repeats a success, so it may go long without a new cell.
+    )
 
 
 class NewGame(NamedTuple):
@@ -132,7 +137,7 @@ def cell_name(cell: Any) -> str:
 
 @dataclass(frozen=True)
 class Archiving:
-    """What a run asks of its environments. It is their `EnvSpec.runner`."""
+    """What a run asks of its environments. It is their `EnvConfig.runner`."""
 
     restores: bool
     pays_penalties: bool
@@ -149,15 +154,15 @@ class ArchiveRunner(EnvRunner):
     """Reports each step as the policy saw it, outside all wrappers, and starts games from offers.
 
     A game from a saved state is one episode, and has a number and a seed of its own. So its start
-    and its actions rebuild it, for an exact resume. It ends with a length of 0, which is no score.
+    and its actions rebuild it, for an exact resume. It is not scored.
     """
 
     def __init__(self, archiving: Archiving, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._archiving, spaces = archiving, arguments[-1]
+        self._archiving = archiving
         layers = (self.env, *(inner for _, inner in layers_of(self.env)))
         self._saved = next((each for each in layers if isinstance(each, SavedStates)), None)
-        self._actions: ActionFormat = spaces.actions
+        self._actions: ActionFormat = self._spaces.actions
         self._offer = Offer([], {})
         self._report: Report = []
 
@@ -177,20 +182,12 @@ class ArchiveRunner(EnvRunner):
         super().start(point)
         self._offer, self._report = Offer([], {}), []
 
-    def step(self, action: list[Any], *, rebuilding: bool = False) -> None:
-        start, out, row = self._start, self._out, self._row
-        super().step(action, rebuilding=rebuilding)
-        if start and out.game_over[row]:
-            out.lengths[row] = 0
-        if rebuilding:
-            self._report.clear()
-
     def _new_game(self, game: int) -> None:
         starts = self._offer.starts
         offer = self._starts_taken % len(starts) if starts else None
         self._start = None if offer is None else starts[offer]
         self._starts_taken += 1
-        self._offer = self._offer._replace(is_retracing=False)  # That was said of the last game.
+        self._offer = self._offer._replace(repeats_success=False)  # That was said of the last game.
         self._held: list[np.ndarray | None] = []
         if self._saved:
             self._saved.start = self._start and self._start.state
@@ -208,22 +205,24 @@ class ArchiveRunner(EnvRunner):
         self._seen = {self._saved.game.cell()} if self._saved else set()
         self._stalled_steps, self._unpaid = 0, 0.0
 
-    def _play(self, action: list[Any], rebuilding: bool) -> Outcome:
-        if self._is_evaluation:
-            return super()._play(action, rebuilding)
+    def _play(self, action: list[Any]) -> Outcome:
         out, row = self._out, self._row
+        out.is_unscored[row] = self._start is not None
+        if self._is_evaluation:
+            return super()._play(action)
         mask = out.action_masks[row].copy() if out.action_masks.size else None
         explores = bool(self._start and self._start.explores and not self._actions.reals)
         if explores:
             action = self._exploring(action, mask)
         imitates = self._archiving.imitates
         observation = out.observations[row].copy() if imitates else None
-        outcome = super()._play(action, rebuilding)
+        outcome = super()._play(action)
         place, earned = None, outcome.own_reward
         if self._saved:
-            outcome, place = self._follow_cells(outcome, self._saved, rebuilding)
+            outcome, place = self._follow_cells(outcome, self._saved)
+            out.recorded_scores[row] = self._games.score  # The rewards that it pays are others.
         info = outcome.info
-        if explores and self._length >= EXPLORING_STEPS:
+        if explores and self._games.length >= EXPLORING_STEPS:
             outcome = outcome._replace(truncated=True)
         ending: Any = None
         if outcome.terminated or outcome.truncated:
@@ -247,7 +246,7 @@ class ArchiveRunner(EnvRunner):
         return outcome
 
     def _follow_cells(
-        self, outcome: Outcome, saved: SavedStates, rebuilding: bool
+        self, outcome: Outcome, saved: SavedStates
     ) -> tuple[Outcome, tuple[str, bytes] | None]:
         """Ends an episode that gets nowhere, and pays only on arrival in a cell or at the goal.
 
@@ -269,13 +268,14 @@ class ArchiveRunner(EnvRunner):
         self._unpaid += outcome.reward - penalty
         paid = max(0.0, self._unpaid) if cell is not None or info.get("is_success") else 0.0
         self._unpaid -= paid
-        has_stalled = self._stalled_steps >= MOST_STEPS_WITHOUT_A_NEW_CELL
-        is_over = is_dead_end or (has_stalled and not (self._offer.is_retracing or rebuilding))
+        has_stalled = self._stalled_steps >= MAX_STEPS_WITHOUT_A_NEW_CELL
+        is_over = is_dead_end or (
+            has_stalled and not (self._offer.repeats_success or self._is_rebuilding)
+        )
         if self._start or is_dead_end or not outcome.terminated:
-            info = {**info, "game_continues": False, "dead_end": is_dead_end}
-        return outcome._replace(
-            reward=paid + penalty, terminated=outcome.terminated or is_over, info=info
-        ), place
+            outcome = outcome._replace(info={**info, "dead_end": is_dead_end}, has_next_life=False)
+        terminated = outcome.terminated or is_over
+        return outcome._replace(reward=paid + penalty, terminated=terminated), place
 
     def _exploring(self, chosen: list[Any], mask: np.ndarray | None) -> list[Any]:
         """Returns the action to play: the held one, or the best of its ranking that is allowed."""
@@ -283,7 +283,19 @@ class ArchiveRunner(EnvRunner):
         if not self._held:
             is_held = generator.random() < HELD_SHARE
             ranking = 1 - generator.random(sum(self._actions.nvec)) if is_held else None
-            self._held = [ranking] * int(generator.integers(1, LONGEST_STRETCH + 1))
+            self._held = [ranking] * int(generator.integers(1, MAX_STRETCH + 1))
         if (ranking := self._held.pop()) is None:
             return chosen
         return self._actions.first_allowed(ranking if mask is None else ranking * mask)
+
+
+def make_offers(envs: VecEnv, offers: list[Offer]) -> None:
+    """Gives each environment the archive's offer for the coming rollout."""
+    assert isinstance(envs, Pool)
+    envs.ask_runners("offer", [(offer,) for offer in offers])
+
+
+def take_reports(envs: VecEnv) -> list[Report]:
+    """Returns what has happened in each environment since the last call."""
+    assert isinstance(envs, Pool)
+    return envs.ask_runners("take_report")

@@ -15,7 +15,8 @@ BIT_GENERATORS = {each.__name__: each for each in (np.random.PCG64, np.random.MT
 
 def to_bytes(state: Any) -> bytes:
     """Returns the state, pickled and compressed."""
-    _Pickler(file := io.BytesIO()).dump(state)
+    file = io.BytesIO()
+    _Pickler(file).dump(state)
     return zlib.compress(file.getbuffer(), 1)
 
 
@@ -27,26 +28,26 @@ def from_bytes(packed: bytes) -> Any:
 def check_is_data(packed: bytes, env_module: str | None) -> None:
     """Raises `pickle.UnpicklingError` if loading a checkpoint's state could run foreign code.
 
-    It may hold containers, arrays, random generators, and the classes of the environment's module.
+    A state may hold containers, arrays, random generators, and classes of the environment's module.
     """
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if found := _HARMLESS.get((module, name)):
-                return found
+            if (module, name) in _HARMLESS:
+                return _HARMLESS[module, name]
             if module == env_module or (module, name) == ("ale_py._ale_py", "ALEState"):
                 found = super().find_class(module, name)
                 if isinstance(found, type) and found.__module__ == module:
                     return found
-            is_by_value = module.startswith("cloudpickle")
-            what = "a class of the script" if is_by_value else name
+            # cloudpickle stores the code of a class that cannot be imported.
+            what = "a class of the script" if module.startswith("cloudpickle") else name
             raise pickle.UnpicklingError(f"they hold {what}, which could run code")
 
     Unpickler(io.BytesIO(zlib.decompress(packed))).load()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Avoids NumPy's own loaders, which can make objects out of any bytes."""
+    """Stores arrays and generators without NumPy's loaders, which can build any object."""
 
     def reducer_override(self, value: Any) -> Any:
         is_array = type(value) is np.ndarray

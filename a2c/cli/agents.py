@@ -8,13 +8,13 @@ from typing import Any
 from a2c.envs.errors import EnvInterrupted
 from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.evaluation.policy import InferencePolicy
+from a2c.evaluation.saved_env import score_policy
 from a2c.experiments.run_logs import runs_in
 from a2c.outputs.exporting import export
 from a2c.outputs.playing import play, policies_in
 from a2c.runs.output_files import stdout_to_stderr
-from a2c.runtime.signals import StopRequest
+from a2c.runtime.process import StopRequest
 from a2c.runtime.terminal import log_info
-from a2c.startup.saved_env import score_policy
 
 
 def eval_command(

@@ -37,9 +37,9 @@ def _out(help: str) -> Setting:
 
 def _episode_flags(episodes: int) -> tuple[Setting, ...]:
     return (
-        _flag("episodes", int, episodes, "whole games to play", least=1, most=1_000_000),
+        _flag("episodes", int, episodes, "whole games to play", minimum=1, maximum=1_000_000),
         _flag("deterministic", bool, False, "take the likeliest action, and not a sampled one"),
-        _flag("seed", int, 0, "seeds the games and the actions", least=0, most=2**63 - 1),
+        _flag("seed", int, 0, "seeds the games and the actions", minimum=0, maximum=2**63 - 1),
     )
 
 
@@ -88,7 +88,7 @@ _AT_ONCE = _flag(
     int,
     None,
     "environments to play in at once; one outside the emulators",
-    least=1,
+    minimum=1,
 )
 _ENCODER_INPUTS = _training_flags(
     *(*_GAME, "preset", "frame_size", "colour", "crop", "network"),
@@ -130,7 +130,7 @@ COMMANDS = {
                 metavar="NAME=A,B",
             ),
             _flag("suite", str, None, "train on each game of this suite", choices=tuple(SUITES)),
-            _flag("jobs", int, 1, "runs at a time, which share the cores", least=1, most=1024),
+            _flag("jobs", int, 1, "runs at a time, which share the cores", minimum=1, maximum=1024),
             _flag(
                 "print_commands",
                 bool,
@@ -138,7 +138,9 @@ COMMANDS = {
                 "check the runs and print their commands, without training",
                 aliases=("dry_run",),
             ),
-            _flag("index", int, None, "train only this run, counting from 1", least=1, metavar="K"),
+            _flag(
+                "index", int, None, "train only this run, counting from 1", minimum=1, metavar="K"
+            ),
         ),
         tuple(TRAINING_FLAGS.values()),
     ),
@@ -153,7 +155,7 @@ COMMANDS = {
                 int,
                 None,
                 "take the score at this step, and not at the end",
-                least=1,
+                minimum=1,
                 metavar="STEPS",
             ),
             _flag(
@@ -205,8 +207,8 @@ COMMANDS = {
                 "agent", str, None, "collect images with this agent, not at random", metavar="RUN"
             ),
             _flag("screenshots", str, None, "learn from this folder's pictures", metavar="DIR"),
-            _flag("num_frames", int, 20_000, "images to learn from", least=2, most=10**9),
-            _flag("epochs", int, 10, "passes over them", least=1, most=10**6),
+            _flag("num_frames", int, 20_000, "images to learn from", minimum=2, maximum=10**9),
+            _flag("epochs", int, 10, "passes over them", minimum=1, maximum=10**6),
         ),
         _ENCODER_INPUTS,
         required=("out",),

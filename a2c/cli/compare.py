@@ -6,12 +6,12 @@ from json import dumps
 
 from a2c.errors import UsageError
 from a2c.experiments.comparison import compare
-from a2c.experiments.groups import group_runs, separate_unlike_endings
+from a2c.experiments.groups import group_runs, split_by_ending
 from a2c.experiments.run_logs import check_logged, evaluation_of, find_runs
-from a2c.experiments.tables import to_csv, to_markdown, to_plain
+from a2c.experiments.tables import to_csv, to_markdown, to_objects
 from a2c.runs.atomic import write_atomically
 from a2c.runs.output_files import figure_path, output_path
-from a2c.runtime.signals import StopRequest
+from a2c.runtime.process import StopRequest
 from a2c.runtime.terminal import log_info
 
 
@@ -35,13 +35,14 @@ def compare_command(
     check_logged(logs, metric)
     groups = group_runs(logs, by_goal=at is None)
     if at is None:
-        groups = separate_unlike_endings(groups, metric)
+        groups = split_by_ending(groups, metric)
     env_names = sorted({group.env_name for group in groups})
     targets = _by_environment("--target", "SCORE", target, env_names)
     ranges = _by_environment("--score-range", "LOW,HIGH", score_range, env_names)
     if any(low == high for low, high in ranges.values()):
         raise UsageError("--score-range needs two different scores.")
-    csv_file, figure_file = csv and output_path(csv, ".csv"), out and figure_path(out)
+    csv_file = output_path(csv, ".csv") if csv else None
+    figure_file = figure_path(out) if out else None
     comparison = compare(
         groups,
         metric,
@@ -57,15 +58,18 @@ def compare_command(
 
         figure = figures.draw_curves(group_runs(logs, by_goal=False), x, metric, band)
         figures.save_figure(figure, figure_file, title)
-    for note in comparison.notes if json else []:
-        log_info(note)
-    print(dumps(to_plain(comparison)) if json else to_markdown(comparison), flush=True)
+    if json:
+        for note in comparison.notes:
+            log_info(note)
+        print(dumps(to_objects(comparison)), flush=True)
+    else:
+        print(to_markdown(comparison), flush=True)
 
 
 def _by_environment(
     flag: str, form: str, given: tuple[str, ...], env_names: Collection[str]
 ) -> dict[str, list[float]]:
-    """Reads values such as `Pong-v4=18`. One that names no environment is for all the others."""
+    """Reads values such as `Pong-v4=18`. A bare number is for all other environments."""
     values: dict[str, list[float]] = {}
     for text in sorted(given, key=lambda text: "=" in text):
         name, _, listed = text.rpartition("=")

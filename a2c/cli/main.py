@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 
 from a2c.distributed.communicator import RankInfo
 from a2c.errors import OutOfMemory, RunError, UsageError, as_our_errors
-from a2c.runtime.signals import SIGNALLED, StopRequest
+from a2c.runtime.process import SIGNALLED, StopRequest
 
 FAILED, BAD_USAGE = 1, 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3

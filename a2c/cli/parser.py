@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from a2c.errors import UsageError
 from a2c.runtime.terminal import log_info
+from a2c.settings.recipes import describe_defaults, in_words
 from a2c.settings.unknown import usage_error
 from a2c.settings.values import FALSE_WORDS, TRUE_WORDS, Setting, flag_of
 
@@ -40,18 +41,21 @@ class Parser(argparse.ArgumentParser):
         names = [setting.flag, *map(flag_of, setting.aliases)]
         store: dict[str, Any] = {"action": _Store, "setting": setting, "dest": setting.name}
         help = setting.help.replace("%", "%%")
+        # The flags of the other commands belong to no group, and have no recipes.
+        defaults = describe_defaults(setting) if setting.group else in_words(setting.default)
+        if show_default and defaults not in ("", "off"):
+            help += f" (default: {defaults})"
         if setting.kind is bool:
             opposites = [opposite_flag(name) for name in names]
             add(*names, **store, nargs=0, const=True, help=help)
             add(*opposites, **store, nargs=0, const=False, help=argparse.SUPPRESS)
             self._opposites |= {name: opposite_flag(name) for name in names + opposites}
             return
-        shown = show_default and setting.default not in (None, (), {})
         add(
             *names,
             **({"action": "append"} if setting.kind is tuple else store),
             metavar=setting.placeholder,
-            help=help + (f" (default: {setting.default})" if shown else ""),
+            help=help,
         )
 
     def parse(

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c.environments import best_back_end, open_envs, spaces_for
 from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.frames import part_of
 from a2c.envs.make import make_env
 from a2c.envs.observations import resize
-from a2c.envs.screens import part_of
-from a2c.envs.vector.choose import best_back_end, open_back_end
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.envs.vector.interface import VecEnvConfig, VecStep
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.errors import RunError, UsageError
+from a2c.evaluation.games import for_evaluation, play_games
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import evaluation_spec, play_games
-from a2c.networks.autoencoder import Autoencoder
+from a2c.networks.encoders import Autoencoder
 from a2c.networks.factory import build_model
 from a2c.optim.flat import FlatParameters
 from a2c.optim.optimizers import Adam
@@ -31,15 +31,13 @@ from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import as_path
 from a2c.runs.output_files import output_path
 from a2c.runs.torch_file import non_finite_tensors
-from a2c.runs.trust import check_imports, remember_modules
+from a2c.runs.trust import check_names
 from a2c.runtime.devices import choose_device, choose_threads, using_threads
-from a2c.runtime.machine import usable_cores
+from a2c.runtime.process import StopRequest, usable_cores
 from a2c.runtime.seeding import seeded_init
-from a2c.runtime.signals import StopRequest
 from a2c.runtime.terminal import log_info, progress_bar
 from a2c.settings.config import Config, is_own_class, saved_settings
 from a2c.settings.resolve import resolve
-from a2c.startup.compatibility import check_wrappers_write_nothing, spaces_for
 from a2c.startup.memory import check_fits
 
 BATCH_SIZE = 64
@@ -67,20 +65,13 @@ def pretrain_command(
     trust = chosen.get("trust", False)
     policy = InferencePolicy.load(agent, trust=trust) if agent else None
     inherited = saved_settings(policy.config) | {"device": "auto"} if policy else {}
-    remember_modules(chosen)
-    of_file: dict[str, Any] = {
-        name: inherited[name]
-        for name in ("env_name", "env_wrapper")
-        if name in inherited.keys() - chosen
-    }
-    if not trust:
-        check_imports(of_file, agent)
-    check_wrappers_write_nothing(of_file.get("env_wrapper", ()))
+    env_names = {name: inherited[name] for name in ("env_name", "env_wrapper") if policy}
+    check_names(chosen, env_names, agent, trust=trust)
 
     def fit(config: Config, spaces: EnvSpaces) -> EnvSpaces:
         return spaces_for(agent, policy.spaces, spaces, config.env_name) if policy else spaces
 
-    config, spec, spaces = resolve(inherited | chosen, fit=fit)
+    config, env, spaces, _ = resolve(inherited | chosen, fit=fit)
     if not spaces.observations.is_image or config.network == "mlp":
         raise UsageError(f"an encoder needs images, and {config.env_name} does not give one.")
     if is_own_class(config.network):
@@ -88,16 +79,16 @@ def pretrain_command(
     check_fits(num_frames * prod(spaces.observations.shape) * 4, "Lower --num-frames.")
     path, device = output_path(out, ".pt"), choose_device(config.device, config.no_cuda)
 
-    vec_spec = VecEnvSpec(spec, spaces, 1, config.seed, config.env_timeout)
+    vec_config = VecEnvConfig(env, spaces, 1, config.seed, config.env_timeout)
     batch_size = config.num_steps * config.num_processes
     threads = choose_threads(device, config.network, config.hidden_size, batch_size)
     with using_threads(config.num_threads or threads):
         if screenshots:
-            images = _screenshot_images(as_path(screenshots), vec_spec, num_frames)
+            images = _screenshot_images(as_path(screenshots), vec_config, num_frames)
         else:
-            policy = policy or _random_policy(config, vec_spec)
-            vec_spec = evaluation_spec(vec_spec, GAMES_AT_ONCE, GAMES_AT_ONCE)
-            images = _played_images(policy, vec_spec, num_frames, stop.requested)
+            policy = policy or _random_policy(config, vec_config)
+            vec_config = for_evaluation(vec_config, GAMES_AT_ONCE, GAMES_AT_ONCE)
+            images = _played_images(policy, vec_config, num_frames, stop.requested)
         if stop.requested():
             log_info("Stopped before training began, so nothing was written.")
             return
@@ -113,15 +104,17 @@ def pretrain_command(
     weights = model.encoder.state_dict(prefix=checkpoint.FROZEN_ENCODER)
     if any(non_finite_tensors(dict(weights))):
         raise RunError("the encoder's weights are not finite, so nothing was written.")
-    write_atomically(path, checkpoint.encode(config, spaces, weights, WrapperState(), None))
+    write_atomically(
+        path, checkpoint.encode(checkpoint.Contents(config, spaces, weights, WrapperState()))
+    )
     log_info(f"Wrote {path}")
 
 
-def _random_policy(config: Config, vec_spec: VecEnvSpec) -> InferencePolicy:
+def _random_policy(config: Config, vec_config: VecEnvConfig) -> InferencePolicy:
     config = replace(config, network="mlp", hidden_size=1, num_stack=1, encoder_from=None)
-    model = build_model(config, vec_spec.spaces)
+    model = build_model(config, vec_config.spaces)
     model.actor.linear.weight.data.zero_()
-    return InferencePolicy(config, vec_spec.spaces, model, WrapperState())
+    return InferencePolicy(config, vec_config.spaces, model, WrapperState())
 
 
 def _fit(model: Autoencoder, images: Tensor, epochs: int, stop: StopRequest) -> None:
@@ -170,35 +163,38 @@ def _report(model: Autoencoder, held_out: Tensor, picture_path: Path) -> None:
 
 
 def _played_images(
-    policy: InferencePolicy, vec_spec: VecEnvSpec, count: int, should_stop: Callable[[], bool]
+    policy: InferencePolicy, vec_config: VecEnvConfig, count: int, should_stop: Callable[[], bool]
 ) -> np.ndarray:
     """Returns `count` observations in the order of play, so the last make a fair held-out set."""
     images = np.empty(
-        (count, *vec_spec.spaces.observations.shape), vec_spec.spaces.observations.dtype
+        (count, *vec_config.spaces.observations.shape), vec_config.spaces.observations.dtype
     )
     filled = 0
     with (
-        closing(open_back_end(best_back_end(vec_spec), vec_spec, usable_cores())) as envs,
+        closing(open_envs(best_back_end(vec_config), vec_config, usable_cores())) as envs,
         progress_bar(count, "frames") as bar,
     ):
-        for step, _ in play_games(policy, envs, vec_spec, 2**40, deterministic=False):
+
+        def keep_images(step: VecStep, finished: object) -> bool:
+            nonlocal filled
             new = step.observations[~step.idle][: count - filled]
             images[filled : filled + len(new)] = new
             filled += len(new)
             bar.update(len(new))
-            if filled == count or should_stop():
-                break
+            return filled == count or should_stop()
+
+        play_games(policy, envs, 2**40, keep_images)
     return images[:filled]
 
 
-def _screenshot_images(folder: Path, vec_spec: VecEnvSpec, most: int) -> np.ndarray:
+def _screenshot_images(folder: Path, vec_config: VecEnvConfig, most: int) -> np.ndarray:
     """Reads the pictures below `folder`, cropped and resized as the game's own screen is."""
-    form = vec_spec.spaces.observations
+    form = vec_config.spaces.observations
     if form.shape[-1] not in (1, 3):
         raise UsageError(f"screenshots cannot fill frames of {form.shape[-1]} channels.")
     if not folder.is_dir():
         raise UsageError(f"--screenshots {folder} is not a folder.")
-    with closing(make_env(vec_spec.spec)) as env:
+    with closing(make_env(vec_config.env)) as env:
         seen_part = getattr(env.unwrapped, "seen_part", (0, 1))
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     images: list[np.ndarray] = []

@@ -1,6 +1,6 @@
 """The `sweep` command, which trains one run for each combination of seeds and settings.
 
-Run as a module, it is the process of one such run. Its arguments are the folder and the flags.
+Run as a module, this file trains one such run. Its arguments are the run's folder and its flags.
 """
 
 import os
@@ -18,14 +18,13 @@ from a2c.cli.main import main
 from a2c.errors import RunError, UsageError
 from a2c.experiments.grid import combinations, read_axes
 from a2c.experiments.jobs import run_jobs
-from a2c.experiments.suites import SUITES
+from a2c.experiments.suites import GAME_SETTINGS, SUITES
 from a2c.experiments.sweep_plan import SweepRun, check_memory, check_same_as_earlier, plan_sweep
 from a2c.runs.folder import RunFolder, as_path
 from a2c.runs.output_files import make_folder, stdout_to_stderr
-from a2c.runtime.signals import StopRequest
+from a2c.runtime.process import StopRequest
 from a2c.runtime.terminal import log_info, shell_words
-from a2c.settings.config import Config
-from a2c.settings.values import flag_of
+from a2c.settings.config import Config, chosen_settings
 from a2c.startup.launch import launch
 
 # The time that a run has for its last save, once its sweep has stopped or died.
@@ -44,44 +43,11 @@ def sweep_command(
     **flags: Any,
 ) -> None:
     """Trains the runs, or prints their commands. `flags` are the training flags that all share."""
-    if suite:
-        named = read_axes(vary, seeds, TRAINING_FLAGS).keys() | flags.keys()
-        for name in sorted(named & {"env_name", "world", "stage", "stages"}):
-            raise UsageError(f"--suite names the games, so drop {flag_of(name)}.")
-        vary = (f"env_name={','.join(SUITES[suite])}", *vary)
-    axes = read_axes(vary, seeds, TRAINING_FLAGS)
-    for name in sorted(axes.keys() & flags.keys()):
-        raise UsageError(f"{flag_of(name)} is both given and varied. Drop one of the two.")
-    root, configs = _configs(axes, flags)
-    if index is not None and index > len(configs):
-        raise UsageError(f"--index must be from 1 to {len(configs)} for this sweep, not {index}.")
-    jobs = min(jobs, len(configs))
-    all_run_here = not (print_commands or index)  # If not, this machine may lack their GPU.
-    with stdout_to_stderr():
-        runs = plan_sweep(configs, jobs, stop, check_device=all_run_here)
-    if stop.requested():
-        return
-    if all_run_here:
-        _train_all(root, runs, jobs, stop)
-        return
-    check_same_as_earlier(root, runs)  # Without the sweep's lock, since an array's tasks share it.
-    if index and not print_commands:
-        launch(Config(**runs[index - 1].chosen), stop, program())
-    else:
-        for run in runs[index - 1 : index] if index else runs:
-            print(program(), shell_words(flags_for(run.chosen)), flush=True)
-
-
-def _configs(axes: dict[str, list[Any]], flags: dict[str, Any]) -> tuple[Path, dict[Path, Config]]:
-    """Returns the sweep's folder, and the settings of each run by its folder."""
+    axes = _axes(vary, seeds, suite, flags)
     shared = config_from_flags(flags)
-    if not shared.log_dir:
-        raise UsageError("sweep needs --log-dir DIR, the folder that will hold its runs.")
-    root = as_path(shared.log_dir)
-    if RunFolder(root).holds_run():
-        raise UsageError(f"{root} is the folder of one run. Choose another --log-dir for a sweep.")
+    root = _sweep_folder(shared)
     if not axes.keys() & {"seed", "config"}:
-        axes = axes | {"seed": [shared.seed]}  # In each name, so that more seeds can be added.
+        axes["seed"] = [shared.seed]  # The seed is in each name, so that more seeds can be added.
     configs = {
         root / combination.name: config_from_flags(flags | combination.values)
         for combination in combinations(axes)
@@ -91,7 +57,52 @@ def _configs(axes: dict[str, list[Any]], flags: dict[str, Any]) -> tuple[Path, d
             "sweep does not take --resume. Repeat its command to continue it, or give --init-from "
             "to start each run from an agent's weights."
         )
-    return root, configs
+    if index is not None and index > len(configs):
+        raise UsageError(f"--index must be from 1 to {len(configs)} for this sweep, not {index}.")
+
+    jobs = min(jobs, len(configs))
+    shared_names = chosen_settings(shared).keys() - axes.keys()
+    all_run_here = not (print_commands or index)  # If not, this machine may lack their GPU.
+    with stdout_to_stderr():
+        runs = plan_sweep(configs, shared_names, jobs, stop, check_device=all_run_here)
+    if stop.requested():
+        return
+    if all_run_here:
+        _train_all(root, runs, jobs, stop)
+        return
+    check_same_as_earlier(root, runs)  # Without the sweep's lock, since an array's tasks share it.
+    selected = [runs[index - 1]] if index else runs
+    for run in selected:
+        if print_commands:
+            print(program(), shell_words(flags_for(run.chosen)), flush=True)
+        else:
+            launch(Config(**run.chosen), stop, program())
+
+
+def _axes(
+    vary: tuple[str, ...], seeds: str | None, suite: str | None, flags: dict[str, Any]
+) -> dict[str, list[Any]]:
+    """Returns the values of each setting that varies."""
+    axes = read_axes(vary, seeds, TRAINING_FLAGS)
+    if suite:
+        games = sorted(GAME_SETTINGS & {*axes, *flags})
+        if games:
+            raise UsageError(f"--suite names the games, so drop {TRAINING_FLAGS[games[0]].flag}.")
+        axes = read_axes([f"env_name={','.join(SUITES[suite])}", *vary], seeds, TRAINING_FLAGS)
+    both = sorted(axes.keys() & flags.keys())
+    if both:
+        flag = TRAINING_FLAGS[both[0]].flag
+        raise UsageError(f"{flag} is both given and varied. Drop one of the two.")
+    return axes
+
+
+def _sweep_folder(shared: Config) -> Path:
+    if not shared.log_dir:
+        raise UsageError("sweep needs --log-dir DIR, the folder that will hold its runs.")
+    root = as_path(shared.log_dir)
+    if RunFolder(root).holds_run():
+        raise UsageError(f"{root} is the folder of one run. Choose another --log-dir for a sweep.")
+    return root
 
 
 def _train_all(root: Path, runs: list[SweepRun], jobs: int, stop: StopRequest) -> None:

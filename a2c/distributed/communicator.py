@@ -1,4 +1,4 @@
-"""What ranks do together. Every rank must make the same calls in the same order."""
+"""The collective operations of ranks. Every rank must make the same calls in the same order."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from a2c.errors import UsageError
-from a2c.runtime.machine import usable_cores
+from a2c.runtime.process import usable_cores
 from a2c.runtime.terminal import log_info
 
 if TYPE_CHECKING:
@@ -28,9 +28,11 @@ class RankInfo:
     @classmethod
     def from_environment(cls) -> "RankInfo":
         """Reads torchrun's environment variables. Without them, the process is alone."""
-        if "RANK" not in os.environ or (size := _number("WORLD_SIZE", 1)) <= 1:
+        size = _number("WORLD_SIZE", 1) if "RANK" in os.environ else 1
+        if size <= 1:
             return cls()
-        if (rank := _number("RANK", 0)) >= size:
+        rank = _number("RANK", 0)
+        if rank >= size:
             raise UsageError(f"RANK is {rank}, and must be below WORLD_SIZE, which is {size}.")
         return cls(rank, size, _number("LOCAL_RANK", 0), max(1, _number("LOCAL_WORLD_SIZE", 1)))
 

@@ -16,14 +16,14 @@ from torch.distributed.rendezvous import rendezvous
 
 from a2c.distributed.communicator import Communicator, RankInfo, T
 from a2c.envs.errors import EnvFailure, EnvSetupError, one_line
-from a2c.envs.vector.processes import environ_default
+from a2c.envs.vector.workers import environ_default
 from a2c.errors import RunError, UsageError, is_out_of_memory
 
-FOR_EVER = timedelta(days=7)
+NO_TIMEOUT = timedelta(days=7)  # torch.distributed needs some limit.
 BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 SHARED_ERRORS = (UsageError, RunError, EnvSetupError, EnvFailure)
 POLL_SECONDS = 0.02
-LONGEST_WAIT_SECONDS = 1800
+MAX_WAIT_SECONDS = 1800
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def join_process_group(
             dist.init_process_group(
                 "gloo", store=store, rank=rank_info.rank, world_size=rank_info.size
             )
-        comm = ProcessGroup(rank_info, dist.new_group(backend="gloo", timeout=FOR_EVER))
+        comm = ProcessGroup(rank_info, dist.new_group(backend="gloo", timeout=NO_TIMEOUT))
     except RuntimeError as error:
         raise RunError(
             f"the ranks could not connect ({one_line(error)}). Between machines, set "
@@ -62,6 +62,8 @@ def join_process_group(
 
 @dataclass(frozen=True)
 class _SharedError:
+    """What a rank that has failed sends to a gather, in place of its value."""
+
     error: Exception
 
 
@@ -69,7 +71,8 @@ class ProcessGroup(Communicator):
     """Sends Python objects over gloo, so that no GPU waits, and tensors over NCCL where it can."""
 
     def __init__(self, rank_info: RankInfo, gloo_group: Any) -> None:
-        self.rank_info, self.transport = rank_info, "gloo"
+        self.rank_info = rank_info
+        self.transport = "gloo"
         self._gloo = gloo_group
         self._nccl: Any = None
         self._has_failed = False
@@ -122,7 +125,8 @@ class ProcessGroup(Communicator):
                 # NCCL reports a timeout or an error only from an explicit `wait`.
                 dist.all_reduce(tensor, group=self._nccl, async_op=True).wait()
             else:
-                dist.all_reduce(on_host := tensor.cpu(), group=self._gloo)
+                on_host = tensor.cpu()
+                dist.all_reduce(on_host, group=self._gloo)
                 tensor.copy_(on_host)
 
     def abort(self) -> None:
@@ -153,14 +157,17 @@ class ProcessGroup(Communicator):
 
 
 def _as_timeout(seconds: float | None) -> timedelta:
-    return timedelta(seconds=min(seconds, FOR_EVER.total_seconds())) if seconds else FOR_EVER
+    if not seconds:
+        return NO_TIMEOUT
+    return timedelta(seconds=min(seconds, NO_TIMEOUT.total_seconds()))
 
 
 def fresh_store(rank_info: RankInfo, should_stop: Callable[[], bool]) -> Store:
     """Returns a part of torchrun's store that no earlier attempt has used.
 
-    The store outlives a restart, with the addresses of dead ranks in it, and machines can differ
-    on the number of restarts. So each rank posts a random name, and rank 0 answers with its own.
+    The store outlives a restart, and then still holds the addresses of dead ranks. The number of
+    restarts cannot serve as a prefix, since machines can disagree on it. So each rank posts a
+    random name, and rank 0 answers each with its own random name, which becomes the prefix.
     """
     try:
         store, _, _ = next(rendezvous("env://", rank_info.rank, rank_info.size))
@@ -169,14 +176,15 @@ def fresh_store(rank_info: RankInfo, should_stop: Callable[[], bool]) -> Store:
             "RANK and WORLD_SIZE are set, and MASTER_ADDR or MASTER_PORT is missing or wrong. "
             "Start the ranks with torchrun, or set WORLD_SIZE=1 to train alone."
         ) from error
-    store, name = PrefixStore("a2c", store), secrets.token_hex(8)
-    deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+    store = PrefixStore("a2c", store)
+    name = secrets.token_hex(8)
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
 
     def pause() -> None:
         if should_stop():
             raise KeyboardInterrupt
         if time.monotonic() > deadline:
-            raise RuntimeError(f"not all ranks arrived within {LONGEST_WAIT_SECONDS} s")
+            raise RuntimeError(f"not all ranks arrived within {MAX_WAIT_SECONDS} s")
         time.sleep(POLL_SECONDS)
 
     if rank_info.rank == 0:

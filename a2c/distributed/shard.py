@@ -12,20 +12,27 @@ from a2c.distributed.communicator import Communicator
 
 
 class Shard:
-    """This rank's `size` environments, which are the `rows` of `total` and a `share` of them.
+    """This rank's environments: `size` of them, which are the `rows` of all ranks' `total`.
 
     For a single process, every method returns what it is given.
     """
 
     def __init__(self, comm: Communicator, total: int) -> None:
         rows = comm.rank_info.rows(total)
-        self.comm, self.total, self.size = comm, total, len(rows)
+        self.comm = comm
+        self.total = total
+        self.size = len(rows)
         self.rows = slice(rows.start, rows.stop)
         self.share = self.size / total
         self.is_whole = self.size == total
 
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Turns a sum over this rank's environments into the sum over all, in place."""
+        self.comm.all_reduce(tensor)
+        return tensor
+
     def average(self, tensor: Tensor) -> Tensor:
-        """Turns a mean over our environments into the mean over all, in place."""
+        """Turns a mean over this rank's environments into the mean over all, in place."""
         if not self.is_whole:
             self.comm.all_reduce(tensor.mul_(self.share))
         return tensor
@@ -65,17 +72,17 @@ class Shard:
                     by_dtype.setdefault(buffer.dtype, []).append(buffer)
         for buffers in by_dtype.values():
             flat = torch.cat([buffer.flatten() for buffer in buffers])
-            self.comm.all_reduce(flat if self.comm.is_main else flat.zero_())
+            if not self.comm.is_main:
+                flat.zero_()
+            self.comm.all_reduce(flat)
             for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
                 buffer.copy_(part.view(buffer.shape))
 
     def all_gather(self, part: Any, axis: int = 0) -> Any:
         """Concatenates all ranks' lists, arrays or tensors on the CPU, or each entry of a dict."""
-        return (
-            part
-            if self.is_whole
-            else _concatenate(self.comm.all_gather_object(_on_host(part)), axis)
-        )
+        if self.is_whole:
+            return part
+        return _concatenate(self.comm.all_gather_object(_on_host(part)), axis)
 
 
 def _on_host(part: Any) -> Any:

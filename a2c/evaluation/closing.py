@@ -9,7 +9,7 @@ from typing import Any
 from a2c.envs.errors import EnvInterrupted
 from a2c.errors import RunError
 from a2c.evaluation.evaluator import CHOOSING_GAMES, REPORTED_GAMES, Evaluator, Play, first_line
-from a2c.evaluation.scoring import DEFAULT_CAP, Evaluation, Score
+from a2c.evaluation.games import DEFAULT_CAP, Evaluation, Score
 from a2c.metrics.episodes import EpisodeTracker, format_score
 from a2c.runs import checkpoint
 from a2c.runs.checkpoint import Checkpoint, reading, without_replay
@@ -68,8 +68,8 @@ class Closing:
         assert evaluator is not None and last is not None
         if self.tracker.games_played < evaluator.episodes:
             return self._too_short(evaluator.episodes)
-        if evaluator.vec_spec.spaces.wrapper_roles and not last.wrapper_state.layers:
-            return self._skipped("the run is from a release that did not save its wrappers' state")
+        if evaluator.vec_config.spaces.wrapper_roles and not last.wrapper_state.layers:
+            return self._skipped("the last save holds no state for this environment's wrappers")
         config = evaluator.policy.config
         for name in ("env_kwargs", "env_wrapper", "max_episode_length"):
             if getattr(config, name) != last.setting(name):
@@ -93,7 +93,8 @@ class Closing:
         def score(saved: Checkpoint, first_game: int) -> Evaluation:
             with reading(saved.path):
                 evaluator.policy.take_weights(saved)
-            if not isfinite((played := play(episodes, first_game)).mean):
+            played = play(episodes, first_game)
+            if not isfinite(played.mean):
                 raise RunError("a game's score is not finite.")
             return played
 
@@ -119,7 +120,7 @@ class Closing:
     def _candidates(self, evaluator: Evaluator, last: Checkpoint) -> list[Checkpoint]:
         """Returns the last weights, the best, and the agent from before any resume."""
         # Where a success ends a game that pays at every step, a better agent can score less.
-        if self.met_target or evaluator.vec_spec.spaces.bootstraps == "all":
+        if self.met_target or evaluator.vec_config.spaces.bootstraps == "all":
             return [last]
         best, agent = map(checkpoint.read_if_intact, (self.folder.best, self.folder.agent))
         if best and (best.training or {}).get("best_score") is None:
@@ -127,7 +128,7 @@ class Closing:
         found = {last.update: last}
         for saved in (best, agent):
             if saved and saved.training and saved.update:  # Update 0 has learnt nothing.
-                if not saved.wrapper_state.layers:  # An earlier release saved none.
+                if not saved.wrapper_state.layers:  # The wrappers may have come with a resume.
                     saved = replace(saved, wrapper_state=last.wrapper_state)
                 found.setdefault(saved.update, saved)
         return list(found.values())
@@ -141,9 +142,7 @@ class Closing:
             folder.keep_copy(folder.agent, earlier.update)  # It was not played, and may be better.
         remove_result(folder)
         training = without_replay(agent.training or {})
-        checkpoint.write(
-            folder.agent, config, agent.spaces, agent.model, agent.wrapper_state, training
-        )
+        checkpoint.write(folder.agent, replace(agent.contents, config=config, training=training))
         played_in = evaluation_config(config, evaluator.policy.eval_env)
         result = Score(evaluation, played_in).to_plain() | {
             "deterministic": evaluator.deterministic,

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from a2c.distributed.communicator import Communicator
 from a2c.envs.errors import EnvFailure, EnvSetupError
-from a2c.envs.vector.protocol import VecEnvSpec, VectorEnv
+from a2c.envs.vector.interface import VecEnv, VecEnvConfig
+from a2c.evaluation.games import Evaluation, play_games, showing_progress
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import Evaluation, evaluate
+from a2c.runs.checkpoint import Checkpoint, reading
+from a2c.runs.torch_file import to_cpu
 from a2c.runtime.seeding import all_generators_kept
 
 T = TypeVar("T")
@@ -31,15 +33,14 @@ class Evaluator:
     """
 
     policy: InferencePolicy
-    vec_spec: VecEnvSpec
-    open_envs: Callable[[], VectorEnv]  # Only rank 0 calls it.
+    vec_config: VecEnvConfig
+    open_envs: Callable[[], VecEnv]  # Only rank 0 calls it.
     at_once: int  # The rows of `envs` that play.
     comm: Communicator
     interval: int | None
     episodes: int
-    levels: int  # Games go through this many in turn, as with --stages.
     deterministic: bool
-    envs: VectorEnv | None = None
+    envs: VecEnv | None = None
     last_update: int = 0  # It is saved, so that a resume repeats an evaluation that was cut short.
 
     def open(self) -> str | None:
@@ -60,13 +61,28 @@ class Evaluator:
 
     def evaluate(self, update: int, should_stop: Callable[[], bool]) -> Evaluation | None:
         """Makes the evaluation that is due at `update`, as `play` does."""
-        if (result := self.play(should_stop)) is not None:
+        result = self.play(should_stop)
+        if result is not None:
             self.last_update = update
         return result
 
     def play(self, should_stop: Callable[[], bool]) -> Evaluation | None:
         """Returns the scores in the games of --eval-interval, as `run` does."""
         return self.run(lambda play: play(self.episodes, INTERVAL_GAMES), should_stop)
+
+    def play_saved(
+        self, saved: Checkpoint | None, should_stop: Callable[[], bool]
+    ) -> Evaluation | None:
+        """Does what `play` does with the weights of `saved`, which only rank 0 has."""
+        model, wrapper_state = self.policy.model, self.policy.wrapper_state
+        latest_weights, latest_layers = to_cpu(model.state_dict()), wrapper_state.layers
+        if saved:
+            with reading(saved.path):
+                self.policy.take_weights(saved)
+        result = self.play(should_stop)
+        model.load_state_dict(latest_weights)
+        wrapper_state.layers = latest_layers
+        return result
 
     def run(self, job: Callable[[Play], T], should_stop: Callable[[], bool]) -> T | None:
         """Runs `job` on rank 0. Every rank gets its result, or None if any rank asked to stop.
@@ -82,16 +98,16 @@ class Evaluator:
 
         def play(episodes: int, first_game: int) -> Evaluation:
             self.envs = self.envs or self.open_envs()
-            games = evaluate(
-                self.policy,
-                self.envs,
-                self.vec_spec,
-                episodes,
-                lambda: poll_ranks(playing=True)[1],
-                deterministic=self.deterministic,
-                first_game=first_game,
-                at_once=self.at_once,
-            )
+            with showing_progress(episodes, lambda: poll_ranks(playing=True)[1]) as after_step:
+                games = play_games(
+                    self.policy,
+                    self.envs,
+                    episodes,
+                    after_step,
+                    deterministic=self.deterministic,
+                    first_game=first_game,
+                    at_once=self.at_once,
+                )
             if games is None:
                 raise _Stopped
             return games

@@ -18,9 +18,9 @@ from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
 from a2c.rollouts.actor import push_onto_stacks
 from a2c.runs import checkpoint
+from a2c.runs.checkpoint import rebuild_model
 from a2c.runs.folder import as_path
-from a2c.runs.saved_model import rebuild_model
-from a2c.runs.trust import check_imports, marked, remember_modules
+from a2c.runs.trust import check_names, marked
 from a2c.runtime.devices import choose_threads
 from a2c.runtime.terminal import log_info
 from a2c.settings.allow_list import check_arguments_given
@@ -38,7 +38,8 @@ class StackNormalizer(nn.Module):
         super().__init__()
         spaces = policy.spaces
         preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
-        if (arrays := after_preprocessing(layer.state, preprocessor)) is None:
+        arrays = after_preprocessing(layer.state, preprocessor)
+        if arrays is None:
             raise UsageError(
                 f"the agent's {layer.name} comes before its images are resized, so it cannot take "
                 "stacks that are ready, as ONNX needs. Use predict with the environment's own "
@@ -111,15 +112,15 @@ class InferencePolicy:
                     f"{saved.path} has the network {named}, so it cannot be loaded as "
                     f"{config.network}. Leave that out."
                 )
-            remember_modules({"network": config.network})
-        elif not trust:
-            check_imports({"network": config.network}, saved.path)
+        given = {} if network is None else {"network": config.network}
+        check_names(given, {"network": config.network}, saved.path, trust=trust)
         if network_kwargs is not None:
             given = SETTINGS["network_kwargs"].read(network_kwargs)
             config = replace(config, network_kwargs=dict(config.network_kwargs) | given)
         check_arguments_given(config, "network_kwargs")
         states = {layer.name: layer.state for layer in saved.wrapper_state.layers}
-        if lacking := unpublished_in(states | saved.model):
+        lacking = unpublished_in(states | saved.model)
+        if lacking:
             log_info(
                 f"Warning: the agent was published without the state {', '.join(lacking)}, which "
                 "starts afresh."
@@ -129,26 +130,24 @@ class InferencePolicy:
         policy.had_eval_env = bool((saved.training or {}).get("has_eval_env"))
         return policy
 
-    def twin(self) -> Self:
+    def fork(self) -> Self:
         """Returns the same policy with a generator of its own, so that this one is undisturbed."""
-        twin = copy(self)
-        twin.generator = torch.Generator(self.device).manual_seed(self.config.seed)
-        return twin
+        fork = copy(self)
+        fork.generator = torch.Generator(self.device).manual_seed(self.config.seed)
+        return fork
 
     def take_weights(self, saved: checkpoint.Checkpoint) -> None:
         """Becomes the agent of another checkpoint of the same run."""
         self.model.load_state_dict(saved.model)
         self.wrapper_state.layers = saved.wrapper_state.layers
 
-    def threads(self, cores: int | None = None) -> int:
+    def threads(self, cores: int | None = None, minibatches: int = 1) -> int:
         """Returns the number of torch threads to use: --num-threads, or what suits the model."""
         config, obs_format = self.config, self.model.input_format
         network, width = config.network, config.hidden_size
         if is_own_class(network) and not (obs_format.is_image or obs_format.inner_images):
             network, width = "mlp", isqrt(sum(p.numel() for p in self.model.parameters()))
-        batch_size = config.num_steps * config.num_processes
-        if config.algo == "ppo":
-            batch_size //= config.num_mini_batch
+        batch_size = config.num_steps * config.num_processes // minibatches
         return config.num_threads or choose_threads(self.device, network, width, batch_size, cores)
 
     def tensor(self, array: np.ndarray) -> Tensor:

@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from a2c.evaluation.evaluator import TARGET_GAMES, Evaluator, Play
-from a2c.evaluation.scoring import DEFAULT_CAP, Evaluation
+from a2c.evaluation.games import DEFAULT_CAP, Evaluation
 from a2c.metrics.episodes import EpisodeTracker, format_score
 from a2c.metrics.progress import Progress
 from a2c.runs.result import MetTarget, TargetRecord
@@ -24,7 +24,7 @@ MEASURES = {"target_score": "score", "target_flag_rate": "flag"}
 STEPS_PER_CHECK_STEP = 10
 # Training makes about this many steps in the time that one environment, played alone, makes one.
 STEPS_PER_LONE_STEP = 4
-FEWEST_GAMES = 10
+MIN_GAMES = 10
 # A check may double its games this often whatever it costs, so that most checks reach a verdict.
 FREE_DOUBLINGS = 1
 # The chance, over a whole run, of passing weights that fall short by more than the tolerance.
@@ -38,7 +38,7 @@ class _Account:
     """All that earlier checks leave to later ones. It holds no time, so a resume repeats them."""
 
     games: int = 0
-    looks: int = 0  # How often a verdict was sought. Each time takes a smaller part of `RISK`.
+    looks: int = 0  # The looks of this sequential test. Each spends a smaller part of `RISK`.
     cost: int = 0  # In steps of training.
     next_step: int = 0
     lowest: dict[str, float] = field(default_factory=dict)
@@ -92,15 +92,18 @@ class TargetChecks:
         """Takes in the score window after an update."""
         lowest = self._account.lowest
         for name in self._targets:
-            if (mean := self._tracker.mean(MEASURES[name])) is not None:
+            mean = self._tracker.mean(MEASURES[name])
+            if mean is not None:
                 lowest[name] = min(mean, lowest.get(name, mean))
 
     def check(self, should_stop: Callable[[], bool]) -> None:
         """Makes the check that is due. One that is stopped leaves no trace, and stays due."""
         assert self._evaluator is not None
-        if verdict := self._evaluator.run(self._judge, should_stop):
+        verdict = self._evaluator.run(self._judge, should_stop)
+        if verdict:
             self._account, progress = verdict.account, self._progress
-            if name := verdict.met:
+            name = verdict.met
+            if name:
                 self._met = MetTarget(name, self._targets[name], progress.steps, progress.seconds)
             self._evaluator.comm.log_info(f"Check at update {progress.update}: {verdict.message}")
 
@@ -127,9 +130,9 @@ class TargetChecks:
         assert evaluator is not None
         account = _Account(**asdict(self._account))
         # A game in every environment takes no longer, and each level must weigh the same.
-        fewest, levels = max(evaluator.episodes, FEWEST_GAMES), evaluator.levels
-        first_round = max(ceil(fewest / levels), evaluator.at_once // levels) * levels
-        played, cost = Evaluation([], evaluator.vec_spec.spaces.game_stats), 0
+        min_games, levels = max(evaluator.episodes, MIN_GAMES), evaluator.vec_config.env.num_levels
+        first_round = max(ceil(min_games / levels), evaluator.at_once // levels) * levels
+        played, cost = Evaluation([], evaluator.vec_config.spaces.game_stats), 0
         while True:
             new = play(len(played.games) or first_round, TARGET_GAMES + account.games)
             played = Evaluation(played.games + new.games, played.stat_names)
@@ -157,7 +160,8 @@ class TargetChecks:
         # But early in a run, the weights improve long before that.
         account.next_step = max(min(paid_off, 2 * steps), steps + cost)
         why = "which vary too much to be sure" if names else "short of the target"
-        if cut_off := sum(game.truncated and game.length == DEFAULT_CAP for game in played.games):
+        cut_off = sum(game.truncated and game.length == DEFAULT_CAP for game in played.games)
+        if cut_off:
             why += f", with {cut_off} cut off at the default --max-episode-length"
         then = f"Training goes on, with no check before step {account.next_step:,}."
         return _Verdict(account, None, f"{summary}, {why}. {then}")
@@ -166,7 +170,8 @@ class TargetChecks:
         """Student's one-sided test that the true mean is within the tolerance of the target."""
         from scipy.special import stdtrit  # Slow to import, and most runs never need it.
 
-        if (count := len(values)) < 2:
+        count = len(values)
+        if count < 2:
             return False
         target = self._targets[name]
         way = max(0.0, target - account.lowest.get(name, target))

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -23,22 +23,42 @@ from a2c.runs.atomic import write_atomically
 from a2c.runs.folder import RunFolder
 from a2c.runtime.terminal import log_info
 
-# The key in progress.jsonl, what it is divided by, and the axis's label.
-X_AXES = {"steps": ("frames", 1, "agent steps"), "time": ("seconds", 60, "minutes of training")}
+
+class XAxis(NamedTuple):
+    """A choice of --x."""
+
+    key: str  # In progress.jsonl.
+    divisor: int
+    label: str
+
+
+class Band(NamedTuple):
+    """The shaded area around a group's mean."""
+
+    x: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    colour: Any
+
+
+X_AXES = {
+    "steps": XAxis("frames", 1, "agent steps"),
+    "time": XAxis("seconds", 60, "minutes of training"),
+}
 BANDS = {"interval": "95% interval", "range": "range"}
-MOST_POINTS_IN_MEAN = 400
-MOST_COLUMNS = 4
+MAX_POINTS_IN_MEAN = 400
+MAX_COLUMNS = 4
 LEGEND_WIDTH = 40  # In characters.
-MOST_LEGEND_LINES = 4
+MAX_LEGEND_LINES = 4
 LEGEND_LINE_INCHES = 0.19
 EVALUATION_STYLE: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": "s", "ms": 3}
 # Singular values are drawn relative to the largest, down to this.
-SMALLEST_SIGMA = 1e-4
+MIN_SIGMA = 1e-4
 # Titles and labels are the user's text, in which dollar signs are not mathematics.
 PLAIN_TEXT: dict[Any, Any] = {"text.parse_math": False}
 
 
-def mean_curve(runs: list[RunLog], x: str, metric: str) -> tuple[np.ndarray, np.ndarray]:
+def _mean_curve(runs: list[RunLog], x: str, metric: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns shared positions on the x axis [points], and each run's values there [runs, points].
 
     A run that stopped at its target keeps its last value, so that the best seeds neither cut the
@@ -48,8 +68,8 @@ def mean_curve(runs: list[RunLog], x: str, metric: str) -> tuple[np.ndarray, np.
     series = [_series(run, x, metric) for run in runs]
     grid = np.unique(np.concatenate([at for at, _ in series]))
     grid = grid[grid >= max(at[0] for at, _ in series)]
-    if len(grid) > MOST_POINTS_IN_MEAN:
-        grid = np.linspace(grid[0], grid[-1], MOST_POINTS_IN_MEAN)
+    if len(grid) > MAX_POINTS_IN_MEAN:
+        grid = np.linspace(grid[0], grid[-1], MAX_POINTS_IN_MEAN)
     heights = []
     for run, (at, values) in zip(runs, series, strict=True):
         is_held = run.is_finished() if x == "time" else run.stopped_at_target()
@@ -61,43 +81,47 @@ def mean_curve(runs: list[RunLog], x: str, metric: str) -> tuple[np.ndarray, np.
 def draw_curves(groups: list[Group], x: str, metric: str, band: str) -> Figure:
     """Returns a figure with a panel for each environment, and a colour for each group."""
     panels = split_by(groups, lambda group: group.env_name)
-    columns = (
-        len(panels) if len(panels) <= 3 else min(math.isqrt(len(panels) - 1) + 1, MOST_COLUMNS)
-    )
+    columns = len(panels)
+    if columns > 3:
+        columns = min(math.ceil(math.sqrt(len(panels))), MAX_COLUMNS)
     rows = math.ceil(len(panels) / columns)
     # A long legend goes below its panel, and makes the figure taller.
     lines = max(sum(len(textwrap.wrap(g.label, LEGEND_WIDTH)) for g in panel) for panel in panels)
     width, height = (7, 4) if len(panels) == 1 else (4.6, 3.4)
     place: dict[str, Any] = {}
-    if lines > MOST_LEGEND_LINES:
+    if lines > MAX_LEGEND_LINES:
         height += LEGEND_LINE_INCHES * (lines + 2)
         place = {"loc": "upper left", "bbox_to_anchor": (0, -0.2)}
     figure = Figure(figsize=(width * columns, height * rows), dpi=120, layout="constrained")
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
-        if legend := _draw_panel(axes, panel, _colours(groups, panel), x, metric, band):
+        legend = _draw_panel(axes, panel, _colours(groups, panel), x, metric, band)
+        if legend:
             axes.legend(*zip(*legend, strict=True), frameon=False, fontsize="small", **place)
     return figure
 
 
 @matplotlib.rc_context(PLAIN_TEXT)
 def draw_spectra(runs: list[RunLog], x: str) -> Figure:
-    """Returns a figure of the features' singular values over training, with a panel a run."""
+    """Returns a figure of the features' singular values over training, with one panel a run."""
     figure = Figure(figsize=(7, 1 + 2.2 * len(runs)), dpi=120, layout="constrained")
     column = figure.subplots(len(runs), squeeze=False, sharex=True)[:, 0]
-    key, unit, _ = X_AXES[x]
+    x_axis = X_AXES[x]
     for axes, run in zip(column, runs, strict=True):
         axes.set_title(run.folder.resolve().name, fontsize="medium")
         axes.set_ylabel("rank")
         log = read_rows(RunFolder(run.folder).progress, is_quiet=True)
-        if not (rows := [(row[key], np.array(row["sigmas"])) for row in log if row.get("sigmas")]):
+        rows = [row for row in log if row.get("sigmas")]
+        if not rows:
             log_info(f"{run.folder} has no sigmas yet.")
             continue
-        count = min(len(values) for _, values in rows)  # A resume can change the batch's size.
-        sigmas = np.array([values[:count] for _, values in rows]).T
-        shares = (sigmas / sigmas[0].clip(min=1e-30)).clip(min=SMALLEST_SIGMA)
-        at, norm = [position / unit for position, _ in rows], LogNorm(SMALLEST_SIGMA, 1)
-        mesh = axes.pcolormesh(at, 1 + np.arange(count), shares, norm=norm, rasterized=True)
+        count = min(len(row["sigmas"]) for row in rows)  # A resume can change the batch's size.
+        sigmas = np.array([row["sigmas"][:count] for row in rows]).T
+        shares = (sigmas / sigmas[0].clip(min=1e-30)).clip(min=MIN_SIGMA)
+        positions = [row[x_axis.key] / x_axis.divisor for row in rows]
+        ranks = 1 + np.arange(count)
+        norm = LogNorm(MIN_SIGMA, 1)
+        mesh = axes.pcolormesh(positions, ranks, shares, norm=norm, rasterized=True)
         bar = figure.colorbar(mesh, ax=axes, label="singular value / largest", format="%g")
         bar.minorticks_off()
     _label_x(column[-1], x)
@@ -111,13 +135,14 @@ def save_figure(figure: Figure, path: Path, title: str | None) -> None:
         figure.axes[0].set_title(f"{title}\n{figure.axes[0].get_title()}", fontsize="medium")
     elif title:
         figure.suptitle(title)
-    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower())
     write_atomically(path, picture.getbuffer())
     log_info(f"Wrote {path}")
 
 
 def _colours(groups: list[Group], panel: list[Group]) -> dict[str, Any]:
-    """Returns a colour for each label, which is the same in all panels if there are enough."""
+    """Returns a colour for each label, the same in all panels if there are enough colours."""
     palette = matplotlib.colormaps["tab10"]
     labels = list(dict.fromkeys(group.label for group in groups))
     if len(labels) > palette.N:
@@ -133,28 +158,27 @@ def _draw_panel(
     """Draws the groups of one environment, and returns the entries of their legend."""
     eval_metric = evaluation_of(metric)
     legend: list[tuple[Artist, str]] = []
-    bands, has_evaluations = [], False
+    bands: list[Band] = []
+    has_evaluations = False
     for group in groups:
         colour = colours[group.label]
-        if runs := [run for run in group.runs if run.curves[metric]]:
+        runs = [run for run in group.runs if run.curves[metric]]
+        if runs:
             bands += _draw_mean(axes, runs, x, metric, band, color=colour)
-            seeds = f"{len(runs)} seeds" if runs[1:] else f"seed {runs[0].settings['seed']}"
-            label = (
-                f"{textwrap.fill(group.label, LEGEND_WIDTH)} ({seeds})" if group.label else seeds
-            )
-            legend.append((Line2D([], [], color=colour), label))
+            legend.append((Line2D([], [], color=colour), _legend_entry(group.label, runs)))
         for run in group.runs:
             at, values = _series(run, x, metric)
             if not len(at):
                 log_info(f"{run.folder} has no {metric} yet.")
-            elif runs[1:]:  # A dot marks where each seed ends.
+            elif len(runs) > 1:  # A dot marks where each seed ends.
                 axes.plot(at, values, ".-", color=colour, alpha=0.4, lw=0.7, markevery=[-1])
-        if evaluated := [run for run in group.runs if run.curves[eval_metric]]:
+        evaluated = [run for run in group.runs if run.curves[eval_metric]]
+        if evaluated:
             _draw_mean(axes, evaluated, x, eval_metric, band, color=colour, **EVALUATION_STYLE)
             has_evaluations = True
     axes.set_ylim(axes.get_ylim())  # The interval of two or three seeds could dwarf the curves.
-    for grid, low, high, colour in bands:
-        axes.fill_between(grid, low, high, color=colour, alpha=0.15, lw=0)
+    for each in bands:
+        axes.fill_between(each.x, each.low, each.high, color=each.colour, alpha=0.15, lw=0)
     if bands:
         legend.append((Patch(color="grey", alpha=0.3, lw=0), BANDS[band]))
     if has_evaluations:
@@ -166,28 +190,39 @@ def _draw_panel(
     return legend
 
 
+def _legend_entry(label: str, runs: list[RunLog]) -> str:
+    seeds = f"{len(runs)} seeds" if len(runs) > 1 else f"seed {runs[0].settings['seed']}"
+    return f"{textwrap.fill(label, LEGEND_WIDTH)} ({seeds})" if label else seeds
+
+
 def _draw_mean(
     axes: Axes, runs: list[RunLog], x: str, metric: str, band: str, **style: Any
-) -> list[tuple[np.ndarray, np.ndarray, np.ndarray, Any]]:
-    """Draws the mean over seeds, and returns its band, to be drawn once the axes are scaled."""
-    grid, heights = mean_curve(runs, x, metric) if runs[1:] else _series(runs[0], x, metric)
+) -> list[Band]:
+    """Draws the mean over seeds, and returns any band, to be drawn once the axes are scaled."""
+    if len(runs) == 1:
+        grid, heights = _series(runs[0], x, metric)
+    else:
+        grid, heights = _mean_curve(runs, x, metric)
     mean = np.nanmean(np.atleast_2d(heights), axis=0)
-    axes.plot(grid, mean, **{"marker": "o" if len(grid) == 1 else "", **style})
+    if len(grid) == 1:
+        style.setdefault("marker", "o")
+    axes.plot(grid, mean, **style)
     if len(runs) == 1:
         return []
     if band == "range":
-        return [(grid, np.nanmin(heights, axis=0), np.nanmax(heights, axis=0), style["color"])]
+        return [Band(grid, np.nanmin(heights, axis=0), np.nanmax(heights, axis=0), style["color"])]
     margin = t_margin(heights)
-    return [(grid, mean - margin, mean + margin, style["color"])]
+    return [Band(grid, mean - margin, mean + margin, style["color"])]
 
 
 def _series(run: RunLog, x: str, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    key, unit, _ = X_AXES[x]
+    """Returns the positions on the x axis at which the run logged `metric`, and its values."""
+    x_axis = X_AXES[x]
     curve = run.curves[metric]
-    return getattr(curve, key) / unit, curve.values
+    return getattr(curve, x_axis.key) / x_axis.divisor, curve.values
 
 
 def _label_x(axes: Axes, x: str) -> None:
-    axes.set_xlabel(X_AXES[x][2])
+    axes.set_xlabel(X_AXES[x].label)
     if x == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -14,14 +14,16 @@ from a2c.experiments.groups import as_text, split_by
 from a2c.settings.unknown import explain
 from a2c.settings.values import Setting
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 # The sweep itself decides where each run is, and whether it continues.
 NOT_VARIABLE = ("log_dir", "resume", "auto_resume")
-# Quoted text, or one character. Commas inside quotes and brackets do not end a value.
+# Quoted text, or one character.
 TOKEN = re.compile(r'"(?:\\.|[^\\"])*+"?|.', re.DOTALL)
 # Any file system takes these characters, and no shell expands them.
 UNSAFE = re.compile(r"[^A-Za-z0-9_.+-]+")
-LONGEST_VALUE, LONGEST_NAME = 48, 160
+# In characters, of one value in a folder's name and of the whole name.
+MAX_VALUE_LENGTH = 48
+MAX_NAME_LENGTH = 160
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def read_axes(
 ) -> dict[str, list[Any]]:
     """Returns the checked values of each setting that varies.
 
-    Each of `varied` is the text of one --vary flag, and `settings` are those that it may name.
+    Each of `varied` is the text of one --vary flag, which may name any of `settings`.
     """
     by_name = {alias: s for s in settings.values() for alias in (s.name, *s.aliases)}
     axes: dict[str, list[Any]] = {}
@@ -47,7 +49,8 @@ def read_axes(
             raise UsageError(
                 f"--vary takes a setting and its values, as in lr=1e-3,3e-4, not {text!r}."
             )
-        if not (setting := by_name.get(typed.strip().lstrip("-").replace("-", "_"))):
+        setting = by_name.get(typed.strip().lstrip("-").replace("-", "_"))
+        if setting is None:
             raise UsageError(f"--vary names an {explain(typed.strip(), settings)}")
         if setting.name in NOT_VARIABLE:
             raise UsageError(f"{setting.flag} cannot vary, because the sweep sets it for each run.")
@@ -65,22 +68,27 @@ def combinations(axes: Mapping[str, list[Any]]) -> list[Combination]:
     folder's name depends only on its own values, so adding seeds or values keeps the runs so far.
     """
     order = sorted(axes, key=lambda name: name != "seed")
-    labelled = [zip(axes[name], _labels(axes[name]), strict=True) for name in order]
+    names = sorted(axes, key=lambda name: (name == "seed", name != "env_name", name))
+    labels = {name: _labels(values) for name, values in axes.items()}
     result = []
-    for choice in product(*labelled):
-        chosen = dict(zip(order, choice, strict=True))
-        names = sorted(order, key=lambda name: (name == "seed", name != "env_name", name))
-        folder = ",".join(f"{name}={chosen[name][1]}" for name in names)
-        if len(folder) > LONGEST_NAME:
-            folder = f"{folder[:LONGEST_NAME]}-{_digest(folder)}"
-        result.append(Combination(folder, {name: chosen[name][0] for name in names}))
+    for indices in product(*(range(len(axes[name])) for name in order)):
+        index = dict(zip(order, indices, strict=True))
+        folder = ",".join(f"{name}={labels[name][index[name]]}" for name in names)
+        if len(folder) > MAX_NAME_LENGTH:
+            folder = f"{folder[:MAX_NAME_LENGTH]}-{_digest(folder)}"
+        result.append(Combination(folder, {name: axes[name][index[name]] for name in names}))
     return result
 
 
 def _split(listed: str) -> list[str]:
-    items, depth = [""], 0
+    """Splits the text at each comma that is outside quotes and brackets."""
+    items = [""]
+    depth = 0
     for token in TOKEN.findall(listed):
-        depth += (token in "[{") - (token in "]}")
+        if token in "[{":
+            depth += 1
+        elif token in "]}":
+            depth -= 1
         if token == "," and depth == 0:
             items.append("")
         else:
@@ -91,8 +99,9 @@ def _split(listed: str) -> list[str]:
 def _read_values(setting: Setting, items: list[str]) -> list[Any]:
     values: list[Any] = []
     for item in items:
-        if setting.name == "seed" and (ends := re.fullmatch(r"(\d+)-(\d+)", item)):
-            first, last = map(setting.read, ends.groups())
+        seed_range = re.fullmatch(r"(\d+)-(\d+)", item)
+        if seed_range and setting.name == "seed":
+            first, last = map(setting.read, seed_range.groups())
             if first > last:
                 raise UsageError(f"the seeds {item} run backwards. Write {last}-{first}.")
             _check_count(len(values) + last - first + 1)
@@ -118,18 +127,18 @@ def _read_value(setting: Setting, item: str) -> Any:
 
 
 def _check_count(runs: int) -> None:
-    if runs > MOST_RUNS:
-        raise UsageError(f"a sweep can have {MOST_RUNS:,} runs at most. Split this one.")
+    if runs > MAX_RUNS:
+        raise UsageError(f"a sweep can have {MAX_RUNS:,} runs at most. Split this one.")
 
 
 def _labels(values: list[Any]) -> list[str]:
-    """Returns each value as part of a folder's name. A digest marks any that had to be changed."""
+    """Returns each value as part of a folder's name. A changed value also gets a hash."""
     texts = [as_text(value) for value in values]
     # Some file systems ignore case.
-    clashing = {text for same in split_by(texts, str.lower) if same[1:] for text in same}
+    clashing = {text for same in split_by(texts, str.lower) if len(same) > 1 for text in same}
     labels = []
     for value, text in zip(values, texts, strict=True):
-        safe = UNSAFE.sub("_", text)[:LONGEST_VALUE]
+        safe = UNSAFE.sub("_", text)[:MAX_VALUE_LENGTH]
         is_exact = safe == text and text not in clashing
         digest = _digest(json.dumps(value, sort_keys=True))
         labels.append(text if is_exact else f"{safe.strip('_')}-{digest}")

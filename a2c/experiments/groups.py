@@ -1,158 +1,100 @@
-"""Groups the runs that differ only in their seed, and finds what tells the groups apart."""
+"""Groups runs by their recorded identity, and labels each group by what sets it apart."""
 
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from operator import methodcaller
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from a2c.envs.mario.ids import MarioId
 from a2c.experiments.run_logs import RunLog
-from a2c.runs.history import History, Source
-from a2c.settings.config import HARDWARE, RUN, SETTINGS
-from a2c.settings.protocols import ARGUMENT_NAMES, PROTOCOLS
+from a2c.runs.history import History, identity
+from a2c.settings.config import SETTINGS
 
 T = TypeVar("T")
 
-# These decide where a run ends and how it is scored there, and not the path that it takes.
-GOALS = ("num_frames", "target_score", "target_flag_rate", "eval_deterministic", "eval_env_kwargs")
-# These change neither what is learned nor its score. What counts of init_from is in `History`.
-INCIDENTAL = {
-    *(name for name, setting in SETTINGS.items() if setting.group in (RUN, HARDWARE)),
-    *(name for name, setting in SETTINGS.items() if not setting.saved),
-    *("seed", "save_sigmas", "info_keys", *GOALS),
-} - {"init_encoder_only", "score_window"}
 # Each of these brings many other settings with it, so it is the best name for a group.
-LEADING = ("preset", "algo", "replay_method")
-MOST_SETTINGS_IN_LABEL = 3
-# One protocol can be asked for in several ways, so it is compared by its description.
-GAME_AND_PROTOCOL = {
-    *("env_name", "protocol", "max_num_frames_per_episode"),
-    *PROTOCOLS["machado"],
-    *ARGUMENT_NAMES.values(),
-}
+MAIN_SETTINGS = ("preset", "algo", "replay_method")
+# If the groups differ in more settings, a label names only enough to tell them apart.
+MAX_SETTINGS_IN_LABEL = 3
 
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that differ only in their seed."""
+    """The seeds of one experiment."""
 
     env_name: str
     runs: list[RunLog]  # In the order of their seeds.
-    settings: dict[str, Any]  # Those in which any two groups of one environment differ.
-    label: str  # Enough of them to tell this group from the others of its environment.
-    method: str  # The same for the groups that stand for one method on several environments.
+    settings: dict[str, Any]  # The settings in which any two groups of one environment differ.
+    label: str  # Tells this group from the other groups of its environment.
+    method: str  # Is equal for the groups that train alike on different environments.
 
 
-def curve_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings that decide a run's learning curve, other than its seed and source."""
-    deciding = {name: value for name, value in settings.items() if name not in INCIDENTAL}
-    if _schedule_stretches(settings):
-        deciding["num_frames"] = settings["num_frames"]
-    return deciding
+class _Seeds(NamedTuple):
+    """The runs of a group that has no label yet, and the settings that they have in common."""
 
-
-def _schedule_stretches(settings: dict[str, Any]) -> bool:
-    if settings["lr_schedule"] != "imitation":
-        return bool(settings["lr_schedule"] == "linear")
-    # It does in a game of several stages, and only Mario's settings show that a game has one.
-    mario = MarioId.parse(settings["env_name"])
-    return not (mario and (mario.target or mario.random_stages or settings["stages"]))
+    runs: list[RunLog]
+    shared: dict[str, Any]
 
 
 def group_runs(runs: list[RunLog], *, by_goal: bool) -> list[Group]:
-    """Returns the groups, with those of each environment together.
+    """Returns the groups, ordered by environment.
 
-    `by_goal` also separates runs that end at different points, whose final scores must not be
-    averaged. Their curves may be.
+    `by_goal` also separates runs that end at different points. Their curves may be averaged, but
+    not their final scores.
     """
 
-    def key_of(run: RunLog) -> dict[str, Any]:
-        return _recipe(run.settings, run.history, by_goal=by_goal)
+    def identity_of(run: RunLog) -> dict[str, Any]:
+        return identity(run.settings, run.history, with_goals=by_goal)
 
-    starts = [part for alike in split_by(runs, key_of) for part in _by_source(alike)]
-    parts = [
-        (members, key_of(members[0]) | {"init_from": source} | mark)
-        for start, source in zip(starts, _name_sources(starts), strict=True)
-        for members, mark in _with_distinct_seeds(start)
-    ]
-    all_names = dict.fromkeys(name for _, key in parts for name in key)
-    described: list[dict[str, Any]] = [
-        {name: members[0].settings.get(name) for name in all_names} | key for members, key in parts
-    ]
-    differing = [name for name in all_names if _splits(described, ["env_name"], name)]
-    differing.sort(key=lambda name: name not in LEADING)
-    # One method may start from another agent in each game, so the source counts only if it must.
-    methods = [settings | {"init_from": bool(settings["init_from"])} for settings in described]
-    if len(split_by(methods, lambda settings: settings)) < len(described):
-        methods = described
-    method_names = _fewest_names(methods, differing)
-    groups = []
-    for (members, _), settings, method in zip(parts, described, methods, strict=True):
-        env_name, names = settings["env_name"], differing
-        if len(names) > MOST_SETTINGS_IN_LABEL:
-            names = _fewest_names([s for s in described if s["env_name"] == env_name], names)
-        groups.append(
-            Group(
-                env_name,
-                sorted(members, key=lambda run: run.settings["seed"]),
-                {name: settings[name] for name in differing},
-                _label(settings, names),
-                _label(method, method_names),
-            )
-        )
+    runs = sorted(runs, key=lambda run: run.settings["seed"])
+    experiments = [part for same in split_by(runs, identity_of) for part in _split_by_parent(same)]
+    unlabelled = []
+    for same, parent_name in zip(experiments, _parent_names(experiments), strict=True):
+        shared = identity_of(same[0])
+        shared["before_resume"] = _describe_resumes(same[0].history)
+        shared["init_from"] = parent_name
+        unlabelled += _split_repeated_seeds(same, shared)
+    groups = _with_labels(unlabelled)
     return sorted(groups, key=lambda g: (g.env_name, [*map(_sort_key, g.settings.values())]))
 
 
-def unlike_settings(groups: list[Group], step: int | None) -> list[str]:
-    """Returns a few settings in which groups differ, apart from their game and its protocol."""
-    recipes = []
-    for settings in (group.runs[0].settings for group in groups):
-        kwargs = {k: v for k, v in settings["env_kwargs"].items() if k not in GAME_AND_PROTOCOL}
-        length = {"num_frames": step or settings["num_frames"]}
-        recipes.append(length | curve_settings(settings) | {"env_kwargs": kwargs})
-    names = [name for name in SETTINGS if name not in GAME_AND_PROTOCOL]
-    names = [name for name in names if len(split_by(recipes, methodcaller("get", name))) > 1]
-    return sorted(names, key=lambda name: name not in LEADING)[:MOST_SETTINGS_IN_LABEL]
+def split_by_ending(groups: list[Group], metric: str) -> list[Group]:
+    """Splits the groups so that each averages only one kind of final score.
 
-
-def separate_unlike_endings(groups: list[Group], metric: str) -> list[Group]:
-    """Splits the groups so that a score at the end is a mean over like with like.
-
-    Runs that have not ended get a group for each number of steps. Where some finished runs have
-    their agent's score, those that have only training's get groups of their own.
+    Unfinished runs get a group for each number of steps, marked `unfinished_at`. If any run has its
+    agent's score, finished runs that have only training's score are marked `scored_by`.
     """
+    runs = [run for group in groups for run in group.runs]
+    has_agent_scores = any(run.agent_score(metric) is not None for run in runs)
 
     def unfinished_at(run: RunLog) -> int | None:
-        # A run without a row has no score to add.
-        return None if run.is_finished() else run.steps or None
+        # A run without a row has no score, so it can stay in its group.
+        return None if run.is_finished() or not run.steps else run.steps
 
     def scored_by(run: RunLog) -> str | None:
-        return "training" if run.is_finished() and run.agent_score(metric) is None else None
+        lacks_agent_score = run.is_finished() and run.agent_score(metric) is None
+        return "training" if has_agent_scores and lacks_agent_score else None
 
-    groups = _separate(groups, "unfinished_at", unfinished_at)
-    if any(run.agent_score(metric) is not None for group in groups for run in group.runs):
-        groups = _separate(groups, "scored_by", scored_by)
+    for name, mark in {"unfinished_at": unfinished_at, "scored_by": scored_by}.items():
+        if any(map(mark, runs)):
+            groups = [part for group in groups for part in _split_and_mark(group, name, mark)]
     return groups
 
 
-def _separate(groups: list[Group], name: str, value_of: Callable[[RunLog], Any]) -> list[Group]:
-    """Splits off the runs for which `value_of` is not None, and shows that value as `name`."""
-    if all(value_of(run) is None for group in groups for run in group.runs):
-        return groups
-    parts = []
-    for group in groups:
-        for runs in sorted(split_by(group.runs, value_of), key=lambda r: _sort_key(value_of(r[0]))):
-            value = value_of(runs[0])
-            settings = group.settings | {name: value}
-            mark = "" if value is None else f"{name}={value}"
-            label, method = (
-                ", ".join(filter(None, [t, mark])) for t in (group.label, group.method)
-            )
-            parts.append(replace(group, runs=runs, settings=settings, label=label, method=method))
-    return parts
+def split_by(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    """Returns lists of the items that have equal keys. A key is anything that JSON can hold."""
+    parts: dict[str, list[T]] = {}
+    for item in items:
+        parts.setdefault(_as_json(key(item)), []).append(item)
+    return list(parts.values())
+
+
+def differing_names(rows: list[dict[str, Any]], *, within: Iterable[str] = ()) -> list[str]:
+    """Returns the keys that differ between any two rows which agree in the keys `within`."""
+    parts = _split_rows(rows, list(within))
+    names = dict.fromkeys(name for row in rows for name in row)
+    differing = [name for name in names if any(len(_split_rows(p, [name])) > 1 for p in parts)]
+    return sorted(differing, key=lambda name: name not in MAIN_SETTINGS)
 
 
 def as_text(value: Any) -> str:
@@ -164,124 +106,128 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else _as_json(value)
 
 
-def split_by(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
-    """Returns lists of the items that have equal keys. A key is anything that JSON can hold."""
-    parts: dict[str, list[T]] = {}
-    for item in items:
-        parts.setdefault(_as_json(key(item)), []).append(item)
-    return list(parts.values())
+def _split_by_parent(runs: list[RunLog]) -> list[list[RunLog]]:
+    """Splits runs of one identity by their parent, unless each parent has another seed.
 
-
-def _recipe(settings: dict[str, Any], history: History, *, by_goal: bool) -> dict[str, Any]:
-    """Returns what the seeds of one group have in common."""
-    goals = {name: settings[name] for name in GOALS} if by_goal else {}
-    from_history = {
-        "python_env": history.python_env,
-        "before_resume": _before_resumes(settings, history),
-        "init_from": _source_recipe(history.init_from) if history.init_from else None,
-    }
-    return curve_settings(settings) | goals | from_history
-
-
-def _source_recipe(source: Source) -> Any:
-    """Returns the same for the agents of all seeds of one earlier group."""
-    if source.settings is None:
-        return source.path
-    path = Path(source.path)
-    is_last = path.name in ("latest.pt", "agent.pt")
-    is_earlier_save = path.parent.name == "checkpoints" and not is_last
-    save = path.name if is_earlier_save else None
-    return [save, _recipe(source.settings, source.history, by_goal=True)]
-
-
-def _before_resumes(settings: dict[str, Any], history: History) -> str | None:
-    """Returns text such as `lr=0.001 until 8000`, or None if no resume changed the curve."""
-    changes = []
-    after = curve_settings(settings) | {"python_env": history.python_env}
-    for leg in reversed(history.earlier):
-        # A run that is older than history.json does not say which environment it had.
-        python_env = leg.python_env or after["python_env"]
-        before = curve_settings(leg.settings) | {"python_env": python_env}
-        if changed := [f"{n}={as_text(before[n])}" for n in before if before[n] != after.get(n)]:
-            changes.append(f"{' and '.join(changed)} until {leg.frames}")
-        after = before
-    return "; ".join(reversed(changes)) or None
-
-
-def _by_source(runs: list[RunLog]) -> list[list[RunLog]]:
-    """Splits runs of one recipe by their agent of --init-from, unless each has a seed of its own.
-
-    Runs that share an agent share its luck too, so they are no sample of the earlier group.
+    Runs that share a parent share its luck too, so they do not sample the parent's experiment.
     """
-    sources = {run.folder: source for run in runs if (source := run.history.init_from)}
-    if not sources:
+    parents = {run.folder: run.history.init_from for run in runs if run.history.init_from}
+    parent_seeds = {parent.settings["seed"] for parent in parents.values()}
+    if not parents or len(parent_seeds) == len(runs):
         return [runs]
-    field = "sha256" if all(source.sha256 for source in sources.values()) else "path"
-    parts = split_by(runs, lambda run: getattr(sources[run.folder], field))
-    alone = [part[0] for part in parts if len(part) == 1]
-    seeds = {(sources[run.folder].settings or {}).get("seed") for run in alone}
-    if not alone or len(seeds) < len(alone):
-        return parts
-    return [alone, *(part for part in parts if len(part) > 1)]
+    if all(parent.sha256 for parent in parents.values()):
+        return split_by(runs, lambda run: parents[run.folder].sha256)
+    return split_by(runs, lambda run: parents[run.folder].path)
 
 
-def _name_sources(parts: list[list[RunLog]]) -> list[str | None]:
-    """Returns the value of init_from to show for each part of `_by_source`."""
-    named = []
-    for runs in parts:
-        first = min(runs, key=lambda run: run.settings["seed"])
-        name, source = first.settings["init_from"], first.history.init_from
-        sources = [run.history.init_from for run in runs]
-        if len({each.settings["seed"] for each in sources if each and each.settings}) > 1:
+def _parent_names(experiments: list[list[RunLog]]) -> list[str | None]:
+    """Returns the value to show as `init_from` for each list of runs."""
+    agents = []
+    for runs in experiments:
+        name = runs[0].settings["init_from"]
+        parents = [run.history.init_from for run in runs if run.history.init_from]
+        if len({parent.settings["seed"] for parent in parents}) > 1:
             name = f"{name} and its other seeds"
-        named.append((name, source.sha256 if source else None))
+        agents.append((name, parents[0].sha256 if parents else None))
     # One path may have held different agents at different times.
-    agents = Counter(name for name, sha in set(named) if sha)
-    return [f"{name} #{sha[:8]}" if sha and agents[name] > 1 else name for name, sha in named]
+    counts = Counter(name for name, sha256 in set(agents) if sha256)
+    return [
+        f"{name} #{sha256[:8]}" if sha256 and counts[name] > 1 else name for name, sha256 in agents
+    ]
 
 
-def _with_distinct_seeds(runs: list[RunLog]) -> list[tuple[list[RunLog], dict[str, Any]]]:
-    """Splits runs until no seed is in a part twice, and returns each part with what marks it.
+def _describe_resumes(history: History) -> str | None:
+    """Returns text such as `lr=0.001 until 8000`, or None if no resume changed a setting."""
+    phrases = []
+    for change in history.earlier:
+        values = [f"{name}={as_text(value)}" for name, value in change.settings.items()]
+        phrases.append(f"{' and '.join(values)} until {change.frames}")
+    return "; ".join(phrases) or None
+
+
+def _split_repeated_seeds(runs: list[RunLog], shared: dict[str, Any]) -> list[_Seeds]:
+    """Splits the runs until no part holds a seed twice.
 
     Two runs of one seed are not two samples. They are a comparison, of --num-workers for example,
     or of two versions of the code that were trained into different folders.
     """
-    repeats = [same for same in split_by(runs, lambda run: run.settings["seed"]) if same[1:]]
-    if not repeats:
-        return [(runs, {})]
-    repeated = [run.settings for same in repeats for run in same]
-    names = [name for name in SETTINGS if _splits(repeated, ["seed"], name)]
-    marks: list[Callable[[RunLog], dict[str, Any]]] = [
-        lambda run: {name: run.settings[name] for name in names},
-        lambda run: marks[0](run) | {"folder": str(run.folder.parent)},
-        lambda run: {"folder": str(run.folder)},
+    rows = {
+        run.folder: run.settings | {"folder": str(run.folder.parent), "run": str(run.folder)}
+        for run in runs
+    }
+    names = _fewest_names(list(rows.values()), within=["seed"])
+
+    def marks(run: RunLog) -> dict[str, Any]:
+        return {name: rows[run.folder].get(name) for name in names}
+
+    return [_Seeds(part, shared | marks(part[0])) for part in split_by(runs, marks)]
+
+
+def _with_labels(unlabelled: list[_Seeds]) -> list[Group]:
+    names = dict.fromkeys(name for seeds in unlabelled for name in seeds.shared)
+    # A setting such as --num-frames may be in the identity of only some groups. All show it.
+    rows: list[dict[str, Any]] = [
+        {name: seeds.runs[0].settings.get(name) for name in names} | seeds.shared
+        for seeds in unlabelled
     ]
-    mark = next(m for m in marks if all(len(split_by(s, m)) == len(s) for s in repeats))
-    return [(part, mark(part[0])) for part in split_by(runs, mark)]
+    differing = differing_names(rows, within=["env_name"])
+    # One method may start from another agent in each game, so the path counts only if it must.
+    methods = [row | {"init_from": bool(row["init_from"])} for row in rows]
+    if len(_split_rows(methods, list(names))) < len(rows):
+        methods = rows
+    method_names = _fewest_names(methods, within=["env_name"])
+
+    groups = []
+    for seeds, row, method in zip(unlabelled, rows, methods, strict=True):
+        label_names = differing
+        if len(differing) > MAX_SETTINGS_IN_LABEL:
+            label_names = _fewest_names([r for r in rows if r["env_name"] == row["env_name"]])
+        group = Group(
+            env_name=row["env_name"],
+            runs=seeds.runs,
+            settings={name: row[name] for name in differing},
+            label=_label(row, label_names),
+            method=_label(method, method_names),
+        )
+        groups.append(group)
+    return groups
 
 
-def _label(settings: dict[str, Any], names: list[str]) -> str:
+def _label(row: dict[str, Any], names: list[str]) -> str:
     """Returns text such as `preset=fast, lr=0.001`. A long label leaves out the defaults."""
-    if len(names) > MOST_SETTINGS_IN_LABEL:
-        changed = [n for n in names if n not in SETTINGS or settings[n] != SETTINGS[n].default]
+    if len(names) > MAX_SETTINGS_IN_LABEL:
+        changed = [n for n in names if n not in SETTINGS or row[n] != SETTINGS[n].default]
         names = changed or names[:1]
-    return ", ".join(f"{name}={as_text(settings[name])}" for name in names)
+    return ", ".join(f"{name}={as_text(row[name])}" for name in names)
 
 
-def _fewest_names(described: list[dict[str, Any]], names: list[str]) -> list[str]:
-    """Returns those of `names` that each tell apart groups which the earlier ones do not."""
-    kept = ["env_name"]
-    for name in names:
-        if _splits(described, kept, name):
-            kept.append(name)
-    return kept[1:]
+def _split_and_mark(group: Group, name: str, mark: Callable[[RunLog], Any]) -> list[Group]:
+    """Splits the group by `mark`, and shows each value other than None as the setting `name`."""
+    parts = []
+    for runs in split_by(group.runs, mark):
+        value = mark(runs[0])
+        part = replace(group, runs=runs, settings=group.settings | {name: value})
+        if value is not None:
+            label = f"{group.label}, {name}={value}".removeprefix(", ")
+            method = f"{group.method}, {name}={value}".removeprefix(", ")
+            part = replace(part, label=label, method=method)
+        parts.append(part)
+    return sorted(parts, key=lambda part: _sort_key(part.settings[name]))
 
 
-def _splits(described: list[dict[str, Any]], names: list[str], name: str) -> bool:
-    """Returns whether any two groups that agree in `names` differ in `name`."""
-    before = split_by(described, lambda settings: [settings[n] for n in names])
-    after = split_by(described, lambda settings: [settings[n] for n in [*names, name]])
-    return len(after) > len(before)
+def _fewest_names(rows: list[dict[str, Any]], *, within: Iterable[str] = ()) -> list[str]:
+    """Returns just enough keys to tell apart the rows that agree in the keys `within`."""
+    known = list(within)
+    chosen = []
+    for name in differing_names(rows, within=known):
+        if len(_split_rows(rows, [*known, name])) > len(_split_rows(rows, known)):
+            known.append(name)
+            chosen.append(name)
+    return chosen
+
+
+def _split_rows(rows: list[dict[str, Any]], names: list[str]) -> list[list[dict[str, Any]]]:
+    return split_by(rows, lambda row: [row.get(name) for name in names])
 
 
 def _as_json(value: Any) -> str:
@@ -289,5 +235,6 @@ def _as_json(value: Any) -> str:
 
 
 def _sort_key(value: Any) -> tuple[bool, float, str]:
+    """Orders None first, numbers by their size, and all other values by their text."""
     is_numeric = isinstance(value, int | float)
     return value is not None, value if is_numeric else 0, as_text(value)

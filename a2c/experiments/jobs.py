@@ -13,20 +13,22 @@ from dataclasses import dataclass, field
 
 from a2c.experiments.run_logs import is_number
 from a2c.experiments.sweep_plan import SweepRun
-from a2c.runs.result import read_result
-from a2c.runtime.signals import SIGNALLED, StopRequest
+from a2c.runs.result import logged_steps, read_result
+from a2c.runtime.process import SIGNALLED, StopRequest
 from a2c.runtime.terminal import log_info, progress_bar
 
 OUTPUT_FILE = "output.log"
 POLL_SECONDS = 0.1
 # Without a terminal, a line of progress takes the bar's place this often.
 REPORT_SECONDS = 60
-LINES_OF_ERROR = 12
+MAX_ERROR_LINES = 12
+# A failed run's error is looked for in this much of the end of its output.
+TAIL_BYTES = 1 << 16
 
 
 @dataclass
 class Outcome:
-    """What became of a sweep's runs. Those in neither list can be continued."""
+    """What became of a sweep's runs. A run in neither list can be continued."""
 
     finished: list[SweepRun] = field(default_factory=list)
     failed: list[SweepRun] = field(default_factory=list)
@@ -40,7 +42,8 @@ class Job:
     """
 
     def __init__(self, run: SweepRun, command: list[str]) -> None:
-        self.run, self.output = run, run.folder.path / OUTPUT_FILE
+        self.run = run
+        self.output = run.folder.path / OUTPUT_FILE
         run.folder.path.mkdir(parents=True, exist_ok=True)
         # It must find the modules that we find, and must not take itself for one of several ranks.
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "WORLD_SIZE": "1"}
@@ -51,7 +54,7 @@ class Job:
             )
 
     def ask_to_stop(self) -> None:
-        """Makes the run save and end, without waiting for that."""
+        """Makes the run save and end, and returns at once."""
         assert self.process.stdin is not None
         self.process.stdin.close()
 
@@ -67,12 +70,12 @@ class Job:
         how = f"killed, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
         try:
             with self.output.open("rb") as output:
-                output.seek(max(self._output_start, self.output.stat().st_size - (1 << 16)))
+                output.seek(max(self._output_start, self.output.stat().st_size - TAIL_BYTES))
                 lines = output.read().decode(errors="replace").splitlines()
         except OSError:
             return how
         errors = [i for i, line in enumerate(lines) if line.startswith("error: ")]
-        shown = lines[errors[-1] :][:LINES_OF_ERROR] if errors else lines[-LINES_OF_ERROR:]
+        shown = lines[errors[-1] :][:MAX_ERROR_LINES] if errors else lines[-MAX_ERROR_LINES:]
         return f"{how}. See {self.output}\n" + textwrap.indent("\n".join(shown), "    ")
 
 
@@ -80,24 +83,30 @@ def run_jobs(
     runs: list[SweepRun], jobs: int, command: Callable[[SweepRun], list[str]], stop: StopRequest
 ) -> Outcome:
     """Trains the unfinished runs, `jobs` at a time, until all have ended or `stop` is requested."""
-    outcome, waiting, running = Outcome(), deque[SweepRun](), list[Job]()
+    outcome = Outcome()
+    waiting: deque[SweepRun] = deque()
+    running: list[Job] = []
     for run in runs:
-        (outcome.finished if run.is_finished() else waiting).append(run)
+        if run.is_finished():
+            outcome.finished.append(run)
+        else:
+            waiting.append(run)
     skipped = f" Skipping {len(outcome.finished)} that are finished." if outcome.finished else ""
     log_info(f"Sweeping {len(runs)} runs, {jobs} at a time.{skipped}")
     try:
-        with closing(_Display(runs, outcome)) as display:
+        with closing(_Progress(runs, outcome)) as progress:
             while running or (waiting and not stop.requested()):
                 if stop.requested():
                     for job in running:
                         job.ask_to_stop()
                 elif waiting and len(running) < jobs:
-                    running += _start(waiting[0], command(waiting.popleft()), outcome)
+                    run = waiting.popleft()
+                    _start(run, command(run), running, outcome)
                 for job in [job for job in running if job.process.poll() is not None]:
                     running.remove(job)
                     job.close()
                     _record(job, outcome, stop)
-                display.update([job.run for job in running])
+                progress.update([job.run for job in running])
                 time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:  # The second Ctrl-C does not wait for saves.
         for job in running:
@@ -106,27 +115,31 @@ def run_jobs(
     return outcome
 
 
-def _start(run: SweepRun, command: list[str], outcome: Outcome) -> list[Job]:
-    steps, name = run.steps(), run.folder.path.name
+def _start(run: SweepRun, command: list[str], running: list[Job], outcome: Outcome) -> None:
+    name = run.folder.path.name
+    verb = "Continuing" if logged_steps(run.folder) else "Starting"
     try:
-        job = Job(run, command)
+        running.append(Job(run, command))
     except OSError as error:
         outcome.failed.append(run)
         log_info(f"Failed {name}: cannot start it: {error}")
-        return []
-    log_info(f"Continuing {name}" if steps else f"Starting {name}")
-    return [job]
+    else:
+        log_info(f"{verb} {name}")
 
 
 def _record(job: Job, outcome: Outcome, stop: StopRequest) -> None:
-    run, status = job.run, job.process.returncode
-    log, name = run.log(), run.folder.path.name
+    """Adds a job that has ended to `outcome`, and tells the user how it went."""
+    run = job.run
+    status = job.process.returncode
+    log = run.log()
+    name = run.folder.path.name
     was_signalled = status < 0 or status > SIGNALLED
     if status == 0 and (run.resolved["max_time"] is None or run.is_finished()):
         outcome.finished.append(run)
         score = log.last_row.get("mean_score")
         scored = f", mean score {score:.4g} in training" if is_number(score) else ""
-        if result := read_result(run.folder):
+        result = read_result(run.folder)
+        if result:
             scored = f", and its agent has a mean score of {result['mean']:.4g}"
         log_info(f"Finished {name} after {log.steps:,} steps{scored}")
     elif status == 0 or (was_signalled and stop.requested()):
@@ -136,18 +149,20 @@ def _record(job: Job, outcome: Outcome, stop: StopRequest) -> None:
         log_info(f"Failed {name}: {job.describe_failure()}")
 
 
-class _Display:
+class _Progress:
     """One bar for the steps of all runs. A run that has ended counts in full."""
 
     def __init__(self, runs: list[SweepRun], outcome: Outcome) -> None:
-        self._outcome, self._count = outcome, len(runs)
-        self._steps = {run.folder.path: run.steps() for run in runs}
+        self._outcome = outcome
+        self._count = len(runs)
+        self._steps = {run.folder.path: logged_steps(run.folder) for run in runs}
         self._total = sum(run.resolved["num_frames"] for run in runs)
         self._bar = progress_bar(self._total, "steps", self._steps_done([]))
         self._reported_at = time.monotonic()
 
     def update(self, running: list[SweepRun]) -> None:
-        steps, failed = self._steps_done(running), len(self._outcome.failed)
+        steps = self._steps_done(running)
+        failed = len(self._outcome.failed)
         status = f"{len(self._outcome.finished)} of {self._count} finished, {len(running)} running"
         if failed:
             status += f", {failed} failed"
@@ -161,7 +176,7 @@ class _Display:
         self._bar.close()
 
     def _steps_done(self, running: list[SweepRun]) -> int:
-        self._steps |= {run.folder.path: run.steps() for run in running}
+        self._steps |= {run.folder.path: logged_steps(run.folder) for run in running}
         for run in self._outcome.finished + self._outcome.failed:
             self._steps[run.folder.path] = run.resolved["num_frames"]
         return sum(self._steps.values())

@@ -1,7 +1,7 @@
 """Confidence intervals across seeds, and the interquartile mean across games.
 
-The latter follows Agarwal et al. 2021, "Deep Reinforcement Learning at the Edge of the Statistical
-Precipice".
+The interquartile mean follows Agarwal et al. 2021, "Deep Reinforcement Learning at the Edge of the
+Statistical Precipice".
 """
 
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def mean_interval(scores: Sequence[float]) -> list[float] | None:
 
 
 def interquartile_mean(*games: ArrayLike, axis: int = -1) -> np.ndarray:
-    """Returns the mean of the middle half of all runs' scores. Each game's have shape [seeds]."""
+    """Returns the mean of the middle half of all runs' scores. Each game has shape [seeds]."""
     pooled = np.concatenate([np.asarray(scores, float) for scores in games], axis=axis)
     return np.asarray(stats.trim_mean(pooled, 0.25, axis=axis))
 

@@ -1,16 +1,18 @@
-"""The published suites of games, and the scores that normalise Atari's."""
+"""The published suites of games, their protocols, and the scores that normalise Atari games."""
 
 import math
 import re
 from collections.abc import Mapping
+from itertools import product
+from typing import Any
 
-from a2c.envs.mario.ids import STAGES, MarioId
+from a2c.settings.protocols import ARGUMENT_NAMES, PROTOCOLS, describe_atari, describe_mario
 
 ATARI_ID = re.compile(
     r"(?:ale_py:)?(?:ALE/(\w+)(?:-ram)?-v5|(\w+?)(?:-ram)?(?:NoFrameskip|Deterministic)?-v[04])"
 )
-# Of random play and of a human tester, as DeepMind publishes them with DQN Zoo. Their games start
-# with up to 30 no-ops, and end after 108,000 frames at most.
+# The scores of random play and of a human tester, as DeepMind publishes them with DQN Zoo. Their
+# games start with up to 30 no-ops, and end after 108,000 frames at most.
 RANDOM_AND_HUMAN: dict[str, tuple[float, float]] = {
     "Alien": (227.8, 7127.7),
     "Amidar": (5.8, 1719.5),
@@ -89,17 +91,37 @@ SUITES = {
     "atari-5": [f"ALE/{game}-v5" for game in ATARI_5],
     "atari-26": [f"ALE/{game}-v5" for game in ATARI_26],
     "atari-57": [f"ALE/{game}-v5" for game in RANDOM_AND_HUMAN],
-    "mario": [str(MarioId(stage)) for stage in STAGES],
+    "mario": [
+        f"SuperMarioBros-{world}-{stage}-v0" for world, stage in product(range(1, 9), range(1, 5))
+    ],
+}
+# A suite names the games, so these settings cannot go with it.
+GAME_SETTINGS = {"env_name", "world", "stage", "stages"}
+# The settings, and the keys of --env-kwargs, that `describe_protocol` sums up for Atari.
+PROTOCOL_SETTINGS = {
+    "protocol",
+    "max_num_frames_per_episode",
+    *PROTOCOLS["machado"],
+    *ARGUMENT_NAMES.values(),
 }
 
 
 def atari_game(env_name: str) -> str | None:
     """Returns the game that an Atari id names, such as Pong, or None for any other environment."""
-    if not (match := ATARI_ID.fullmatch(env_name)):
+    match = ATARI_ID.fullmatch(env_name)
+    if not match:
         return None
-    # An id such as Maze-v0 has the form of ale-py's too.
-    is_marked = match[1] or "NoFrameskip" in env_name or "Deterministic" in env_name
-    return match[1] or match[2] if is_marked or match[2] in RANDOM_AND_HUMAN else None
+    game = match[1] or match[2]
+    # An id such as Maze-v0 has the form of ale-py's ids too.
+    is_surely_atari = match[1] or "NoFrameskip" in env_name or "Deterministic" in env_name
+    return game if is_surely_atari or game in RANDOM_AND_HUMAN else None
+
+
+def describe_protocol(settings: Mapping[str, Any], steps: int) -> str | None:
+    """Returns the protocol of a run of `steps` steps, or None if its game is in no suite."""
+    if atari_game(settings["env_name"]):
+        return describe_atari(settings, steps)
+    return describe_mario(settings)
 
 
 def random_and_human(env_name: str) -> tuple[float, float] | None:

@@ -1,31 +1,27 @@
 """Checks every run of a sweep before the first starts, and shares out the cores."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from a2c.distributed.communicator import Communicator
-from a2c.envs.families import needs_own_process
-from a2c.errors import RunError, UsageError, as_our_errors
-from a2c.experiments.groups import as_text, curve_settings, split_by
-from a2c.experiments.run_logs import RunLog, read_run_settings
+from a2c.errors import RunError, UnusedSetting, UsageError, as_our_errors
+from a2c.experiments.groups import as_text, split_by
+from a2c.experiments.run_logs import RunLog
 from a2c.runs.folder import RunFolder
-from a2c.runs.history import file_digest, read_history
+from a2c.runs.history import changed_settings, file_digest, read_history, read_run_settings
 from a2c.runs.result import last_row_of, read_result, read_target_record
-from a2c.runtime.machine import usable_cores
-from a2c.runtime.signals import StopRequest
+from a2c.runtime.process import StopRequest, usable_cores
+from a2c.runtime.terminal import log_info
 from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_settings
-from a2c.settings.presets import SCALING_SETTINGS
-from a2c.settings.unknown import usage_error
-from a2c.settings.values import flag_of
 from a2c.startup.memory import check_fits, host_bytes, learner_bytes
 from a2c.startup.plan import Plan, make_plan
 
-MOST_PROBLEMS_SHOWN = 10
+MAX_PROBLEMS_SHOWN = 10
 # A closing evaluation plays up to three candidates, and then the winner again.
-MOST_CLOSING_ROUNDS = 4
+MAX_CLOSING_ROUNDS = 4
 SEED_IN_NAME = re.compile(r"(^|,)seed=\d+$")
 
 
@@ -34,79 +30,112 @@ class SweepRun:
     """One run of a sweep, which has passed its checks."""
 
     folder: RunFolder
-    chosen: dict[str, Any]  # The settings of its command, which starts it or continues it.
+    chosen: dict[str, Any]  # The settings of the command that starts or continues the run.
     resolved: dict[str, Any]
     memory_bytes: int
-    source_sha256: str | None  # Of the agent that it would start from today.
+    parent_sha256: str | None  # The hash of the checkpoint that --init-from names today.
 
     def log(self) -> RunLog:
-        """Returns the end of the run's log, which is judged by this sweep's goals."""
-        folder = self.folder
-        row, record = last_row_of(folder.progress), read_target_record(folder)
-        return RunLog(folder.path, self.resolved, row, target_record=record)
-
-    def steps(self) -> int:
-        """Returns the steps that the run has logged."""
-        return int(last_row_of(self.folder.progress).get("frames", 0))
+        """Returns the end of the run's log, to be judged by this sweep's goals."""
+        return RunLog(
+            folder=self.folder.path,
+            settings=self.resolved,
+            last_row=last_row_of(self.folder.progress),
+            target_record=read_target_record(self.folder),
+        )
 
     def is_finished(self) -> bool:
         """Returns whether the run has reached its goal, and has since chosen its agent."""
-        if not (log := self.log()).is_finished():
+        log = self.log()
+        if not log.is_finished():
             return False
         from a2c.runs import checkpoint  # Imports torch.
 
-        try:  # A run can be killed between its last row and its last save.
-            training = checkpoint.read(self.folder.latest).training
+        try:
+            saved_steps = checkpoint.read(self.folder.latest).frames
         except UsageError:
             return False
-        if training is None or training["progress"]["frames"] < log.steps:
+        if saved_steps < log.steps:  # The run was killed between its last row and its last save.
             return False
-        # Shorter runs may rightly have no result.
-        enough_games = MOST_CLOSING_ROUNDS * self.resolved["eval_episodes"]
-        is_owed = 0 < enough_games <= log.last_row.get("episodes", 0)
-        return not is_owed or read_result(self.folder) is not None
+        # A run that trained on fewer games than a closing evaluation plays may rightly skip it.
+        closing_games = MAX_CLOSING_ROUNDS * self.resolved["eval_episodes"]
+        needs_result = 0 < closing_games <= log.last_row.get("episodes", 0)
+        return not needs_result or read_result(self.folder) is not None
+
+
+class _SharedMachine(Communicator):
+    """Plans a run as one process that shares the machine's cores with the sweep's other jobs."""
+
+    def __init__(self, jobs: int) -> None:
+        self.jobs = jobs
+
+    def cores(self) -> int:
+        return max(1, usable_cores() // self.jobs)
 
 
 def plan_sweep(
-    configs: Mapping[Path, Config], jobs: int, stop: StopRequest, *, check_device: bool
+    configs: Mapping[Path, Config],
+    shared: Collection[str],
+    jobs: int,
+    stop: StopRequest,
+    *,
+    check_device: bool,
 ) -> list[SweepRun]:
     """Returns a run for each folder, or raises one `UsageError` for all that could not start.
 
-    Each run gets its share of the cores for `jobs` at a time. Nothing is written, and nothing is
-    returned after a request to stop.
+    Each of the `shared` settings goes only to the runs that use it, and is refused if none does.
+    Each run gets its share of the cores for `jobs` at a time. Nothing is written, and the result is
+    empty after a request to stop.
     """
-    runs, problems = {}, dict[str, Path]()
-    cores = max(1, usable_cores() // jobs) if jobs > 1 else None
-    for seeds in split_by(configs, lambda path: chosen_settings(configs[path]) | {"seed": None}):
+    runs = {}
+    problems: dict[str, Path] = {}
+    unused: dict[str, UnusedSetting] = {}
+    machine = _SharedMachine(jobs)
+    for paths in split_by(configs, lambda path: chosen_settings(configs[path]) | {"seed": None}):
         if stop.requested():
             return []
         try:
-            plan = _dry_run(configs[seeds[0]], check_device=check_device)
+            plan, dropped = _dry_run(configs[paths[0]], shared, machine, check_device=check_device)
         except (UsageError, RunError) as error:
-            problems.setdefault(str(error), seeds[0])
+            problems.setdefault(str(error), paths[0])
             continue
-        source = plan.sources.init_checkpoint
-        sha256 = file_digest(source.path) if source else None
-        for path in seeds:
-            runs[path] = _sweep_run(path, configs[path], plan, cores, sha256)
+        unused |= dropped
+        parent = plan.sources.init_checkpoint
+        parent_sha256 = file_digest(parent.path) if parent else None
+        memory_bytes = host_bytes(plan.config, plan.vec_config, plan.num_workers)
+        memory_bytes += learner_bytes(plan.config, plan.vec_config)
+        for path in paths:
+            chosen = _without(chosen_settings(configs[path]), dropped)
+            chosen.update(log_dir=str(path), auto_resume=True)
+            if jobs > 1:
+                chosen = _with_share_of_cores(chosen, plan, machine.cores())
+            resolved = saved_settings(plan.config) | {"seed": configs[path].seed}
+            runs[path] = SweepRun(RunFolder(path), chosen, resolved, memory_bytes, parent_sha256)
     _refuse(problems)
+
+    for name, reason in unused.items():
+        users = sum(name in run.chosen for run in runs.values())
+        if not users:
+            raise reason
+        log_info(f"{reason} It goes to {users} of the {len(runs)} runs.")
     return [runs[path] for path in configs]
 
 
 def check_same_as_earlier(root: Path, runs: list[SweepRun]) -> None:
     """Raises `UsageError` if `root` holds any seed of these runs with other settings."""
     earlier: dict[str, list[RunFolder]] = {}
-    for path in sorted(root.glob("*/config.json")):
-        earlier.setdefault(SEED_IN_NAME.sub("", path.parent.name), []).append(
-            RunFolder(path.parent)
-        )
+    for config_file in sorted(root.glob("*/config.json")):
+        folder = RunFolder(config_file.parent)
+        earlier.setdefault(_name_without_seed(folder), []).append(folder)
     problems: dict[str, Path] = {}
-    for seeds in split_by(runs, lambda run: SEED_IN_NAME.sub("", run.folder.path.name)):
+    for seeds in split_by(runs, lambda run: _name_without_seed(run.folder)):
         by_path = {run.folder.path: run for run in seeds}
-        any_is_new = not all(run.folder.has_checkpoint() for run in seeds)
-        for folder in earlier.get(SEED_IN_NAME.sub("", seeds[0].folder.path.name), []):
-            if problem := _conflict(folder, by_path.get(folder.path, seeds[0]), any_is_new):
-                problems.setdefault(problem, folder.path)
+        adds_seeds = not all(run.folder.has_checkpoint() for run in seeds)
+        for folder in earlier.get(_name_without_seed(seeds[0].folder), []):
+            run = by_path.get(folder.path, seeds[0])
+            problem = _conflict(folder, run, adds_seeds=adds_seeds)
+            if problem:
+                problems.setdefault(f"{problem} Choose another --log-dir.", folder.path)
     _refuse(problems)
 
 
@@ -116,37 +145,26 @@ def check_memory(runs: list[SweepRun], jobs: int) -> None:
     check_fits(sum(largest), f"That is for {len(largest)} runs at once. Lower --jobs.")
 
 
-def _refuse(problems: dict[str, Path]) -> None:
-    """Raises `UsageError` if there are problems. Each is shown with the first run that has it."""
-    if lines := [f"{path.name}: {problem}" for problem, path in problems.items()]:
-        raise usage_error(lines[:MOST_PROBLEMS_SHOWN])
-
-
-def _dry_run(config: Config, *, check_device: bool) -> Plan:
-    with as_our_errors():
-        here = config if check_device else replace(config, device="cpu")
-        return make_plan(here, Communicator(), None)
-
-
-def _sweep_run(
-    path: Path, config: Config, plan: Plan, cores: int | None, source_sha256: str | None
-) -> SweepRun:
+def _dry_run(
+    config: Config, shared: Collection[str], machine: _SharedMachine, *, check_device: bool
+) -> tuple[Plan, dict[str, UnusedSetting]]:
+    """Returns the run's plan, and each shared setting that it does not use, with the reason."""
     chosen = chosen_settings(config)
-    chosen.update(log_dir=str(path), auto_resume=True)
-    if cores:
-        chosen |= {
-            name: share for name, share in _shares(plan, cores).items() if not chosen.get(name)
-        }
-    resolved = saved_settings(plan.config) | {"seed": config.seed}
-    workers = chosen.get("num_workers") or plan.num_workers
-    memory = host_bytes(plan.config, plan.vec_spec, workers) + learner_bytes(
-        plan.config, plan.vec_spec
-    )
-    return SweepRun(RunFolder(path), chosen, resolved, memory, source_sha256)
+    if not check_device:
+        chosen["device"] = "cpu"
+    dropped: dict[str, UnusedSetting] = {}
+    while True:
+        try:
+            with as_our_errors():
+                return make_plan(Config(**_without(chosen, dropped)), machine, None), dropped
+        except UnusedSetting as error:
+            if error.name not in shared or error.name in dropped:
+                raise
+            dropped[error.name] = error
 
 
-def _shares(plan: Plan, cores: int) -> dict[str, int]:
-    """Returns the threads and workers that the run would choose on a machine with `cores`."""
+def _with_share_of_cores(chosen: dict[str, Any], plan: Plan, cores: int) -> dict[str, Any]:
+    """Adds the threads and workers that the run would choose on a machine with `cores`."""
     import torch
 
     from a2c.runtime.devices import choose_threads
@@ -154,42 +172,54 @@ def _shares(plan: Plan, cores: int) -> dict[str, int]:
     config = plan.config
     batch_size = config.num_steps * config.num_processes
     cpu = torch.device("cpu")
-    shares = {
-        "num_threads": choose_threads(cpu, config.network, config.hidden_size, batch_size, cores)
-    }
-    if config.vec_env == "subproc" and not needs_own_process(plan.vec_spec.spec):
-        shares["num_workers"] = min(cores, plan.num_workers)
-    return shares
+    threads = choose_threads(cpu, config.network, config.hidden_size, batch_size, cores)
+    share = {"num_threads": chosen.get("num_threads") or threads}
+    if config.vec_env == "subproc":
+        share["num_workers"] = plan.num_workers
+    return chosen | share
 
 
-def _conflict(folder: RunFolder, run: SweepRun, any_is_new: bool) -> str | None:
+def _conflict(folder: RunFolder, run: SweepRun, *, adds_seeds: bool) -> str | None:
     """Says how the run in `folder` differs from `run`, which is to continue it or to join it."""
     try:
-        saved, source = read_run_settings(folder), read_history(folder).init_from
+        saved = read_run_settings(folder)
+        parent = read_history(folder, saved).init_from
     except UsageError:
-        return (
-            None  # A resume takes its settings from the checkpoint, and `compare` keeps it apart.
-        )
-    before, now = curve_settings(saved), curve_settings(run.resolved)
-    names = [name for name in SETTINGS if name in before and name in now]
-    if not any_is_new and saved["normalizer"] != run.resolved["normalizer"]:
-        # The runs are older than today's scaling defaults, and a resume keeps the ones they had.
-        names = [name for name in names if name in run.chosen or name not in SCALING_SETTINGS]
+        # A resume takes its settings from the checkpoint, and `compare` keeps this run apart.
+        return None
+    names = [name for name in changed_settings(saved, run.resolved) if name in run.resolved]
     if folder.path == run.folder.path:
         names.append("seed")
-    # What --load-from-previous-stage finds today matters only to a run that has yet to start.
-    if any_is_new or not run.resolved["load_from_previous_stage"]:
+    # A parent that was found, and not named, matters only to the seeds that have yet to start.
+    if adds_seeds or run.resolved["init_from"] == run.chosen.get("init_from"):
         names.append("init_from")
-    if changed := [name for name in names if saved[name] != run.resolved[name]]:
-        changes = [
-            f"{flag_of(name)} {as_text(saved[name])}, and not {as_text(run.resolved[name])}"
-            for name in changed
-        ]
-        problem = f"this folder holds a run with {'; '.join(changes)}."
-        if "num_frames" in changed:
+    differences = [
+        f"{SETTINGS[name].flag} {as_text(saved[name])}, and not {as_text(run.resolved[name])}"
+        for name in names
+        if saved[name] != run.resolved[name]
+    ]
+    if differences:
+        problem = f"this folder holds a run with {'; '.join(differences)}."
+        if "num_frames" in names and saved["num_frames"] != run.resolved["num_frames"]:
             problem += " Its --lr-schedule may depend on --num-frames."
-    elif any_is_new and source and source.sha256 != run.source_sha256:
-        problem = f"the agent in {saved['init_from']} has changed since this run started from it."
-    else:
-        return None
-    return f"{problem} Choose another --log-dir."
+        return problem
+    if adds_seeds and parent and parent.sha256 not in (None, run.parent_sha256):
+        return f"the agent in {saved['init_from']} has changed since this run started from it."
+    return None
+
+
+def _refuse(problems: dict[str, Path]) -> None:
+    """Raises `UsageError` if there are problems. Each is shown with the first run that has it."""
+    lines = [f"{path.name}: {problem}" for problem, path in problems.items()]
+    if len(lines) > 1:
+        raise UsageError("\n  ".join([f"{len(lines)} problems:", *lines[:MAX_PROBLEMS_SHOWN]]))
+    if lines:
+        raise UsageError(lines[0])
+
+
+def _without(settings: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _name_without_seed(folder: RunFolder) -> str:
+    return SEED_IN_NAME.sub("", folder.path.name)

@@ -44,13 +44,14 @@ def to_markdown(comparison: Comparison) -> str:
         for aggregate in comparison.aggregates
     ]
     labels = ", ".join(result.group.label for result in comparison.results)
-    if omitted := [n for n in comparison.results[0].group.settings if f"{n}=" not in labels]:
+    omitted = [name for name in comparison.results[0].group.settings if f"{name}=" not in labels]
+    if omitted:
         notes.append(f"The groups also differ in {', '.join(omitted)}. --csv gives the values.")
     blocks = [_table(groups), _table(methods), "\n".join(f"- {_escape(note)}" for note in notes)]
     return "\n\n".join(filter(None, blocks))
 
 
-def to_plain(comparison: Comparison) -> list[dict[str, Any]]:
+def to_objects(comparison: Comparison) -> list[dict[str, Any]]:
     """Returns what `compare --json` prints: one object for each group."""
     objects = []
     keys = "games", "runs", "iqm", "interval", "protocol", "atari_5"
@@ -83,9 +84,9 @@ def to_plain(comparison: Comparison) -> list[dict[str, Any]]:
 
 
 def to_csv(comparison: Comparison) -> str:
-    """Returns the objects of `to_plain` as rows, with a column for each setting."""
+    """Returns the objects of `to_objects` as rows, with a column for each setting."""
     rows = []
-    for group in to_plain(comparison):
+    for group in to_objects(comparison):
         across = group.pop("across_games") or {}
         row = {"env_name": group.pop("env_name"), **group.pop("settings")}
         row |= {name: group.pop(name) for name in ("seeds", "scores", "mean")}
@@ -94,7 +95,10 @@ def to_csv(comparison: Comparison) -> str:
         row["iqm_low"], row["iqm_high"] = across.get("interval") or (None, None)
         rows.append(row | {"atari_5": across.get("atari_5")})
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, cells) for cells in [rows[0], *map(dict.values, rows)])
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, rows[0].keys()))
+    for row in rows:
+        writer.writerow(map(_cell, row.values()))
     return text.getvalue()
 
 
@@ -142,10 +146,12 @@ def _interval(interval: list[float] | None) -> str:
 
 
 def _table(rows: list[dict[str, str]]) -> str:
-    """Pads the cells, so that the table can be read in a terminal too. Empty columns go."""
+    """Returns a Markdown table without its empty columns, padded for reading in a terminal."""
     titles = dict.fromkeys(title for row in rows for title in row)
     columns = []
-    for title in (title for title in titles if any(row.get(title) for row in rows)):
+    for title in titles:
+        if not any(row.get(title) for row in rows):
+            continue
         cells = [_escape(text) for text in (title, *(row.get(title, "") for row in rows))]
         width = max(map(len, cells))
         columns.append([cell.ljust(width) for cell in (cells[0], "-" * width, *cells[1:])])

@@ -10,18 +10,19 @@ import numpy as np
 from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.game_stats import MISSING
-from a2c.rollouts.stats import RolloutStats
+from a2c.rollouts.stats import GameResults, RolloutStats
 
-# A stat of one of these names would take the place of one of our own columns or log keys.
-OUR_OWN = {"score", "value", "clipped_reward", "r", "l", "t", "index"}
+# A stat is a number that a game reports at its end. A stat with one of these names would replace
+# one of the trainer's own columns or log keys.
+RESERVED_NAMES = {"score", "value", "clipped_reward", "r", "l", "t", "index"}
 
 
 def stat_labels(names: Iterable[str]) -> tuple[str, ...]:
     """Returns a label for each stat: its name, made printable and distinct from all others."""
     labels: list[str] = []
     for name in names:
-        label = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
-        while label in OUR_OWN or label in labels:
+        label = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(name))
+        while label in RESERVED_NAMES or label in labels:
             label = f"info_{label}"
         labels.append(label)
     return tuple(labels)
@@ -29,23 +30,26 @@ def stat_labels(names: Iterable[str]) -> tuple[str, ...]:
 
 def metric_name(label: str) -> str:
     """Returns the log key for the mean of a stat."""
-    name, slash, stage = label.partition("/")
-    return f"flag_rate{slash}{stage}" if name == "flag" else f"mean_{label}"
+    name, slash, suffix = label.partition("/")
+    return f"flag_rate{slash}{suffix}" if name == "flag" else f"mean_{label}"
 
 
 def mean_of_known(values: Iterable[float]) -> float | None:
     """Returns the mean over the games that reported a number, or None if none did.
 
-    A key whose values are all 0 or 1 is a flag, and a game that lacks it counts as 0.
+    A stat whose values are all 0 or 1 is a flag, and a game that lacks a flag counts as 0.
     """
     values = list(values)
     known = [value for value in values if isfinite(value)]
-    unset = values.count(MISSING) if set(known) <= {0, 1} else 0
-    return fsum(known) / (len(known) + unset) if known else None
+    if not known:
+        return None
+    is_flag = set(known) <= {0, 1}
+    unset_flags = values.count(MISSING) if is_flag else 0
+    return fsum(known) / (len(known) + unset_flags)
 
 
 def format_score(value: float | None, decimals: int) -> str:
-    """Returns a score as text. One that is too small for `decimals` keeps three digits."""
+    """Returns a score as text. A score that is too small for `decimals` keeps three digits."""
     if value is None:
         return "n/a"
     if 0 < abs(value) < 10 ** (1 - decimals):
@@ -65,41 +69,55 @@ class EpisodeTracker:
         self, spaces: EnvSpaces, num_envs: int, window: int, action_scale: str = "bounds"
     ) -> None:
         self.games_played = 0
-        self.largest_reward = 0.0  # By its size, in this launch.
+        self.largest_reward = 0.0  # The largest magnitude since the program started.
         self._stat_names = stat_labels(spaces.game_stats)
         self._window_size = window
         self._window: deque[dict[str, float]] = deque(maxlen=window)
         self._running_rewards = np.zeros(num_envs)
-        self._latest_rewards = np.zeros(num_envs)  # Of each one's latest episode, if it has one.
+        # The reward of each environment's last whole episode, which is valid where `_has_ended`.
+        self._latest_rewards = np.zeros(num_envs)
         self._has_ended = np.zeros(num_envs, bool)
         nvec = spaces.actions.nvec
         self._action_offsets = np.cumsum([0, *nvec[:-1]])
         self._action_counts = np.zeros(sum(nvec), np.int64)
         self._limits = ActionMapper(spaces.action_space, action_scale).limits
-        self._clipped_actions = np.zeros(2, np.int64)  # Real numbers that were clipped, and all.
+        self._clipped_count = 0  # The numbers of continuous actions that were out of bounds.
+        self._continuous_count = 0
 
     def add(self, stats: RolloutStats) -> None:
         """Takes in one rollout."""
+        self._add_rewards(stats)
+        self._add_games(stats.games)
+        self._add_actions(stats.actions)
+
+    def _add_rewards(self, stats: RolloutStats) -> None:
         for rewards, ended in zip(stats.rewards, stats.ended, strict=True):
             self._running_rewards += rewards
-            if len(rows := ended.nonzero()[0]):
+            rows = ended.nonzero()[0]
+            if len(rows):
                 self._latest_rewards[rows] = self._running_rewards[rows]
-                self._running_rewards[rows], self._has_ended[rows] = 0, True
+                self._running_rewards[rows] = 0
+                self._has_ended[rows] = True
         self.largest_reward = max(self.largest_reward, np.abs(stats.rewards).max())
-        self.games_played += len(stats.games)
-        last = slice(-self._window_size, None)
-        for score, numbers in zip(stats.games.scores[last], stats.games.stats[last], strict=True):
-            self._window.append(
-                {"score": score, **dict(zip(self._stat_names, numbers, strict=True))}
-            )
-        if size := len(self._action_counts):
-            choices = stats.actions[..., : len(self._action_offsets)].astype(np.int64, copy=False)
-            chosen = (choices + self._action_offsets).ravel()
-            self._action_counts += np.bincount(chosen, minlength=size)
-        if count := self._limits.shape[1]:
-            reals, (low, high) = stats.actions[..., -count:], self._limits
-            self._clipped_actions[0] += np.count_nonzero((reals < low) | (reals > high))
-            self._clipped_actions[1] += reals.size
+
+    def _add_games(self, games: GameResults) -> None:
+        self.games_played += len(games)
+        newest = slice(-self._window_size, None)
+        for score, values in zip(games.scores[newest], games.stats[newest], strict=True):
+            stats = dict(zip(self._stat_names, values, strict=True))
+            self._window.append({"score": score, **stats})
+
+    def _add_actions(self, actions: np.ndarray) -> None:
+        """Counts actions [T, N, A], in which the discrete choices precede the continuous part."""
+        if len(self._action_counts):
+            choices = actions[..., : len(self._action_offsets)].astype(np.int64, copy=False)
+            indices = (choices + self._action_offsets).ravel()
+            self._action_counts += np.bincount(indices, minlength=len(self._action_counts))
+        if self._limits.size:
+            low, high = self._limits
+            continuous = actions[..., -len(low) :]
+            self._clipped_count += int(np.count_nonzero((continuous < low) | (continuous > high)))
+            self._continuous_count += continuous.size
 
     def mean(self, name: str = "score") -> float | None:
         """Returns the mean of `name` over the window of games, or None before the first game."""
@@ -116,7 +134,7 @@ class EpisodeTracker:
         return (self.mean(name) or 0.0) >= target
 
     def metrics(self) -> dict[str, Any]:
-        """Returns this part of a log row. The clipped rewards are of each latest episode."""
+        """Returns a log row's counts and means of games, and its rewards of episodes."""
         latest = self._latest_rewards[self._has_ended].tolist() or [0.0]
         return {
             "episodes": self.games_played,
@@ -134,9 +152,9 @@ class EpisodeTracker:
         steps = self._action_counts.sum() / len(self._action_offsets)
         shares = {"action_shares": (self._action_counts / max(steps, 1)).tolist()}
         if self._limits.size:
-            clipped, count = self._clipped_actions.tolist()
-            shares["clipped_action_share"] = clipped / max(count, 1)
-        self._action_counts[:] = self._clipped_actions[:] = 0
+            shares["clipped_action_share"] = self._clipped_count / max(self._continuous_count, 1)
+        self._action_counts[:] = 0
+        self._clipped_count = self._continuous_count = 0
         return shares
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,14 +167,15 @@ class EpisodeTracker:
             "latest_rewards": tensor(self._latest_rewards),
             "has_ended": tensor(self._has_ended),
             "action_counts": self._action_counts.tolist(),
-            "clipped_actions": self._clipped_actions.tolist(),
+            "clipped_actions": [self._clipped_count, self._continuous_count],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.games_played = state["games_played"]
         self._window.extend(state["window"])
         self._action_counts[:] = state["action_counts"]
-        self._clipped_actions[:] = state["clipped_actions"]
+        self._clipped_count, self._continuous_count = map(int, state["clipped_actions"])
+        # A resume with another --num-processes starts fresh episodes.
         if len(state["running_rewards"]) == len(self._running_rewards):
             self._running_rewards[:] = state["running_rewards"]
             self._latest_rewards[:] = state["latest_rewards"]

@@ -7,10 +7,11 @@ from typing import Any
 
 
 class Progress:
-    """A run can be resumed many times. Each start of the program is called a launch."""
+    """Counts over the whole run, and over this launch, which began at its start or last resume."""
 
     def __init__(self, num_frames: int, max_time: float | None, steps_per_update: int) -> None:
-        self._num_frames, self._max_time = num_frames, max_time
+        self._num_frames = num_frames
+        self._max_time = max_time
         self._steps_per_update = steps_per_update
         self.update = self.steps = self.launch_updates = 0
         self._earlier_seconds = self._launch_seconds = 0.0
@@ -28,7 +29,8 @@ class Progress:
         return self.steps + updates_left * self._steps_per_update
 
     def start_clock(self) -> None:
-        self._began, self._paused_seconds = time.perf_counter(), 0.0
+        self._began = time.perf_counter()
+        self._paused_seconds = 0.0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -49,10 +51,10 @@ class Progress:
 
     def out_of_time(self) -> bool:
         """Returns whether this launch has used up --max-time."""
-        limit = self._max_time
-        # A launch makes one update at least, so that a job that is requeued always advances.
-        spent = time.perf_counter() - self._began if self.launch_updates else 0
-        return limit is not None and spent >= limit
+        # A launch makes at least one update, so that a job that is requeued always advances.
+        if self._max_time is None or self.launch_updates == 0:
+            return False
+        return time.perf_counter() - self._began >= self._max_time
 
     def metrics(self) -> dict[str, Any]:
         """Returns the counts for a log row, with this launch's steps a second as `fps`."""
@@ -63,5 +65,6 @@ class Progress:
         return {"update": self.update, "frames": self.steps, "seconds": self.seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.update, self.steps = state["update"], state["frames"]
+        self.update = state["update"]
+        self.steps = state["frames"]
         self._earlier_seconds = state["seconds"]

@@ -29,32 +29,30 @@ class Timer:
         """Forgets the time since the last lap."""
 
     def table(self, updates: int) -> str | None:
-        """Returns the time of each phase for one of `updates` updates, as text to print."""
+        """Returns a table of each phase's mean time over `updates` updates, as text to print."""
         return None
 
 
 class Profiler(Timer):
-    """Adds up the time of each phase. It waits for the device at each lap, so a GPU's counts."""
+    """Adds up the time of each phase. Each lap waits for the device, to include a GPU's work."""
 
     def __init__(self, wait_for_device: Callable[[], None], *, has_ranks: bool) -> None:
-        self._wait_for_device, self._has_ranks = wait_for_device, has_ranks
+        self._wait_for_device = wait_for_device
+        self._has_ranks = has_ranks
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._overlapped = 0.0  # Emulating that went on while the trainer was acting.
+        self._overlapped = 0.0  # The seconds of emulating during which the trainer was acting.
         self._last = time.perf_counter()
 
     def lap(self, phase: str) -> None:
-        self._wait_for_device()
-        before, self._last = self._last, time.perf_counter()
-        self._seconds[phase] += self._last - before
+        self._seconds[phase] += self._end_lap()
 
     def lap_environments(self, busy_seconds: np.ndarray) -> None:
-        before = self._seconds["wait"]
-        self.lap("wait")
+        elapsed = self._end_lap()
         busy = float(busy_seconds.mean())
-        seen = min(busy, self._seconds["wait"] - before)
-        self._seconds["wait"] -= seen
-        self._seconds["emulate"] += seen
-        self._overlapped += busy - seen
+        emulating = min(busy, elapsed)
+        self._seconds["emulate"] += emulating
+        self._seconds["wait"] += elapsed - emulating
+        self._overlapped += busy - emulating
 
     def restart(self) -> None:
         self._last = time.perf_counter()
@@ -72,3 +70,10 @@ class Profiler(Timer):
             hidden = 1000 * self._overlapped / updates
             rows.append(f"A further {hidden:.2f} ms of emulating overlapped with acting.")
         return "\n".join([f"{'phase':<9} ms/update  share", *rows])
+
+    def _end_lap(self) -> float:
+        """Returns the seconds since the last lap, and starts the next lap."""
+        self._wait_for_device()
+        began = self._last
+        self._last = time.perf_counter()
+        return self._last - began

@@ -1,6 +1,5 @@
-"""Writers receive one row of metrics at each log step, and send it somewhere."""
+"""Defines the writers, which receive each log row, and has those that print to the terminal."""
 
-import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,30 +7,37 @@ from typing import Any, Protocol
 
 from a2c.envs.actions import ActionFormat
 from a2c.metrics.episodes import format_score
-from a2c.runs.atomic import LineLog
 from a2c.runtime.terminal import log_info, progress_bar
 
 Row = dict[str, Any]
-MOST_STATS_IN_A_LINE = 10  # The logs hold all. Mario's 32 stages have 66.
-MOST_ACTION_CURVES = 128  # Beyond this many actions, a curve for each would drown the rest.
 
-# A discrete policy has collapsed below the first entropy, or below the second if it also takes
-# one action nearly everywhere. One that has solved its task can be between the two.
-LEAST_ENTROPY, LEAST_ENTROPY_OF_ONE_ACTION, NEARLY_ALL = 1e-6, 1e-2, 0.99
-LEAST_STD = 1e-3
+MAX_STATS_IN_A_LINE = 10  # The log files hold all of a game's stats.
+MAX_ACTION_CURVES = 128  # More curves than this would drown the rest of a dashboard.
+
+# A policy that has solved its task can have a low entropy too. So the limit is very low, unless
+# the policy also takes the same action in nearly every state.
+MIN_ENTROPY = 1e-6
+MIN_ENTROPY_WITH_ONE_ACTION = 1e-2
+ONE_ACTION_SHARE = 0.99
+MIN_STD = 1e-3
+MIN_GAUSSIAN_ENTROPY = math.log(MIN_STD) + (1 + math.log(2 * math.pi)) / 2
 LARGE_REWARD = 5.0
-RUNAWAY_KL = 1.0  # PPO's is usually about 0.01.
+MAX_KL = 1.0  # PPO's KL divergence is usually about 0.01.
 
 
-class Writer(Protocol):
-    """A destination for log rows. `step` counts agent steps."""
+class Writer:
+    """A destination for log rows."""
 
-    def write(self, step: int, metrics: Row) -> None: ...
-    def close(self) -> None: ...
+    def write(self, step: int, metrics: Row) -> None:
+        """Receives the row that was logged after `step` agent steps."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Releases whatever the writer holds open."""
 
 
 class Listener(Protocol):
-    """Hears of log rows, of finished games and of evaluations, as callbacks do."""
+    """Receives log rows, finished games and evaluations, on behalf of the user's callbacks."""
 
     wants_games: bool
 
@@ -42,7 +48,7 @@ class Listener(Protocol):
 
 def scalars(row: Row) -> dict[str, float]:
     """Returns the numbers of a row, under the names of their curves on a dashboard."""
-    shares = row.get("action_shares", [])[:MOST_ACTION_CURVES]
+    shares = row.get("action_shares", [])[:MAX_ACTION_CURVES]
     named = row | {f"actions/{action}": share for action, share in enumerate(shares)}
     return {name: float(value) for name, value in named.items() if isinstance(value, int | float)}
 
@@ -52,35 +58,23 @@ def evaluation_row(row: Row) -> Row:
     return {f"eval/{name}": value for name, value in row.items()}
 
 
-def log_line(row: Row, extras: tuple[str, ...] = ()) -> str:
-    """Returns the line that stdout gets for a row. `extras` are further keys to show."""
+class Console(Writer):
+    """Prints the log line on stdout, and draws a progress bar on stderr.
 
-    def number(name: str, decimals: int) -> str:
-        return format_score(row[name], decimals)
-
-    return (
-        f"Updates {row['update']}, num frames {row['frames']}, "
-        f"mean clipped reward {row['mean_clipped_reward']:.5f}, "
-        f"max clipped reward {row['max_clipped_reward']:.1f}, entropy {row['entropy']:.5f}, "
-        f"value loss {row['value_loss']:.5f}, policy loss {row['policy_loss']:.5f}, "
-        f"episodes {row['episodes']}, mean score {number('mean_score', 1)}, fps {row['fps']:.0f}"
-    ) + "".join(f", {name.replace('_', ' ')} {number(name, 2)}" for name in extras)
-
-
-class Console:
-    """Prints the log line on stdout, and draws a progress bar on stderr."""
+    `extras` are further keys to show at the end of the line.
+    """
 
     def __init__(
         self, first_step: int, last_step: int, extras: tuple[str, ...], *, with_bar: bool
     ) -> None:
-        self.reader_left = False
+        self.reader_left = False  # This becomes true if stdout is closed, as `| head` does.
         self._extras = extras
         self._bar = progress_bar(last_step, "steps", first_step, wanted=with_bar)
 
     def write(self, step: int, metrics: Row) -> None:
         try:
             self._bar.clear()
-            print(log_line(metrics, self._extras), flush=True)
+            print(self._line(metrics), flush=True)
             self._bar.update(step - self._bar.n)
             self._bar.refresh()
         except OSError:
@@ -90,58 +84,53 @@ class Console:
         with suppress(OSError):
             self._bar.close()
 
-
-class JsonLines:
-    """Appends each row as one line of strict JSON, with null for a non-finite number."""
-
-    def __init__(self, log: LineLog) -> None:
-        self._log = log
-
-    def write(self, step: int, metrics: Row) -> None:
-        strict = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in metrics.items()
-        }
-        self._log.append(json.dumps(strict, allow_nan=False))
-        self._log.flush()
-
-    def close(self) -> None:
-        self._log.close()
+    def _line(self, row: Row) -> str:
+        line = (
+            f"Updates {row['update']}, num frames {row['frames']}, "
+            f"mean clipped reward {row['mean_clipped_reward']:.5f}, "
+            f"max clipped reward {row['max_clipped_reward']:.1f}, entropy {row['entropy']:.5f}, "
+            f"value loss {row['value_loss']:.5f}, policy loss {row['policy_loss']:.5f}, "
+            f"episodes {row['episodes']}, mean score {format_score(row['mean_score'], 1)}, "
+            f"fps {row['fps']:.0f}"
+        )
+        for name in self._extras:
+            line += f", {name.replace('_', ' ')} {format_score(row[name], 2)}"
+        return line
 
 
-class RunawayWarning:
+class RunawayWarning(Writer):
     """Warns once if an update of PPO moves the policy far more than clipping should allow."""
 
-    _is_done = False
+    _has_warned = False
 
     def write(self, step: int, metrics: Row) -> None:
-        if not self._is_done and metrics.get("approx_kl", 0) > RUNAWAY_KL:
-            self._is_done = True
+        if not self._has_warned and metrics.get("approx_kl", 0) > MAX_KL:
+            self._has_warned = True
             log_info(
                 f"Warning: PPO's KL divergence has run away, to {metrics['approx_kl']:.2g} at "
                 f"update {metrics['update']}. Unless the score rises, lower --lr or --ppo-epoch."
             )
 
-    def close(self) -> None:
-        """There is nothing to close."""
 
+class CollapseWarning(Writer):
+    """Warns once if the policy has stopped exploring, since it can then no longer learn.
 
-class CollapseWarning:
-    """Warns once if the policy has collapsed: it no longer explores, so it can no longer learn.
-
-    `largest_reward` gives the size of the largest reward that the agent has learnt from.
+    `largest_reward` returns the magnitude of the largest reward that the agent has learnt from.
     """
 
+    _has_warned = False
+
     def __init__(self, actions: ActionFormat, largest_reward: Callable[[], float]) -> None:
-        self._actions, self._largest_reward = actions, largest_reward
-        self._is_done = not actions.reals and max(actions.nvec) == 1  # There is nothing to choose.
+        self._actions = actions
+        self._largest_reward = largest_reward
 
     def write(self, step: int, metrics: Row) -> None:
-        if self._is_done or not self._has_collapsed(metrics):
+        if self._has_warned or not self._has_collapsed(metrics):
             return
-        self._is_done = True
+        self._has_warned = True
         cure = "a lower --lr or a higher --entropy-coef"
-        if (reward := self._largest_reward()) >= LARGE_REWARD:
+        reward = self._largest_reward()
+        if reward >= LARGE_REWARD:
             cure = f"--normalize-rewards, since rewards reach {reward:.3g}, or else with {cure}"
         log_info(
             f"Warning: the policy has collapsed. Its entropy is {metrics['entropy']:.2g} at update "
@@ -149,13 +138,14 @@ class CollapseWarning:
             f"start again with {cure}."
         )
 
-    def close(self) -> None:
-        """There is nothing to close."""
-
     def _has_collapsed(self, row: Row) -> bool:
+        actions = self._actions
         entropy: float = row["entropy"]
-        width = self._actions.width
-        if reals := self._actions.reals:
-            return entropy / reals < math.log(LEAST_STD) + (1 + math.log(2 * math.pi)) / 2
-        has_one_action = sum(share >= NEARLY_ALL for share in row["action_shares"]) == width
-        return entropy < (LEAST_ENTROPY_OF_ONE_ACTION if has_one_action else LEAST_ENTROPY)
+        if actions.reals:
+            return entropy / actions.reals < MIN_GAUSSIAN_ENTROPY
+        if max(actions.nvec) == 1:  # There is nothing to choose.
+            return False
+        dominant_actions = sum(share >= ONE_ACTION_SHARE for share in row["action_shares"])
+        if dominant_actions == actions.width:
+            return entropy < MIN_ENTROPY_WITH_ONE_ACTION
+        return entropy < MIN_ENTROPY

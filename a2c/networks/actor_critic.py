@@ -9,24 +9,73 @@ import torch
 from torch import Tensor, nn
 
 from a2c.envs.observations import ObsFormat
-from a2c.networks.autoencoder import FrozenEncoder
-from a2c.networks.cores import FeedForward, Lstm
 from a2c.networks.distributions import Distribution
-from a2c.networks.encoders import Encoder
-from a2c.networks.heads import PolicyHead
+from a2c.networks.encoders import Encoder, FrozenEncoder
+from a2c.networks.heads import PolicyHead, QCritic
 from a2c.networks.layers import Dense
 from a2c.networks.normalizers import ObsNormalizer
-from a2c.networks.q_critic import QCritic
 
 
 @dataclass(frozen=True)
 class PolicyOutput:
-    """What the network makes of T steps of N environments."""
+    """The network's output for T steps of N environments."""
 
     distribution: Distribution  # Over actions [T, N, A].
     values: Tensor  # [T, N]
     features: Tensor  # [T, N, F] The last hidden layer.
     state: Tensor  # [N, S] The LSTM's state after the last step. S is 0 without one.
+
+
+class FeedForward(nn.Module):
+    """The core of a policy without memory. It passes the features on unchanged."""
+
+    state_size = 0
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.features = features
+
+    def forward(self, features: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        return features, state
+
+    step = forward
+
+
+class Lstm(nn.Module):
+    """An LSTM core. Each environment's state is zeroed before the first step of an episode.
+
+    `nn.LSTM` cannot reset within a sequence, and `nn.LSTMCell` would multiply the inputs one
+    step at a time. Here only the recurrent product is in the loop.
+    """
+
+    def __init__(self, inputs: int, hidden_size: int) -> None:
+        super().__init__()
+        self.features = hidden_size
+        self.state_size = 2 * hidden_size
+        self.from_input = Dense(inputs, 4 * hidden_size, gain=1.0)
+        self.from_hidden = Dense(hidden_size, 4 * hidden_size, gain=1.0)
+
+    def forward(self, features: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the outputs [T, N, H] for features [T, N, F], and the last state [N, 2H].
+
+        `state` joins the hidden state and the cell state. It is zeroed where `starts` is true.
+        """
+        from_inputs = self.from_input(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+        hidden, cell = state.chunk(2, dim=1)
+        keeps = (~starts)[..., None]
+        outputs = []
+        for from_input, keep in zip(from_inputs.unbind(), keeps.unbind(), strict=True):
+            gates = from_input + self.from_hidden(hidden * keep)
+            in_gate, forget_gate, content, out_gate = gates.chunk(4, dim=1)
+            cell = forget_gate.sigmoid() * cell * keep + in_gate.sigmoid() * content.tanh()
+            hidden = out_gate.sigmoid() * cell.tanh()
+            outputs.append(hidden)
+        return torch.stack(outputs), torch.cat([hidden, cell], 1)
+
+    def step(self, features: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Does the same as `forward` for one step, without the axis T."""
+        outputs, state = self.forward(features[None], state, starts[None])
+        return outputs[0], state
 
 
 class ActorCritic(nn.Module):
@@ -42,19 +91,23 @@ class ActorCritic(nn.Module):
         core: FeedForward | Lstm,
         actor: PolicyHead,
         critic: Dense,
+        q_critic: QCritic | None,
         frozen_encoder: FrozenEncoder | None,
         normalizer: ObsNormalizer | None,
         input_format: ObsFormat,
         num_stack: int,
-        q_critic: QCritic | None = None,
     ) -> None:
         super().__init__()
-        self.encoder, self.core, self.actor, self.critic = encoder, core, actor, critic
+        self.encoder = encoder
+        self.core = core
+        self.actor = actor
+        self.critic = critic
         self.q_critic = q_critic  # Only the mean actor-critic's loss uses it.
         # These two are registered under the names that checkpoints have for them.
         self.add_module("coder", frozen_encoder)
         self.add_module("normaliser", normalizer)
-        self.input_format, self.num_stack = input_format, num_stack
+        self.input_format = input_format
+        self.num_stack = num_stack
         self.stack_shape = input_format.stacked_shape(num_stack)
         self._has_towers = encoder.has_towers
         self._in_bfloat16 = False
@@ -82,9 +135,9 @@ class ActorCritic(nn.Module):
     ) -> PolicyOutput:
         """Runs T steps of N environments in one pass.
 
-        `observations` are stacks [T, N, ...], and `state` [N, S] is the LSTM's before the first.
-        `starts` [T, N] is true where an observation is the first of an episode, which resets that
-        state. `action_masks` [T, N, sum(nvec)] is true where an action is allowed.
+        `observations` are stacks [T, N, ...]. `state` [N, S] is the LSTM's state before the first
+        step. `starts` [T, N] is true where an observation is the first of an episode, which resets
+        the state. `action_masks` [T, N, sum(nvec)] is true where an action is allowed.
 
         Without `starts`, this runs one step: neither the arguments nor the output have the axis T,
         and `state` may be left out for the start of an episode.
@@ -145,7 +198,7 @@ class ActorCritic(nn.Module):
         return observations if self.normalizer is None else self.normalizer(observations)
 
     def prepare_stacks(self, stacks: Tensor) -> Tensor:
-        """Applies `prepare` to each observation of stacks [N, ...] that someone else has made."""
+        """Applies `prepare` to each observation in stacks [N, ...] of raw observations."""
         if self.frozen_encoder is None and self.normalizer is None:
             return stacks
         *older, newest = stacks.chunk(self.num_stack, dim=-1)
@@ -160,7 +213,7 @@ class ActorCritic(nn.Module):
     def mixed_precision(self) -> Iterator[None]:
         """Makes the encoder, which is most of the work, compute in bfloat16 inside the block.
 
-        The core and the heads do not: advantages are small differences between large values.
+        The core and the heads stay float32, since advantages are small differences of large values.
         """
         self._in_bfloat16 = True
         try:

@@ -1,7 +1,7 @@
 """Lets any `nn.Module` be the encoder, as Stable-Baselines3 does with a features extractor."""
 
 from collections.abc import Callable, Iterator
-from math import prod
+from math import ceil, prod
 from typing import Any, Self, cast
 
 import numpy as np
@@ -11,21 +11,22 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from a2c.envs.class_spec import ClassSpec
+from a2c.envs.classes import ClassSpec
 from a2c.envs.observations import ObsFormat, ObsPreprocessor
 from a2c.errors import UsageError, blaming
 from a2c.networks.encoders import Encoder
 
-TRIAL_BATCH = 3
-# BatchNorm's statistics see this many batches, of at most this many observations.
-STATISTICS_BATCHES, MAX_STATISTICS_BATCH = 5, 256
+TRIAL_BATCH = 3  # The module is tried on this many observations, to count its features.
+# A new BatchNorm's running statistics are measured on this many batches, and then stay fixed.
+STATISTICS_BATCHES = 5
+MAX_STATISTICS_BATCH = 256  # Observations.
 
 
 class CustomEncoder(Encoder):
     """Wraps a user's `module`, which is built as `Class(observation_space, **kwargs)`.
 
-    `source` is the space of the single observations, which reach `forward` in `input_format` and
-    in stacks of `num_stack`. The module gets them as float32, with images' channels first.
+    `source` is the space of single observations. `forward` gets stacks of `num_stack` of them in
+    `input_format`, and passes them to the module as float32, with the channels of images first.
     """
 
     def __init__(
@@ -37,12 +38,15 @@ class CustomEncoder(Encoder):
         num_stack: int,
     ) -> None:
         super().__init__()
-        self._source, self._num_stack = source, num_stack
-        self._holds_bytes, self._is_one_image = input_format.dtype == "uint8", input_format.is_image
+        self._source = source
+        self._num_stack = num_stack
+        self._is_one_image = input_format.is_image
+        self.scales_bytes = input_format.dtype == "uint8"
         self._parts = [_Part(leaf, frame_size, num_stack) for leaf in _leaves(source)]
         start = 0
         for part in sorted(self._parts, key=lambda part: not part.is_image):  # Images come first.
-            part.columns = slice(start, start := start + part.size)
+            part.columns = slice(start, start + part.size)
+            start += part.size
         space = _nest(source, (part.space for part in self._parts), spaces.Dict, spaces.Tuple)
         with blaming(f"the network {spec.name} cannot be built for {space}"):
             self.module: nn.Module = spec.cls(space, **spec.kwargs)
@@ -55,14 +59,14 @@ class CustomEncoder(Encoder):
             if isinstance(layer, _BatchNorm) and layer.track_running_stats and layer not in frozen
         )
         examples = torch.from_numpy(ObsPreprocessor(source, frame_size).examples(TRIAL_BATCH))
-        with _LookupWatch() as watch:
+        with _CastWatcher() as watcher:
             self.features = self._count_features(spec.name, space, examples)
-        self.looks_up = watch.has_seen_lookup
+        self.casts_to_integers = watcher.has_seen_cast
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode, except of BatchNorm and of the parts that the module froze in eval mode.
+        """Sets the mode. BatchNorm, and the parts that the module froze, stay in eval mode.
 
-        With a batch's own statistics, the network that learns would not be the one that acts.
+        If BatchNorm used a batch's own statistics, the network would learn and act differently.
         """
         super().train(mode)
         for part in (*self._frozen_parts, *self._batch_norms):
@@ -77,14 +81,16 @@ class CustomEncoder(Encoder):
         under the policy, and undo whatever it learns about their mean.
         """
         new = [
-            x for x in self._batch_norms if cast(Tensor, x.num_batches_tracked) < STATISTICS_BATCHES
+            layer
+            for layer in self._batch_norms
+            if cast(Tensor, layer.num_batches_tracked) < STATISTICS_BATCHES
         ]
         if not new or len(observations) < 2:
             return
         for layer in new:
             layer.train()
         try:
-            self.forward(observations[:: -(-len(observations) // MAX_STATISTICS_BATCH)])
+            self.forward(observations[:: ceil(len(observations) / MAX_STATISTICS_BATCH)])
         finally:
             for layer in new:
                 layer.eval()
@@ -104,17 +110,16 @@ class CustomEncoder(Encoder):
         else:
             by_age = stacks.unflatten(1, (self._num_stack, -1))
             views = [part.view_in(by_age) for part in self._parts]
+        return _nest(self._source, map(self._as_floats, views), dict, tuple)
+
+    def _as_floats(self, view: Tensor) -> Tensor:
         # A contiguous copy, because the module may call `view` or work in place.
-        inputs = (
-            v.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for v in views
-        )
-        return _nest(
-            self._source, (x.div_(255) if self._holds_bytes else x for x in inputs), dict, tuple
-        )
+        floats = view.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return floats.div_(255) if self.scales_bytes else floats
 
     @torch.no_grad()
     def _count_features(self, name: str, space: spaces.Space, examples: Tensor) -> int:
-        """This first call also gives lazy layers their shapes."""
+        """Tries the module, and returns its output's width. This also sizes any lazy layers."""
         stacks = torch.cat([examples] * self._num_stack, -1)
         with blaming(f"the network {name} fails on a batch of {TRIAL_BATCH} from {space}"):
             output = self.module.eval()(self.module_input(stacks))
@@ -128,16 +133,16 @@ class CustomEncoder(Encoder):
         return shape[1]
 
 
-class _LookupWatch(TorchFunctionMode):
-    """Notices floats being cast to integers, which a module must do to look its input up."""
+class _CastWatcher(TorchFunctionMode):
+    """Notices a cast of floats to integers, as when a module feeds ids to an `nn.Embedding`."""
 
-    has_seen_lookup = False
+    has_seen_cast = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func in (Tensor.long, Tensor.int, Tensor.to, Tensor.type) and torch.is_tensor(result):
             is_integer = not result.is_floating_point() and result.dtype != torch.bool
-            self.has_seen_lookup |= is_integer and args[0].is_floating_point()
+            self.has_seen_cast |= is_integer and args[0].is_floating_point()
         return result
 
 
@@ -153,18 +158,19 @@ def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Part:
-    """One array of an observation, and the `space` that a stack of it has for the module."""
+    """One array of an observation. `space` describes a stack of it, as the module gets that."""
 
     columns: slice  # Where it lies in the flat vector that holds all parts.
 
     def __init__(self, leaf: spaces.Space, frame_size: int | None, num_stack: int) -> None:
-        is_empty = spaces.flatdim(leaf) == 0
-        preprocessor = None if is_empty else ObsPreprocessor(leaf, frame_size)
-        self._format = preprocessor.format if preprocessor else ObsFormat((0,))
-        self.is_image, self.size = self._format.is_image, prod(self._format.shape)
-        is_scaled = self._format.dtype == "uint8" or bool(
-            preprocessor and preprocessor.rescale != 1
-        )
+        self._format = ObsFormat((0,))
+        is_scaled = False  # Whether its values reach the module scaled to 0..1.
+        if spaces.flatdim(leaf):
+            preprocessor = ObsPreprocessor(leaf, frame_size)
+            self._format = preprocessor.format
+            is_scaled = self._format.dtype == "uint8" or preprocessor.rescale != 1
+        self.is_image = self._format.is_image
+        self.size = prod(self._format.shape)
         if self.is_image:
             height, width, channels = self._format.shape
             self._shape: tuple[int, ...] = (num_stack * channels, height, width)
@@ -187,14 +193,13 @@ class _Part:
         if self.is_image and is_scaled:  # Stable-Baselines3 knows an image by this space.
             return spaces.Box(0, 255, self._shape, np.uint8)
         if not isinstance(leaf, spaces.Box) or is_scaled:
-            is_kept = num_stack == 1 and not is_scaled  # A Discrete one then arrives one-hot.
+            is_kept = num_stack == 1 and not is_scaled  # As in SB3, Discrete arrives one-hot.
             return leaf if is_kept else spaces.Box(0, 1, self._shape, np.float32)
         low, high = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
         if self.is_image:
             return spaces.Box(float(low.min()), float(high.max()), self._shape, np.float32)
-        low, high = (
-            np.tile(bound.ravel(), num_stack).reshape(self._shape) for bound in (low, high)
-        )
+        low = np.tile(low.ravel(), num_stack).reshape(self._shape)
+        high = np.tile(high.ravel(), num_stack).reshape(self._shape)
         return spaces.Box(low, high, dtype=np.float32)
 
 

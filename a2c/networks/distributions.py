@@ -1,7 +1,7 @@
 """Distributions over actions.
 
-Sampling takes its noise as an argument, so one draw serves a rollout and no global generator is
-touched. `torch.distributions` offers neither, and checks its arguments at every step.
+Sampling takes its noise as an argument, so the noise of a whole rollout is drawn at once, and no
+global generator is touched. `torch.distributions` cannot do that, and checks every argument.
 """
 
 import math
@@ -118,13 +118,13 @@ class GroupedCategorical(Distribution):
 
 
 def pad_logits(logits: Tensor, width: int) -> Tensor:
-    """Widens the last axis with logits below any masked one, so that they are never chosen."""
+    """Pads the last axis with logits even lower than masked ones, so they are never chosen."""
     return torch.nn.functional.pad(logits, (0, width - logits.shape[-1]), value=2 * FORBIDDEN_LOGIT)
 
 
 @dataclass(frozen=True)
 class Gaussian(Distribution):
-    """Independent normals. The environment gets a clipped sample, and the loss the unclipped."""
+    """Independent normals. The environment gets clipped samples, and the loss unclipped ones."""
 
     mean: Tensor
     log_std: Tensor
@@ -150,7 +150,7 @@ class Gaussian(Distribution):
 class Mixed(Distribution):
     """Discrete choices, and then real numbers that are independent of them, in one row of floats.
 
-    The noise of the choices has `noise_shape`, and comes flattened before that of the numbers.
+    A row of noise has the choices' noise, flattened from `noise_shape`, and then the numbers'.
     """
 
     choices: Categorical | GroupedCategorical
@@ -183,12 +183,12 @@ class Mixed(Distribution):
 
     def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         chosen, numbers = self._split(actions)
-        of_choices = self.choices.log_prob_and_entropy(chosen.long())
-        of_reals = self.reals.log_prob_and_entropy(numbers)
-        return of_choices[0] + of_reals[0], of_choices[1] + of_reals[1]
+        choice_log_probs, choice_entropies = self.choices.log_prob_and_entropy(chosen.long())
+        real_log_probs, real_entropies = self.reals.log_prob_and_entropy(numbers)
+        return choice_log_probs + real_log_probs, choice_entropies + real_entropies
 
     def mixed_with_uniform(self, epsilon: float) -> "Mixed":
-        """Changes only the choices, since there is no uniform one among real numbers."""
+        """Mixes only the discrete choices, since real numbers have no uniform distribution."""
         return replace(self, choices=self.choices.mixed_with_uniform(epsilon))
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:

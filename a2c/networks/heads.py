@@ -1,6 +1,10 @@
-"""Policy heads turn features into a distribution, and draw the noise that it samples with."""
+"""The heads on top of the features: a policy head for each kind of action, and the Q critic.
+
+A policy head turns features into a distribution, and draws the noise that it samples with.
+"""
 
 from itertools import accumulate, groupby
+from math import asinh, exp, prod, sinh, sqrt
 
 import torch
 from torch import Tensor, nn
@@ -19,16 +23,24 @@ from a2c.networks.layers import Dense
 
 # Small, so that the first policy is close to uniform.
 POLICY_GAIN = 0.01
-# Choices are padded to the largest's size, unless that would add more logits than this.
-MOST_PADDING = 10_000
-# Beside choices, real numbers start with less noise, which also blurs the choices' advantages.
+# Choices are padded to the size of the largest, unless that would add more logits than this.
+MAX_PADDING = 10_000
+# Real numbers start with less noise beside discrete choices, whose advantages that noise blurs.
 MIXED_LOG_STD = -1.0
-# Within a range, the first deviation is a half, so that hardly any action is clipped.
+# An action with a range starts with a deviation of 0.5, so that hardly any sample is clipped.
 RANGE_LOG_STD = -0.7
 # The scale of actions may be wrong a thousandfold, so it is learnt this many times as fast.
 SCALE_SPEED = 10
-# How far a mean can lie past a bound. It lets most actions be the bound itself.
+# How far a mean can lie past a bound. This lets most of the samples be the bound itself.
 MEAN_OVERSHOOT = 0.2
+
+# The Q critic's histograms.
+BINS = 51
+SMOOTHING = 0.75  # The deviation of the target's Gaussian, in bins.
+SPARE_BINS = 2  # At each end, so that the Gaussian around the largest value is nearly whole.
+# An action's advantage is this many numbers. With a number for each bin, SOAP would be slow.
+ADVANTAGE_RANK = 8
+Q_GAIN = 0.01  # Small, so that all values start near 0.
 
 
 class CategoricalHead(nn.Module):
@@ -64,7 +76,7 @@ class CategoricalHead(nn.Module):
 
 
 class GroupedCategoricalHead(CategoricalHead):
-    """Has the same weights, and groups the choices by size so that it need not pad them."""
+    """A `CategoricalHead` that groups the choices by size, so that it need not pad them."""
 
     columns: Tensor
     choices: Tensor
@@ -73,7 +85,9 @@ class GroupedCategoricalHead(CategoricalHead):
     def __init__(self, features: int, nvec: tuple[int, ...]) -> None:
         super().__init__(features, nvec)
         self.noise_shape = (sum(nvec),)
-        choices, starts = sorted(range(len(nvec)), key=nvec.__getitem__), [0, *accumulate(nvec)]
+        choices = sorted(range(len(nvec)), key=nvec.__getitem__)
+        starts = [0, *accumulate(nvec)]
+        # The number of choices in each group, and their size.
         self._shapes = [(len(list(group)), size) for size, group in groupby(sorted(nvec))]
         columns = torch.cat([torch.arange(starts[i], starts[i + 1]) for i in choices])
         self.register_buffer("columns", columns, persistent=False)
@@ -90,15 +104,15 @@ class GroupedCategoricalHead(CategoricalHead):
 
 def categorical_head(features: int, nvec: tuple[int, ...]) -> CategoricalHead:
     """Returns a head for discrete actions whose cost is linear in the number of their values."""
-    is_wasteful = len(nvec) * max(nvec) - sum(nvec) > MOST_PADDING
+    is_wasteful = len(nvec) * max(nvec) - sum(nvec) > MAX_PADDING
     return (GroupedCategoricalHead if is_wasteful else CategoricalHead)(features, nvec)
 
 
 class GaussianHead(nn.Module):
     """The policy for continuous actions, with a learnt deviation that no observation changes.
 
-    Where an action has a range, which is [-1, 1] here, the useful actions may fill only a little
-    of it. So a learnt scale s of at most 1 multiplies both the mean and the deviation:
+    An action's range is mapped to [-1, 1], and the useful actions may fill only a small part of
+    it. So a learnt scale s of at most 1 multiplies both the mean and the deviation:
 
         mean = limit(s * linear(features)),    deviation = s * exp(log_std)
 
@@ -131,7 +145,7 @@ class GaussianHead(nn.Module):
         return Gaussian(inside + overshoot, self.log_std + log_scale)
 
     def learnt_log_scale(self) -> Tensor:
-        """Returns log s. The parameter is mirrored at 0, where a clamp would lose its gradient."""
+        """Returns log s. The parameter is mirrored at 0, since a clamp would have no gradient."""
         slopes = torch.where(self.log_scale > 0, -SCALE_SPEED, SCALE_SPEED) * self.has_range
         return slopes * self.log_scale
 
@@ -166,4 +180,52 @@ def policy_head(features: int, actions: ActionMapper) -> PolicyHead:
     """Returns the head that gives these actions."""
     if not actions.format.reals:
         return categorical_head(features, actions.format.nvec)
-    return (MixedHead if actions.format.nvec else GaussianHead)(features, actions)
+    if not actions.format.nvec:
+        return GaussianHead(features, actions)
+    return MixedHead(features, actions)
+
+
+class QCritic(nn.Module):
+    """Gives Q(s, a) for each value of each choice in `nvec`, from -`max_value` to `max_value`.
+
+    It is a dueling head (Wang et al. 2016, arXiv:1511.06581) whose outputs are histograms over
+    values, so it learns by classification. The target is a Gaussian around the return, cut into
+    the same bins: HL-Gauss (Farebrother et al. 2024, arXiv:2403.03950). The bins are evenly spaced
+    in asinh(value), so they are finest near 0.
+    """
+
+    edges: Tensor
+    bin_values: Tensor
+
+    def __init__(self, features: int, nvec: tuple[int, ...], max_value: float) -> None:
+        super().__init__()
+        self._shape = len(nvec), max(nvec), ADVANTAGE_RANK
+        self.value = Dense(features, BINS, Q_GAIN)
+        self.advantage = Dense(features, prod(self._shape), Q_GAIN)
+        self.to_bins = Dense(ADVANTAGE_RANK, BINS, gain=sqrt(BINS / ADVANTAGE_RANK))
+        width = 2 * asinh(max_value) / (BINS - 2 * SPARE_BINS)
+        edges = width * (torch.arange(BINS + 1) - BINS / 2)
+        # Smoothing and binning inflate a value by this factor, which bootstrapping would compound.
+        bias = exp((SMOOTHING * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
+        self.register_buffer("edges", edges)
+        self.register_buffer("bin_values", (edges[1:] - width / 2).sinh() / bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Turns features [..., F] into the histograms' logits [..., A, max(nvec), BINS]."""
+        rows = features.flatten(0, -2)
+        advantages = self.advantage(rows).unflatten(-1, self._shape)
+        advantages = self.to_bins(advantages - advantages.mean(-2, keepdim=True))
+        logits: Tensor = self.value(rows)[:, None, None] + advantages
+        return logits.view(*features.shape[:-1], *logits.shape[1:])
+
+    def means(self, logits: Tensor) -> Tensor:
+        """Returns the values [...] of histograms with these logits [..., BINS]."""
+        return logits.softmax(-1) @ self.bin_values
+
+    def histograms(self, returns: Tensor) -> Tensor:
+        """Returns the probabilities [..., BINS] to learn for `returns` [...]."""
+        edges = self.edges
+        centers = returns.asinh().clamp(edges[SPARE_BINS], edges[-1 - SPARE_BINS])
+        deviation = SMOOTHING * (edges[1] - edges[0])
+        masses = torch.erf((edges - centers[..., None]) / (sqrt(2) * deviation)).diff()
+        return masses / masses.sum(-1, keepdim=True)

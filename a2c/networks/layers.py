@@ -27,12 +27,12 @@ class Dense(nn.Linear):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        own: dict[str, Any] = self._parameters
+        parameters: dict[str, Any] = self._parameters  # This is faster to read than an attribute.
         weight: Tensor
         bias: Tensor
         try:
-            weight, bias = own["weight"], own["bias"]  # Faster than the attributes.
-        except KeyError:  # A parametrization, such as weight_norm, has replaced one.
+            weight, bias = parameters["weight"], parameters["bias"]
+        except KeyError:  # A parametrization, such as weight_norm, has replaced a parameter.
             weight, bias = self.weight, self.bias
         if input.ndim == 2 and suits_onednn(weight):
             if not torch.is_grad_enabled():
@@ -45,7 +45,7 @@ class Dense(nn.Linear):
 
 
 class _OneDnnLinear(torch.autograd.Function):
-    """Gives oneDNN's product a derivative. Under `create_graph`, that is differentiable in turn."""
+    """Gives oneDNN's product a derivative, which can itself be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -60,11 +60,16 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def tanh(x: Tensor) -> Tensor:
-    """Returns tanh(x) by the fastest way, which may overwrite `x`."""
-    return _TanhBySigmoid.apply(x) if suits_sigmoid(x) else torch.tanh(x)  # type: ignore[no-untyped-call]
+    """Returns tanh(x), computed in the fastest way. It may overwrite `x`."""
+    if not suits_sigmoid(x):
+        return torch.tanh(x)
+    result: Tensor = _TanhBySigmoid.apply(x)  # type: ignore[no-untyped-call]
+    return result
 
 
 class _TanhBySigmoid(torch.autograd.Function):
+    """Computes tanh(x) in place, as 2 * sigmoid(2 * x) - 1."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         torch.add(torch.tensor(-1.0), x.mul_(2).sigmoid_(), alpha=2, out=x)

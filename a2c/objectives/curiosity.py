@@ -48,9 +48,13 @@ class Curiosity(AddOn):
     ) -> None:
         super().__init__()
         actions = mapper.format
-        self._nvec, self._shard = actions.nvec, shard
+        self._nvec = actions.nvec
+        self._shard = shard
+        self._beta = beta
+        self._a2c_weight = a2c_weight
+        # The root makes the bonus's share of a return's noise about eta, whatever the discount.
+        self._bonus_scale = eta * sqrt(1 - min(gamma, 0.999) ** 2)
         self.register_buffer("limits", torch.tensor(mapper.limits).float(), persistent=False)
-        self._eta, self._beta, self._a2c_weight, self._gamma = eta, beta, a2c_weight, gamma
         shape = obs_format.stacked_shape(num_stack)
         self.encoder: Encoder
         if obs_format.is_image:
@@ -77,10 +81,8 @@ class Curiosity(AddOn):
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         before, after = self._features(rollout)
         choices = rollout.actions[..., : len(self._nvec)].long()
-        # What lies beyond the bounds never reached the environment.
-        reals = (
-            rollout.actions[..., len(self._nvec) :].float().clamp(self.limits[0], self.limits[1])
-        )
+        reals = rollout.actions[..., len(self._nvec) :].float()
+        reals = reals.clamp(self.limits[0], self.limits[1])  # As the environment got them.
         predicted = self.forward_model(torch.cat([before, *self._one_hots(choices), reals], -1))
         errors = rollout.mask_autoresets(0.5 * (predicted - after).square().mean(-1))
         forward_loss = errors.mean()
@@ -121,12 +123,8 @@ class Curiosity(AddOn):
         return losses if self.inverse_reals is None else losses + squared_errors(self.inverse_reals)
 
     def _bonus(self, errors: Tensor) -> Tensor:
-        """Divides by the typical error, whose scale differs by orders of magnitude between games.
-
-        The root makes the bonus's share of a return's noise about eta, whatever the discount.
-        """
+        """Divides errors by the typical error, which differs widely between games."""
         self.updates += 1
         mean = self._shard.average(errors.mean())
         self.typical_error.lerp_(mean, 1 / self.updates.clamp(max=ERROR_MEMORY))
-        scale = self._eta * sqrt(1 - min(self._gamma, 0.999) ** 2)
-        return scale * errors / (self.typical_error + 1e-12)
+        return self._bonus_scale * errors / (self.typical_error + 1e-12)

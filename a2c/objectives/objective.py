@@ -1,7 +1,11 @@
-"""Objectives: add-ons that bring a loss, a reward bonus or metrics to each update."""
+"""Objectives, which add a loss, a reward bonus or metrics to each update.
+
+Users subclass `Objective`, and `CustomObjective` checks what their class returns. The built-in
+objectives subclass `AddOn`. `Objectives` combines all those of a run.
+"""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, cast
 
@@ -9,6 +13,8 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from a2c.envs.classes import ClassSpec
+from a2c.errors import UsageError, blaming
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.rollouts.buffer import Rollout
 
@@ -65,11 +71,11 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def after_step(self) -> None:
-        """Is called after each step of the optimizer, without gradients. Move a target here."""
+        """Is called after each optimizer step, without gradients. Update a target network here."""
 
 
 class AddOn(Objective):
-    """A built-in objective. It may do the work that a graph cannot hold between the steps."""
+    """A built-in objective. It has hooks between the steps, for work that no graph can hold."""
 
     can_be_captured = True
     log_keys: tuple[str, ...] = ()  # Scalars that it logs only later in a run.
@@ -94,19 +100,19 @@ class Objectives(nn.ModuleDict):
         if not parts:
             return NO_CONTRIBUTION
 
-        def weight_of(part: Contribution | None) -> float:
+        def weight_of(part: Contribution) -> float:
             return prod(other.a2c_weight for other in parts if other is not part)
 
         return Contribution(
             loss=sum(weight_of(part) * part.loss for part in parts),
             bonus=sum(part.bonus for part in parts),
-            a2c_weight=weight_of(None),
+            a2c_weight=prod(part.a2c_weight for part in parts),
             scalars={name: value for part in parts for name, value in part.scalars.items()},
             details=lambda: {k: v for part in parts for k, v in part.details().items()},
         )
 
     def add_ons(self) -> list[AddOn]:
-        """Returns the built-in ones."""
+        """Returns the built-in objectives."""
         return [each for each in self.values() if isinstance(each, AddOn)]
 
     def before_step(self) -> None:
@@ -123,3 +129,64 @@ class Objectives(nn.ModuleDict):
 
     def variant(self) -> Hashable:
         return tuple(each.variant() for each in self.add_ons())
+
+
+class CustomObjective(Objective):
+    """Wraps a user's objective. `text` names it, as `module:Class` with any JSON arguments."""
+
+    def __init__(self, text: str, context: ObjectiveContext) -> None:
+        super().__init__()
+        spec = ClassSpec.read(text, Objective, "objective")
+        self.title = f"the objective {spec.name}"
+        if spec.cls.forward is Objective.forward:  # type: ignore[attr-defined]
+            raise UsageError(f"{self.title} must define forward(self, rollout, output).")
+        with blaming(f"{self.title} cannot be built"):
+            self.module: Objective = spec.cls(**spec.kwargs)
+            self.module.setup(context)
+        self.needs_final_observations = self.module.needs_final_observations
+        self.can_be_captured = self.module.can_be_captured
+
+    def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
+        part = self.module(rollout, output)
+        if not isinstance(part, Contribution):
+            raise UsageError(
+                f"{self.title} must return an a2c.Contribution, such as Contribution(loss=...), "
+                f"and not a {type(part).__name__}."
+            )
+        steps = rollout.rewards
+        bonus = _as_tensor(part.bonus, steps).detach()
+        if bonus.ndim and bonus.shape != steps.shape:  # It would broadcast silently.
+            raise UsageError(
+                f"{self.title} gave a bonus of shape {list(bonus.shape)}. It must be [T, N], "
+                f"which is {list(steps.shape)} here."
+            )
+        scalars = {name: self._scalar(name, value, steps) for name, value in part.scalars.items()}
+        return replace(
+            part,
+            loss=self._scalar("loss", part.loss, steps),
+            bonus=bonus,
+            scalars=scalars,
+            details=lambda: {name: _plain(value) for name, value in part.details().items()},
+        )
+
+    def after_step(self) -> None:
+        self.module.after_step()
+
+    def _scalar(self, name: str, value: Tensor | float, like: Tensor) -> Tensor:
+        tensor = _as_tensor(value, like)
+        if tensor.numel() != 1:
+            raise UsageError(
+                f"{self.title} gave a {name} of shape {list(tensor.shape)}. It must be one "
+                "number: take its mean."
+            )
+        return tensor.reshape(())
+
+
+def _as_tensor(value: Any, like: Tensor) -> Tensor:
+    if isinstance(value, int | float):  # Uploading it would make a GPU wait.
+        return like.new_full((), value)
+    return torch.as_tensor(value, dtype=like.dtype, device=like.device)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

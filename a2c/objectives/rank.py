@@ -12,7 +12,7 @@ from a2c.rollouts.buffer import Rollout
 from a2c.runtime.cpu import for_solver
 
 # Beyond this ratio the features count as rank-deficient, and the penalty stops growing.
-LARGEST_RATIO = 1000
+MAX_RATIO = 1000
 
 
 def singular_values(features: Tensor) -> Tensor:
@@ -22,26 +22,30 @@ def singular_values(features: Tensor) -> Tensor:
 
 
 def max_minus_min(sigmas: Tensor) -> Tensor:
-    """Returns the largest singular value less the smallest."""
+    """Returns the largest singular value minus the smallest."""
     return sigmas[0] - sigmas[-1]
 
 
 def max_divide_min(sigmas: Tensor) -> Tensor:
-    """Returns the largest singular value over the smallest, up to `LARGEST_RATIO`."""
+    """Returns the largest singular value over the smallest, up to `MAX_RATIO`."""
     # The lift is a constant, so the gradient still raises the smallest value.
-    lift = (sigmas[0] / LARGEST_RATIO + 1e-12 - sigmas[-1]).clamp(min=0).detach()
+    lift = (sigmas[0] / MAX_RATIO + 1e-12 - sigmas[-1]).clamp(min=0).detach()
     return sigmas[0] / (sigmas[-1] + lift)
 
 
 PENALTIES = {"maxminusmin": max_minus_min, "maxdividemin": max_divide_min}
 
+# A ratio of singular values is far steeper than their difference.
+USUAL_COEFFICIENTS = {"maxminusmin": 1e-4, "maxdividemin": 1e-6}
+
 
 class RankRegularizer(AddOn):
     """Penalizes the spread of the singular values of the policy's last hidden layer."""
 
-    def __init__(self, kind: str, coefficient: float, shard: Shard) -> None:
+    def __init__(self, kind: str, coefficient: float | None, shard: Shard) -> None:
         super().__init__()
-        self._penalty, self._coefficient, self._shard = PENALTIES[kind], coefficient, shard
+        self._penalty, self._shard = PENALTIES[kind], shard
+        self._coefficient = USUAL_COEFFICIENTS[kind] if coefficient is None else coefficient
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         penalty = self._penalty(singular_values(self._shard.widen(output.features)))
@@ -49,7 +53,7 @@ class RankRegularizer(AddOn):
 
 
 class SpectrumLog(AddOn):
-    """Logs those singular values as `sigmas`, and adds nothing to the loss."""
+    """Logs the singular values of the last hidden layer as `sigmas`. It adds no loss."""
 
     def __init__(self, shard: Shard) -> None:
         super().__init__()

@@ -1,20 +1,29 @@
 """All trainable parameters in one vector, so that clipping and stepping are a few operations."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
 from a2c.errors import UsageError
-from a2c.runtime import cpu
 from a2c.runtime.terminal import log_info
 
 # Off the CPU, each parameter starts at a multiple of this, as a tensor from cudaMalloc would.
 # cuBLASLt can fault on a bias that is not aligned to 16 bytes.
 ALIGNMENT_BYTES = 256
-# In each of these, the first dimension is the outermost in memory, which `matrices` relies on.
+# A parameter keeps its memory layout if it is one of these. In each, the first dimension is the
+# outermost in memory, which `FlatParameters.matrices` relies on.
 KEPT_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+
+class _Layout(NamedTuple):
+    """Where one parameter lies in the flat vector, as the arguments of `Tensor.as_strided`."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
 
 
 def trainable_parameters(
@@ -29,7 +38,7 @@ def trainable_parameters(
         if parameter.requires_grad:
             unique.setdefault(id(parameter), (name, parameter))
     trainable = dict(unique.values())
-    # Wholly float64 is allowed, for numerical checks. A policy never is: its heads are float32.
+    # A model that is all float64 is allowed, for numerical checks. A policy's heads are float32.
     is_all_double = all(parameter.dtype == torch.float64 for parameter in trainable.values())
     name_at_address: dict[int, str] = {}
     for name, parameter in trainable.items():
@@ -44,17 +53,17 @@ def trainable_parameters(
                 "torch.float32. Create it as float32. To compute in lower precision, use --amp."
             )
         if parameter.numel() and not parameter.is_meta:
-            twin = name_at_address.setdefault(parameter.data_ptr(), name)
-            if twin != name:
+            other = name_at_address.setdefault(parameter.data_ptr(), name)
+            if other != name:
                 raise UsageError(
-                    f"the parameters {twin} and {name} are two objects with the same memory. To "
+                    f"the parameters {other} and {name} are two objects with the same memory. To "
                     "tie weights, give both layers one nn.Parameter: `b.weight = a.weight`."
                 )
     return trainable
 
 
 class FlatParameters:
-    """Moves the trainable parameters into one vector, of which each then becomes a view.
+    """Moves the trainable parameters into one vector. Each parameter becomes a view of it.
 
     `values` [P] holds the weights, and `grads` [P] their gradient. Off the CPU, there are zeros
     between the parameters to align them, so P depends on the device: to save or compare such a
@@ -74,14 +83,16 @@ class FlatParameters:
         self._frozen = {name: p for name, p in named_parameters if not p.requires_grad}
         first = next(iter(self.by_name.values()))
         alignment = 1 if first.is_cpu else ALIGNMENT_BYTES // first.element_size()
-        self._layouts: dict[str, tuple[torch.Size, tuple[int, ...], int]] = {}
+        self._layouts: dict[str, _Layout] = {}
         size = 0
         for name, parameter in self.by_name.items():
             is_kept = any(parameter.is_contiguous(memory_format=each) for each in KEPT_LAYOUTS)
             strides = (parameter if is_kept else parameter.detach().contiguous()).stride()
-            self._layouts[name] = parameter.shape, strides, size
-            size += parameter.numel() + -parameter.numel() % alignment
-        self.values, self.grads = first.new_zeros(size), first.new_zeros(size)
+            self._layouts[name] = _Layout(parameter.shape, strides, size)
+            padding = -parameter.numel() % alignment
+            size += parameter.numel() + padding
+        self.values = first.new_zeros(size)
+        self.grads = first.new_zeros(size)
         self.slices = {
             name: slice(offset, offset + shape.numel())
             for name, (shape, _, offset) in self._layouts.items()
@@ -121,20 +132,15 @@ class FlatParameters:
         zero and is named in `unused`.
         """
         active = [parameter for parameter in self._parameters if parameter.requires_grad]
-        found = iter(torch.autograd.grad(loss, active, allow_unused=True))
-        targets, grads, self.unused = [], [], set()
+        grads = iter(torch.autograd.grad(loss, active, allow_unused=True))
+        self.unused = set()
         for (name, parameter), view in zip(self.by_name.items(), self._grad_views, strict=True):
-            if (grad := next(found) if parameter.requires_grad else None) is None:
+            grad = next(grads) if parameter.requires_grad else None
+            if grad is None:
                 view.zero_()
                 self.unused.add(name)
             else:
-                targets.append(view)
-                grads.append(grad.to_dense() if grad.is_sparse else grad)
-        if cpu.foreach_copy and self.grads.is_cpu and grads:
-            cpu.foreach_copy(targets, grads)
-        else:
-            for view, grad in zip(targets, grads, strict=True):
-                view.copy_(grad)
+                view.copy_(grad.to_dense() if grad.is_sparse else grad)
         self._take_back_moved_parameters()
         self._warn_of_unfrozen_parameters()
 
@@ -160,18 +166,27 @@ class FlatParameters:
 
     def shrink(self, factor: Tensor) -> None:
         """Multiplies the weights that the last loss used by `factor`."""
-        used = [part for name, part in self.slices.items() if name not in self.unused]
-        for part in used if self.unused else [slice(None)]:
+        for part in self.slices_without(self.unused):
             self.values[part].mul_(factor)
 
+    def slices_without(self, names: set[str]) -> list[slice]:
+        """Returns slices of the flat vector that cover all parameters but the named ones."""
+        if not names:
+            return [slice(None)]
+        return [part for name, part in self.slices.items() if name not in names]
+
     def _take_back_moved_parameters(self) -> None:
-        """Otherwise `weight.data = ...` or an RNN's `flatten_parameters` would end its training."""
+        """Makes each parameter a view of `values` again, or it would no longer be trained.
+
+        `weight.data = ...` moves a parameter elsewhere, and so does an RNN's `flatten_parameters`.
+        """
         for parameter, view in zip(self._parameters, self._value_views, strict=True):
             if parameter.data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.data)
 
     def _warn_of_unfrozen_parameters(self) -> None:
-        if unfrozen := [name for name, each in self._frozen.items() if each.requires_grad]:
+        unfrozen = [name for name, each in self._frozen.items() if each.requires_grad]
+        if unfrozen:
             log_info(
                 f"Warning: {', '.join(unfrozen)} will not be trained, because requires_grad was "
                 "False when training began. To train a parameter late, freeze it after the start."

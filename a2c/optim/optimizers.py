@@ -1,4 +1,4 @@
-"""What an algorithm asks of an optimizer, RMSprop, Adam, and the learning-rate schedules.
+"""The base class of all optimizers, RMSprop, Adam, and the learning-rate schedules.
 
 In the equations, w is a weight and g its gradient.
 """
@@ -19,12 +19,13 @@ from a2c.runtime import cpu
 SWEEP_INTERVAL = 100
 # Far above the denormals: a mean that decays by 0.9 a step stays normal until the next sweep.
 NEGLIGIBLE = 1e-30
-# The least entry that an eigenvector keeps. Smaller ones would make denormal products.
-SMALLEST_COMPONENT = 1e-10
+# Smaller entries of an eigenvector are set to zero, since they would make denormal products.
+MIN_COMPONENT = 1e-10
 # At this step, Adam's bias corrections are exactly 1.
 LONG_AFTER_BIAS_CORRECTION = 1e30
 STEPS_TO_HALVE = 500_000
 
+# Each gives a factor for --lr, from the environment steps so far and their total.
 SCHEDULES: dict[str, Callable[[int, int], float]] = {
     "constant": lambda steps, total: 1.0,
     "linear": lambda steps, total: 1 - steps / total,
@@ -85,12 +86,14 @@ class Optimizer(ABC):
         self.lr = flat.values.new_zeros((), dtype=torch.float64 if flat.values.is_cpu else None)
         self._counts = flat.values.new_zeros(len(flat.slices))  # The steps of each parameter.
         self._count_of = dict(zip(flat.slices, self._counts.unbind(), strict=True))
-        self._steps = 0  # The host's copy of them is this, less the parameter's skipped steps.
+        # The host knows a parameter's count as all steps less its skipped steps.
+        self._steps = 0
         self._skipped_steps: Counter[str] = Counter()
-        self._running_means: list[Tensor] = []
+        # A subclass lists its flat vectors here, by name, to have them saved and swept.
+        self._running_means: dict[str, Tensor] = {}
 
     def accumulate_fisher(self, log_probs: Tensor, values: Tensor) -> None:  # noqa: B027
-        """Shows K-FAC the forward pass, before each backward pass. The others ignore it."""
+        """Shows K-FAC the forward pass, before each backward pass. Other optimizers ignore it."""
 
     @abstractmethod
     def step(self) -> None:
@@ -101,7 +104,7 @@ class Optimizer(ABC):
         self._steps += 1
         self._skipped_steps.update(unused)
         if self._steps % SWEEP_INTERVAL == 0:
-            drop_negligible(*self._running_means)
+            drop_negligible(*self._running_means.values())
 
     def variant(self) -> Hashable:
         """Returns all that decides the operations of `step`, apart from the loss."""
@@ -110,13 +113,16 @@ class Optimizer(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a resume needs. It loads on any device."""
-        return {"steps": self._steps, "skipped_steps": dict(self._skipped_steps)}
+        means = {name: self.parameters.views(mean) for name, mean in self._running_means.items()}
+        return {"steps": self._steps, "skipped_steps": dict(self._skipped_steps), **means}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
         self._skipped_steps = Counter(state["skipped_steps"])
         for name, count in self._count_of.items():
             count.fill_(self._steps_of(name))
+        for name, mean in self._running_means.items():
+            self.parameters.fill(mean, state[name])
 
     def _count_step(self) -> list[tuple[slice, Tensor]]:
         """Returns the slices of the flat vector to update, each with its step's number, from 1."""
@@ -143,9 +149,11 @@ class RmsProp(Optimizer):
 
     def __init__(self, flat: FlatParameters, alpha: float, eps: float, *, like_tf: bool) -> None:
         super().__init__(flat)
-        self._alpha, self._eps, self._like_tf = alpha, eps, like_tf
+        self._alpha = alpha
+        self._eps = eps
+        self._like_tf = like_tf
         self._mean_square = torch.full_like(flat.values, float(like_tf))
-        self._running_means = [self._mean_square]
+        self._running_means = {"mean_square": self._mean_square}
         self._long_after = flat.values.new_full((), LONG_AFTER_BIAS_CORRECTION)
 
     def step(self) -> None:
@@ -159,13 +167,6 @@ class RmsProp(Optimizer):
                 v.mul_(alpha).addcmul_(g, g, value=1 - alpha)
                 denominator = (v + eps).sqrt_() if self._like_tf else v.sqrt().add_(eps)
                 w.addcdiv_(g * self.lr, denominator, value=-1)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"mean_square": self.parameters.views(self._mean_square)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.parameters.fill(self._mean_square, state["mean_square"])
 
 
 class Adam(Optimizer):
@@ -183,21 +184,10 @@ class Adam(Optimizer):
         self._eps = eps
         self._mean = torch.zeros_like(flat.values)
         self._mean_square = torch.zeros_like(flat.values)
-        self._running_means = [self._mean, self._mean_square]
+        self._running_means = {"mean": self._mean, "mean_square": self._mean_square}
 
     def step(self) -> None:
         flat = self.parameters
         for part, count in self._count_step():
             vectors = flat.values[part], flat.grads[part], self._mean[part], self._mean_square[part]
             adam_step(*vectors, count=count, lr=self.lr, betas=self.BETAS, eps=self._eps)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "mean": self.parameters.views(self._mean),
-            "mean_square": self.parameters.views(self._mean_square),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.parameters.fill(self._mean, state["mean"])
-        self.parameters.fill(self._mean_square, state["mean_square"])

@@ -11,13 +11,19 @@ Vectors and scalars are not rotated, so they get plain Adam. As in the paper, a 
 and R only after its own step, so the first step is plain Adam too.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from a2c.optim.flat import FlatParameters
-from a2c.optim.optimizers import SMALLEST_COMPONENT, Optimizer, adam_step, drop_negligible
+from a2c.optim.optimizers import (
+    MIN_COMPONENT,
+    SWEEP_INTERVAL,
+    Optimizer,
+    adam_step,
+    drop_negligible,
+)
 from a2c.runtime.cpu import for_solver, times_transposed
 
 BETAS = (0.9, 0.99)
@@ -27,29 +33,41 @@ BASIS_INTERVAL = 20  # A multiple of the covariances' interval.
 # The first bases come from a gradient or two, so the first steps are kept short.
 WARM_UP_STEPS = 50
 # A longer side is not rotated, because its basis would cost more than the rest of the step.
-LONGEST_ROTATED_SIDE = 1024
+MAX_ROTATED_SIDE = 1024
+
+
+class _AdamState(NamedTuple):
+    """The inner Adam's tensors, in the rotated coordinates."""
+
+    gradient: Tensor
+    mean: Tensor
+    mean_square: Tensor
+    direction: Tensor
 
 
 class Soap(Optimizer):
-    """The SOAP optimizer. `eps` is that of its inner Adam."""
+    """The SOAP optimizer. `eps` is for its inner Adam."""
 
     def __init__(self, flat: FlatParameters, eps: float) -> None:
         super().__init__(flat)
         self._eps = eps
-        # These are Adam's gradient, two means and direction, all in the rotated coordinates.
-        self._rotated = [torch.zeros_like(flat.values) for _ in range(4)]
-        matrices = [flat.matrices(vector) for vector in (flat.values, flat.grads, *self._rotated)]
-        self._layers = {name: _Layer(*(each[name] for each in matrices)) for name in matrices[0]}
-        self._running_means = self._rotated[1:3]
+        self._adam = _AdamState(*(torch.zeros_like(flat.values) for _ in _AdamState._fields))
+        weights = flat.matrices(flat.values)
+        grads = flat.matrices(flat.grads)
+        adam_matrices = [flat.matrices(vector) for vector in self._adam]
+        self._layers: dict[str, _Layer] = {}
+        for name in weights:
+            adam = _AdamState(*(matrices[name] for matrices in adam_matrices))
+            self._layers[name] = _Layer(weights[name], grads[name], adam)
         self._minus_one = torch.full_like(self.lr, -1)
 
     def step(self) -> None:
         unused = self.parameters.unused
         for name, layer in self._layers.items():
             if name not in unused:
-                layer.rotated_gradient.copy_(layer.rotate(layer.gradient))
+                layer.adam.gradient.copy_(layer.rotate(layer.gradient))
 
-        gradient, mean, mean_square, direction = self._rotated
+        gradient, mean, mean_square, direction = self._adam
         for part, count in self._count_step():
             # From zero weights and at a rate of -1, Adam leaves its direction in their place.
             vectors = direction[part].zero_(), gradient[part], mean[part], mean_square[part]
@@ -58,15 +76,18 @@ class Soap(Optimizer):
         rates = (self._counts / WARM_UP_STEPS).clamp_(max=1).mul_(self.lr).unbind()
         for (name, layer), rate in zip(self._layers.items(), rates, strict=True):
             if name not in unused:
-                layer.weights.addcmul_(layer.unrotate(layer.rotated_direction), rate, value=-1)
+                layer.weights.addcmul_(layer.unrotate(layer.adam.direction), rate, value=-1)
 
     def after_step(self, unused: set[str]) -> None:
         for name, layer in self._layers.items():
-            if name not in unused and (steps := self._steps_of(name)) % COVARIANCE_INTERVAL == 0:
+            steps = self._steps_of(name)
+            if name not in unused and steps % COVARIANCE_INTERVAL == 0:
                 layer.update_covariances()
                 if steps % BASIS_INTERVAL == 0:
                     layer.refresh_bases(from_scratch=steps == 0)
         super().after_step(unused)
+        if self._steps % SWEEP_INTERVAL == 0:  # These means are saved by layer, with their bases.
+            drop_negligible(self._adam.mean, self._adam.mean_square)
 
     def state_dict(self) -> dict[str, Any]:
         layers = {name: layer.state() for name, layer in self._layers.items()}
@@ -82,14 +103,15 @@ class Soap(Optimizer):
 class _Layer:
     """One parameter as a matrix, with a basis for its outputs (side 0) and its inputs (side 1)."""
 
-    def __init__(self, *views: Tensor) -> None:
-        self.weights, self.gradient, self.rotated_gradient = views[:3]
-        self._mean, self._mean_square, self.rotated_direction = views[3:]
+    def __init__(self, weights: Tensor, gradient: Tensor, adam: _AdamState) -> None:
+        self.weights = weights
+        self.gradient = gradient
+        self.adam = adam
         is_bias = self.weights.shape[1] == 1
         self._covariances = {
             side: self.weights.new_zeros(size, size)
             for side, size in enumerate(self.weights.shape)
-            if 1 < size <= LONGEST_ROTATED_SIDE and not is_bias
+            if 1 < size <= MAX_ROTATED_SIDE and not is_bias
         }
         self._bases = {
             side: torch.zeros_like(c).fill_diagonal_(1) for side, c in self._covariances.items()
@@ -114,7 +136,7 @@ class _Layer:
 
     def refresh_bases(self, *, from_scratch: bool) -> None:
         """Brings the eigenvectors up to date, and moves Adam's means into the new bases."""
-        mean = self.unrotate(self._mean)
+        mean = self.unrotate(self.adam.mean)
         for side, basis in self._bases.items():
             covariance = self._covariances[side]
             if from_scratch:
@@ -125,18 +147,16 @@ class _Layer:
             product = times_transposed(basis, covariance)
             order = (product * basis).sum(1).argsort(descending=True, stable=True)
             basis.copy_(torch.linalg.qr(for_solver(product[order].T)).Q.T)
-            self._mean_square.copy_(self._mean_square.index_select(side, order))
+            self.adam.mean_square.copy_(self.adam.mean_square.index_select(side, order))
         drop_negligible(*self._covariances.values())
-        drop_negligible(*self._bases.values(), below=SMALLEST_COMPONENT)
-        self._mean.copy_(self.rotate(mean))
-        if from_scratch:  # So far it holds one gradient, which was not rotated.
-            self._mean_square.copy_((1 - BETAS[1]) * self.rotate(self.gradient).square())
+        drop_negligible(*self._bases.values(), below=MIN_COMPONENT)
+        self.adam.mean.copy_(self.rotate(mean))
+        if from_scratch:  # So far the mean square holds one gradient, which was not rotated.
+            self.adam.mean_square.copy_((1 - BETAS[1]) * self.rotate(self.gradient).square())
 
     def state(self) -> dict[str, Tensor]:
-        state = {"mean": self._mean, "mean_square": self._mean_square}
+        state = {"mean": self.adam.mean, "mean_square": self.adam.mean_square}
         for side in self._bases:
-            state |= {
-                f"covariance_{side}": self._covariances[side],
-                f"basis_{side}": self._bases[side],
-            }
+            state[f"covariance_{side}"] = self._covariances[side]
+            state[f"basis_{side}"] = self._bases[side]
         return state

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -11,20 +12,20 @@ import numpy as np
 
 from a2c.envs.errors import missing_extra, one_line
 from a2c.envs.make import make_env, with_render_mode
-from a2c.envs.vector.protocol import VecEnvSpec
-from a2c.envs.vector.serial import SerialVecEnv
+from a2c.envs.vector.interface import VecEnvConfig, VecStep
+from a2c.envs.vector.pool import SerialPool
 from a2c.errors import UsageError
-from a2c.evaluation.displays import Video, Window, is_picture
+from a2c.evaluation.games import capped, play_games
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import capped, play_games
+from a2c.evaluation.saved_env import vec_config_for
 from a2c.experiments.run_logs import runs_in
 from a2c.metrics.episodes import stat_labels
+from a2c.outputs.displays import Video, Window, is_picture
 from a2c.rollouts.stats import GameResult
 from a2c.runs.output_files import output_path, require
 from a2c.runtime.devices import using_threads
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import PathLike
-from a2c.startup.saved_env import games_to_play, vec_spec_for
 
 DEFAULT_FPS = 30
 
@@ -51,24 +52,33 @@ def play(
     require("play", "video", "imageio_ffmpeg" if path else "pygame")
     scores: list[float] = []
     display: Video | Window | None = None
+
+    def show(
+        display: Video | Window,
+        stat_names: tuple[str, ...],
+        picture: np.ndarray,
+        games: list[GameResult],
+    ) -> bool:
+        if not display.show(picture) or should_stop():
+            return False
+        for game in games:
+            print(_describe(game, stat_names), flush=True)
+            scores.append(game.score)
+        return True
+
     with ExitStack() as stack, using_threads(1):
         for title, policy in policies:
-            vec_spec = vec_spec_for(policy, seed, changes)
-            name, count = vec_spec.spec.name, games_to_play(vec_spec, episodes)
-            with closing(Camera(policy, vec_spec)) as camera:
+            vec_config = vec_config_for(policy, seed, changes)
+            name, stat_names = vec_config.env.name, vec_config.spaces.game_stats
+            with closing(Camera(policy, vec_config)) as camera:
                 display = display or stack.enter_context(
                     closing(Video(path, camera.fps) if path else Window(name, camera.fps))
                 )
                 if title:
                     log_info(f"{title} plays {name}")
-                for picture, games in camera.film(count, deterministic=deterministic):
-                    if has_had_enough := not display.show(picture) or should_stop():
-                        break
-                    for game in games:
-                        print(_describe(game, vec_spec.spaces.game_stats), flush=True)
-                        scores.append(game.score)
-            if has_had_enough:
-                break
+                count = max(episodes, vec_config.env.num_levels)
+                if not camera.film(count, partial(show, display, stat_names), deterministic):
+                    break
     if path:
         log_info(f"Wrote {path}")
     return scores
@@ -89,24 +99,35 @@ class Camera:
     Making one raises `CannotDraw`, or a `UsageError` that names a missing package.
     """
 
-    def __init__(self, policy: InferencePolicy, vec_spec: VecEnvSpec) -> None:
-        if vec_spec.spec.is_vector:
+    def __init__(self, policy: InferencePolicy, vec_config: VecEnvConfig) -> None:
+        if vec_config.env.is_vector:
             raise CannotDraw("env must be a function that makes one environment.")
-        spec = capped(vec_spec.spec)
-        self._policy, self._env = policy, _RenderEachStep(_make_drawing_env(vec_spec))
+        self._policy, self._env = policy, _RenderEachStep(_make_drawing_env(vec_config))
         self.fps: float = self._env.metadata.get("render_fps") or DEFAULT_FPS
-        spec = replace(spec, kwargs={}, wrappers=(), restore=None, given=lambda: self._env)
-        self._vec_spec = replace(vec_spec, spec=spec)
-        self._envs: SerialVecEnv | None = None
+        bare = replace(capped(vec_config.env), kwargs={}, wrappers=(), restore=None)
+        self._config = replace(vec_config, env=replace(bare, given=lambda: self._env))
+        self._envs: SerialPool | None = None
 
     def film(
-        self, episodes: int, *, deterministic: bool
-    ) -> Iterator[tuple[np.ndarray, list[GameResult]]]:
-        """Yields the picture after each step, with the game that the step has finished, if any."""
-        policy, vec_spec = self._policy, self._vec_spec
-        self._envs = envs = SerialVecEnv(vec_spec)
-        for _, games in play_games(policy, envs, vec_spec, episodes, deterministic=deterministic):
-            yield self._env.picture, games
+        self,
+        episodes: int,
+        show: Callable[[np.ndarray, list[GameResult]], bool],
+        deterministic: bool,
+    ) -> bool:
+        """Plays games, and returns whether they all ended.
+
+        `show` gets the picture after each step, with any game that the step has finished. It
+        returns False to stop.
+        """
+        self._envs = SerialPool(self._config)
+
+        def after_step(step: VecStep, games: list[GameResult]) -> bool:
+            return not show(self._env.picture, games)
+
+        played = play_games(
+            self._policy, self._envs, episodes, after_step, deterministic=deterministic
+        )
+        return played is not None
 
     def close(self) -> None:
         """Closes the environment."""
@@ -124,16 +145,18 @@ class _RenderEachStep(gym.Wrapper):
         return outcome
 
 
-def _make_drawing_env(vec_spec: VecEnvSpec) -> gym.Env:
-    spec = with_render_mode(capped(vec_spec.spec), "rgb_array")
-    cannot = f"{spec.name} gives no pictures with render_mode='rgb_array'"
+def _make_drawing_env(vec_config: VecEnvConfig) -> gym.Env:
+    env_config = with_render_mode(capped(vec_config.env), "rgb_array")
+    cannot = f"{env_config.name} gives no pictures with render_mode='rgb_array'"
     with ExitStack() as unless_it_draws:
         try:
-            env = unless_it_draws.enter_context(closing(make_env(spec)))
+            env = unless_it_draws.enter_context(closing(make_env(env_config)))
             env.reset(seed=0)
             picture: Any = env.render()
         except gym.error.DependencyNotInstalled as error:
-            raise UsageError(missing_extra(f"drawing {spec.name}", "pygame", "video")) from error
+            raise UsageError(
+                missing_extra(f"drawing {env_config.name}", "pygame", "video")
+            ) from error
         except Exception as error:
             raise CannotDraw(f"{cannot} ({one_line(error)}).") from error
         if not is_picture(picture):

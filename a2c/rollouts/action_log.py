@@ -8,31 +8,37 @@ import torch
 
 from a2c.distributed.shard import Shard
 from a2c.envs.actions import ActionFormat
-from a2c.envs.runner import ResumePoint
-from a2c.envs.vector.step import VecStep
+from a2c.envs.vector.interface import ResumePoint, VecStep
 
 # Keeps memory and checkpoints flat where games never end. An Atari game has 27,000 at most.
-MOST_STEPS = 100_000
-MOST_BYTES_PER_ENV = 2**21  # The same, where an action is many numbers.
+MAX_STEPS = 100_000
+MAX_BYTES_PER_ENV = 2**21  # The same, where an action is many numbers.
 
 
 class ActionLog:
-    """Holds the number of each environment's game, and the actions that were played in it."""
+    """Holds the number of each environment's game, and the actions that were played in it.
 
-    def __init__(self, shard: Shard, actions: ActionFormat) -> None:
-        self._shard = shard
+    Without `keeps_actions`, no game can be rebuilt. Each rollout then counts as a game, so that a
+    resume gets seeds that are new.
+    """
+
+    def __init__(self, shard: Shard, actions: ActionFormat, keeps_actions: bool) -> None:
+        self._shard, self._keeps_actions = shard, keeps_actions
         self._dtype = np.float32 if actions.reals else np.min_scalar_type(-max(actions.nvec))
         self._width = actions.width
         self._games = [0] * shard.size
         # The bytes of each game's actions so far, or None once it is too long to keep.
         self._played: list[bytearray | None] = [bytearray() for _ in self._games]
         step_bytes = actions.width * np.dtype(self._dtype).itemsize
-        self.most_steps = min(MOST_STEPS, MOST_BYTES_PER_ENV // step_bytes)
-        self._longest_bytes = self.most_steps * step_bytes
+        self.max_steps = min(MAX_STEPS, MAX_BYTES_PER_ENV // step_bytes)
+        self._longest_bytes = self.max_steps * step_bytes
         self._latest: dict[str, np.ndarray] = {}
 
     def add(self, actions: np.ndarray, game_over: np.ndarray) -> None:
         """Appends a rollout's actions [T, N, A], and drops those of the games that it finished."""
+        if not self._keeps_actions:
+            self._games[0] += 1
+            return
         by_env = actions.transpose(1, 0, 2).astype(self._dtype, order="C")
         first_kept = [0] * len(self._games)
         for t, env in np.argwhere(game_over).tolist():
@@ -47,6 +53,8 @@ class ActionLog:
 
     def note_latest(self, step: VecStep) -> None:
         """Notes what the environments show now. A rebuilt game must end on the same."""
+        if not self._keeps_actions:
+            return
         playing = ~step.game_over
         lengths = step.lengths * playing
         # A wrapper can change the rewards and leave the game's own score as it is.
@@ -77,6 +85,8 @@ class ActionLog:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the log of all ranks' environments. Every rank must call it."""
+        if not self._keeps_actions:
+            return {"games": self._games[:1]}
         played = [None if p is None else torch.tensor(np.array(p, np.uint8)) for p in self._played]
         state: dict[str, Any] = self._shard.all_gather(
             {"games": list(self._games), "played": played}

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from a2c.distributed.shard import Shard
 from a2c.envs.env_spaces import EnvSpaces
-from a2c.envs.vector.protocol import halves, rows_of
-from a2c.envs.vector.step import VecStep
+from a2c.envs.vector.interface import VecStep, halves
 from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.heads import GaussianHead
 from a2c.networks.normalizers import RewardCenterer, RewardNormalizer
@@ -41,10 +40,6 @@ def push_onto_stacks(stacks: Tensor, newest: Tensor, starts: Tensor, out: Tensor
     return out
 
 
-def _rows_where(flags: np.ndarray | Tensor) -> np.ndarray | Tensor:
-    return flags.nonzero()[0] if isinstance(flags, np.ndarray) else flags.nonzero()[:, 0]
-
-
 class Outputs(NamedTuple):
     """The rows that one call of `Actor.act` fills in. It leaves out the work for any None."""
 
@@ -68,8 +63,7 @@ class Part:
 class Actor:
     """Fills `rollout` in place, between `begin_rollout` and `end_rollout`.
 
-    Each step of a part is `sample_actions` and then `observe`. A step's arrays are NumPy's, and
-    then neither waits for the device, or they are a simulator's tensors.
+    Each step of a part is `sample_actions` and then `observe`. Neither waits for the device.
     """
 
     def __init__(
@@ -160,10 +154,10 @@ class Actor:
         assert out.actions is not None
         return out.actions
 
-    def observe(self, part: Part, t: int, step: VecStep, ended: Any) -> None:
+    def observe(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
         """Takes in the part's result of step t. `ended` [n] says whose episode ended."""
-        if len(rows := _rows_where(ended)):
-            self._note_endings(part, t, step, rows)
+        if np.count_nonzero(ended):
+            self._note_endings(part, t, step, ended.nonzero()[0])
         if part.rollout.autoreset is not None:
             upload(step.autoreset, part.rollout.autoreset[t])
         self._receive(part, t + 1, step, ended | step.autoreset)
@@ -174,7 +168,7 @@ class Actor:
     def reset(self, step: VecStep) -> None:
         """Takes the first observations of new games, for the next rollout to begin with."""
         for part in self.parts:
-            self._receive(part, -1, rows_of(step, part.rows), np.ones(len(part.newest), bool))
+            self._receive(part, -1, step.rows(part.rows), np.ones(len(part.newest), bool))
         model, rollout = self.model, self.rollout
         if model.normalizer is not None and not model.normalizer.count:
             model.normalizer.update(model.encode_frozen(self._newest), self._shard)
@@ -192,7 +186,7 @@ class Actor:
         self._streams.reseed(update)
         self._noise.copy_(self._draw_noise())
 
-    def end_rollout(self, rewards: np.ndarray | Tensor) -> None:
+    def end_rollout(self, rewards: np.ndarray) -> None:
         """Completes the rollout with its rewards [T, N], and updates the normalizers."""
         rollout, normalizer = self.rollout, self.model.normalizer
         upload(rewards, rollout.rewards)
@@ -206,7 +200,8 @@ class Actor:
 
     def _forget_larger_scales(self) -> None:
         """Steps that were played at a far larger scale would drown today's in the statistics."""
-        if not isinstance(head := self.model.actor, GaussianHead):
+        head = self.model.actor
+        if not isinstance(head, GaussianHead):
             return
         least = torch.minimum(self._least_log_scale, head.learnt_log_scale().mean())
         kept = (FORGETTING_POWER * (least - self._least_log_scale)).exp()
@@ -271,7 +266,7 @@ class Actor:
         if masks_at_t is not None:
             upload(step.action_masks, masks_at_t)
 
-    def _note_endings(self, part: Part, t: int, step: VecStep, ended: Any) -> None:
+    def _note_endings(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
         """This is no part of `act`, since the number of rows in `ended` varies."""
         rollout = part.rollout
         is_ending = step.terminated | step.truncated
@@ -283,11 +278,14 @@ class Actor:
         if rollout.final_observations is not None:
             rows, finals = self._final_stacks(rollout.observations[t], step, ended)
             rollout.final_observations[t, rows] = finals
-        if len(truncated := _rows_where(is_ending & ~is_terminal)):
+        truncated = (is_ending & ~is_terminal).nonzero()[0]
+        if len(truncated):
             rows, finals = self._final_stacks(rollout.observations[t], step, truncated)
             rollout.truncation_values[t, rows] = self.model(finals, part.core_state[rows]).values
 
-    def _final_stacks(self, stacks: Tensor, step: VecStep, wanted: Any) -> tuple[Tensor, Tensor]:
+    def _final_stacks(
+        self, stacks: Tensor, step: VecStep, wanted: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
         """Returns the rows `wanted` on the device, and the stacks on which their episodes ended."""
         rows = on_device(wanted, stacks.device)
         before, same_episode = stacks[rows], torch.zeros_like(rows, dtype=torch.bool)

@@ -9,7 +9,7 @@ import numpy as np
 
 from a2c.archive.runner import Report
 from a2c.envs.actions import ActionFormat
-from a2c.envs.vector.step import VecStep
+from a2c.envs.vector.interface import VecStep
 from a2c.envs.wrapper_state.saved import Snapshot
 
 
@@ -22,21 +22,21 @@ class GameResult(NamedTuple):
     truncated: bool = False  # A step limit ended it.
 
 
-def finished_game(step: VecStep, row: int) -> GameResult:
-    """Returns the result of the game that `step` finished in environment `row`."""
-    stats = tuple(step.game_stats[row].tolist())
-    truncated = step.truncated.item(row) and not step.terminated.item(row)
-    return GameResult(step.scores.item(row), step.lengths.item(row), stats, truncated)
-
-
 @dataclass(frozen=True)
-class Games:
+class GameResults:
     """The fields of `GameResult` as columns, since a simulator finishes thousands at once."""
 
     scores: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     stats: list[tuple[float, ...]] = field(default_factory=list)
     truncated: list[bool] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, step: VecStep, rows: np.ndarray) -> "GameResults":
+        """Returns the games that `step` has finished in `rows`."""
+        games = cls()
+        games.add(step, rows)
+        return games
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -47,9 +47,12 @@ class Games:
     def columns(self) -> Iterable[list[Any]]:
         return vars(self).values()
 
-    def append(self, game: GameResult) -> None:
-        for column, value in zip(self.columns(), game, strict=True):
-            column.append(value)
+    def add(self, step: VecStep, rows: np.ndarray) -> None:
+        """Appends the games that `step` has finished in `rows`."""
+        self.scores.extend(step.scores[rows].tolist())
+        self.lengths.extend(step.lengths[rows].tolist())
+        self.stats.extend(map(tuple, step.game_stats[rows].tolist()))
+        self.truncated.extend((step.truncated & ~step.terminated)[rows].tolist())
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class RolloutStats:
     rewards: np.ndarray  # [T, N] Clipped if the settings ask, but never normalized.
     ended: np.ndarray  # [T, N] An episode ended, which may be only the loss of a life.
     game_over: np.ndarray  # [T, N] A whole game ended, which began at the true start.
-    games: Games  # One for each true `game_over`, in its order.
+    games: GameResults  # One for each true `game_over`, in its order.
     reports: list[Report] = field(default_factory=list)  # Each environment's, for the archive.
     # Each environment's, after the last step, if its wrappers have state.
     snapshots: list[Snapshot] = field(default_factory=list)
@@ -69,7 +72,9 @@ class RolloutStats:
     def allocate(cls, steps: int, num_envs: int, actions: ActionFormat) -> "RolloutStats":
         shape = steps, num_envs
         chosen = np.empty((*shape, actions.width), actions.dtype)
-        return cls(chosen, np.empty(shape), np.empty(shape, bool), np.empty(shape, bool), Games())
+        return cls(
+            chosen, np.empty(shape), np.empty(shape, bool), np.zeros(shape, bool), GameResults()
+        )
 
     @classmethod
     def concatenate(cls, rank_stats: list["RolloutStats"]) -> "RolloutStats":
@@ -83,7 +88,9 @@ class RolloutStats:
         times = np.concatenate([stats.game_over.nonzero()[0] for stats in rank_stats])
         order = times.argsort(kind="stable").tolist()
         columns = zip(*(stats.games.columns() for stats in rank_stats), strict=True)
-        in_order = Games(*(list(map([*chain(*parts)].__getitem__, order)) for parts in columns))
+        in_order = GameResults(
+            *(list(map([*chain(*parts)].__getitem__, order)) for parts in columns)
+        )
         reports = [report for stats in rank_stats for report in stats.reports]
         snapshots = [snapshot for stats in rank_stats for snapshot in stats.snapshots]
         return cls(actions, rewards, ended, game_over, in_order, reports, snapshots)

@@ -1,4 +1,4 @@
-"""Writes files so that a crash loses nothing: whole or not at all, or a line at a time."""
+"""Writes files so that a crash loses nothing: either atomically, or a line at a time."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Writes a JSON file for people to read, whole or not at all."""
+    """Writes a JSON file for people to read, atomically."""
     write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
@@ -45,11 +45,11 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
     with _replacing(path) as draft, draft.open("xb") as file:
         yield file
         file.flush()
-        os.fsync(file.fileno())  # Or a power cut could leave the new name with no data.
+        os.fsync(file.fileno())  # Otherwise a power cut could leave the new name with no data.
 
 
 def duplicate(source: Path, path: Path) -> None:
-    """Gives the contents of `source` a second name, which outlasts its being replaced."""
+    """Gives the contents of `source` a second name, which keeps them once it is replaced."""
     with _replacing(path) as draft:
         try:
             draft.hardlink_to(source)
@@ -59,7 +59,8 @@ def duplicate(source: Path, path: Path) -> None:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    # One name, so that what a kill leaves is replaced by the next save and never piles up.
+    """Gives the path of a draft, which becomes `path` if the block ends without an error."""
+    # The name is always the same, so drafts that kills leave behind never pile up.
     draft = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -72,6 +73,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def _replace_patiently(draft: Path, path: Path) -> None:
+    """Renames `draft` to `path`, and tries again while another process is reading `path`."""
     deadline = time.monotonic() + SECONDS_FOR_A_READER
     while time.monotonic() < deadline:
         with suppress(PermissionError):
@@ -91,24 +93,28 @@ class LineLog:
         With `spare`, one more line stays, uncounted, until `drop_spare` is called.
         """
         self._path = path
-        self.lines, self._last = 0, ""
+        self._last = state["last"] if state else ""
+        counted = state["lines"] if state else 0
+        self.lines = 0
+        self._size_without_spare: int | None = None
         with writing(path):
             self._file = path.open("a+b")
             self._file.seek(0)
             size = 0
-            for line in islice(self._file, state["lines"] if state else 0):
+            for line in islice(self._file, counted):
                 if line.endswith(b"\n"):
                     self.lines += 1
                     size += len(line)
-            line = self._file.readline() if spare else b""
-            self._size_without_spare = size if line.endswith(b"\n") else None
-            self._file.truncate(size if self._size_without_spare is None else size + len(line))
-        if state:
-            self._last = state["last"]
-            if self.lines == state["lines"] - 1:  # The tear reached a counted line.
-                self.append(state["last"])
+            spare_line = self._file.readline() if spare else b""
+            if spare_line.endswith(b"\n"):
+                self._size_without_spare = size
+                size += len(spare_line)
+            self._file.truncate(size)
+        if self.lines == counted - 1:  # A crash has cut off the last line that was counted.
+            self.append(self._last)
 
     def drop_spare(self) -> None:
+        """Removes the uncounted line that `spare` kept, if there is one."""
         if self._size_without_spare is not None:
             with writing(self._path):
                 self._file.truncate(self._size_without_spare)
@@ -117,7 +123,8 @@ class LineLog:
     def append(self, *lines: str) -> None:
         with writing(self._path):
             self._file.write("\n".join(lines).encode() + b"\n")
-        self.lines, self._last = self.lines + len(lines), lines[-1]
+        self.lines += len(lines)
+        self._last = lines[-1]
 
     def flush(self) -> None:
         with writing(self._path):

@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config, PathLike, saved_settings
 
 DEFAULT_PARENT = Path("results", "runs")
-# How progress.jsonl and evaluations.jsonl begin, and how monitor.csv does.
+# progress.jsonl and evaluations.jsonl begin in the first way, and monitor.csv in the second.
 LOG_BEGINNINGS = (b'{"update"', b'#{"t_start"')
 
 
@@ -71,22 +70,24 @@ class RunFolder:
         """Makes an empty folder in `parent`, named for `name` and the time."""
         name = re.sub(r"[^\w.-]+", "_", name)[-80:]
         stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-        for attempt in count(1):
-            path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-            with _usable(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                try:
+        path = parent / stem
+        attempt = 1
+        with _usable(path):
+            parent.mkdir(parents=True, exist_ok=True)
+            while True:
+                with suppress(FileExistsError):
                     path.mkdir()
-                except FileExistsError:
-                    continue
-                break
-        return cls(path)
+                    return cls(path)
+                attempt += 1
+                path = parent / f"{stem}-{attempt}"
 
     def holds_run(self) -> bool:
+        """Returns whether the folder has any of a run's settings, logs or checkpoints."""
         with _usable(self.path):
             return any(file.exists() for file in (self.config, *self.logs, *self.checkpoints))
 
     def has_checkpoint(self) -> bool:
+        """Returns whether any of a run's checkpoints exists, intact or not."""
         return any(file.exists() for file in self.checkpoints)
 
     def is_export(self) -> bool:
@@ -94,7 +95,7 @@ class RunFolder:
         return os.path.isfile(self.manifest) and not self.has_checkpoint()
 
     def loose_checkpoints(self) -> list[Path]:
-        """Returns the .pt files that lie here under other paths than ours, as downloads do."""
+        """Returns the folder's .pt files that a run would not have put there, such as downloads."""
         found = {*self.path.glob("*.pt"), *self.latest.parent.glob("*.pt")}
         return sorted(found - set(self.checkpoints))
 
@@ -121,10 +122,11 @@ class RunFolder:
     def follow(self) -> bool:
         """Finds a claimed folder that has been renamed or moved, so that its run goes on there.
 
-        If it was deleted, an empty one takes its place, and the result is true.
+        Returns whether the folder was deleted, in which case an empty folder takes its place.
         """
         if self._locks is None or self._is_our_lock(self.path / ".lock"):
             return False
+        # The lock is an open file, so the system knows where it is now.
         open_files = [Path(file.path) for file in psutil.Process().open_files()]
         for file in open_files:
             if self._is_our_lock(file):
@@ -135,12 +137,13 @@ class RunFolder:
         if any(_identity(file) in logs for file in open_files):  # Only the lock was deleted.
             self._lock()
             return False
-        if self.holds_run():
+        if self.holds_run():  # Another run has taken the path.
             self._locate(self.make_new(self.path.parent, self.path.name).path)
         self._lock()
         return True
 
     def write_config(self, config: Config) -> None:
+        """Writes config.json, and makes the folder for the checkpoints."""
         with _usable(self.path):
             self.latest.parent.mkdir(exist_ok=True)
         write_versioned(self.config, saved_settings(config))
@@ -158,7 +161,7 @@ class RunFolder:
         file = self.path / ".lock"
         with _usable(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            # Locking empties the file, and ours is never a link to something else.
+            # Locking empties the file, so it must not be a link to someone's data.
             if file.is_symlink() or (file.exists() and file.stat().st_size):
                 file.unlink()
             try:
@@ -183,24 +186,6 @@ def as_path(given: PathLike) -> Path:
     return Path(os.path.expanduser(given))  # A shell leaves `~` alone in --flag=~ and in files.
 
 
-def _identity(file: Path) -> tuple[int, int] | None:
-    """Returns what stays the same when a file is renamed, or None if there is no such file."""
-    with suppress(OSError):
-        status = file.stat()
-        return status.st_dev, status.st_ino
-    return None
-
-
-@contextmanager
-def _usable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"cannot use {path} as the run folder: {error.strerror}. Choose another --log-dir."
-        ) from None
-
-
 def replace_links(folder: RunFolder) -> None:
     """Replaces each link that a run would write through: its logs and its subfolders.
 
@@ -209,10 +194,12 @@ def replace_links(folder: RunFolder) -> None:
     for log in folder.logs:
         if log.is_symlink() or (log.exists() and (log.stat().st_nlink > 1 or not log.is_file())):
             copy_log(log, log)
-    if (tracker_files := folder.path / "wandb").is_symlink():  # wandb makes it again.
+    tracker_files = folder.path / "wandb"
+    if tracker_files.is_symlink():
         with writing(tracker_files):
-            tracker_files.unlink()
-    if (link := folder.latest.parent).is_symlink():
+            tracker_files.unlink()  # wandb makes the folder again.
+    link = folder.latest.parent
+    if link.is_symlink():
         copies = link.with_name(".checkpoints.partial")
         with writing(link):
             shutil.rmtree(copies, ignore_errors=True)
@@ -225,11 +212,31 @@ def replace_links(folder: RunFolder) -> None:
 
 
 def copy_log(source: Path, path: Path) -> None:
-    """Copies one of our logs to `path`. Any other file that `source` links to is left uncopied."""
+    """Copies a run's log to `path`. If `source` is any other file, `path` becomes empty."""
     content = b""
     with writing(path):
         if source.is_file():
             with source.open("rb") as file:
-                if (beginning := file.read(64)).startswith(LOG_BEGINNINGS):
+                beginning = file.read(64)
+                if beginning.startswith(LOG_BEGINNINGS):
                     content = beginning + file.read()
     write_atomically(path, content)
+
+
+def _identity(file: Path) -> tuple[int, int] | None:
+    """Returns what stays the same when a file is renamed, or None if there is no such file."""
+    with suppress(OSError):
+        status = file.stat()
+        return status.st_dev, status.st_ino
+    return None
+
+
+@contextmanager
+def _usable(path: Path) -> Iterator[None]:
+    """Turns an `OSError` inside the block into a `UsageError` about the run folder."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot use {path} as the run folder: {error.strerror}. Choose another --log-dir."
+        ) from None

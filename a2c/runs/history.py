@@ -1,52 +1,171 @@
-"""A run's history.json, which holds what shaped the run and is not in its config.json.
+"""A run's identity, by which `compare`, `plot` and `sweep` tell the seeds of one experiment.
 
-A run that has nothing of the kind has no such file.
+A run records its identity whenever it starts or resumes. Its settings are in config.json. The rest
+is in history.json: an environment from Python, the agent of --init-from, and the settings that a
+resume changed. A run that has none of these has no history.json.
 """
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from a2c.envs.errors import one_line
 from a2c.errors import UsageError
-from a2c.migrations import NewerFormat, migrate_history
+from a2c.migrations import NewerFormat, migrate_config, migrate_history
 from a2c.runs.atomic import writing
 from a2c.runs.folder import RunFolder, as_path, write_versioned
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import Config, saved_settings, with_defaults
+from a2c.settings.config import HARDWARE, RUN, SETTINGS, Config, saved_settings, with_defaults
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
 
+# These settings decide where a run ends and how its agent is scored, but not its learning curve.
+GOALS = ("num_frames", "target_score", "target_flag_rate", "eval_deterministic", "eval_env_kwargs")
+# Runs that differ only in these settings are samples of the same learning curve.
+IGNORED = {
+    *(name for name, setting in SETTINGS.items() if setting.group in (RUN, HARDWARE)),
+    *(name for name, setting in SETTINGS.items() if not setting.saved),
+    *("seed", "save_sigmas", "info_keys", *GOALS),
+} - {"init_encoder_only", "score_window"}
+# With these schedules, the learning rate at each step may depend on --num-frames.
+SCHEDULES_USING_NUM_FRAMES = ("linear", "imitation")
+
 
 @dataclass(frozen=True)
-class Leg:
-    """How a run trained until `frames`, where a resume changed that."""
+class Change:
+    """The settings that a resume changed at step `frames`, with the values that they had before."""
 
     frames: int
-    settings: dict[str, Any]
-    python_env: str | None
+    settings: dict[str, Any]  # May also hold `python_env`.
 
 
 @dataclass(frozen=True)
-class Source:
+class Parent:
     """The agent of --init-from, as it was when the run began."""
 
     path: str
-    sha256: str | None  # Of its file. This and `settings` are None where they are not known.
-    settings: dict[str, Any] | None
+    sha256: str | None  # The hash of the checkpoint file, if it is known.
+    settings: dict[str, Any]
     history: "History"
 
 
 @dataclass(frozen=True)
 class History:
-    """The contents of history.json. The defaults stand for a missing file."""
+    """The contents of history.json."""
 
     python_env: str | None = None  # The description of an environment that came from Python.
-    init_from: Source | None = None
-    earlier: tuple[Leg, ...] = ()
+    init_from: Parent | None = None
+    earlier: tuple[Change, ...] = ()
+
+
+def learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that decide a run's learning curve, apart from its seed and parent."""
+    deciding = {name: value for name, value in settings.items() if name not in IGNORED}
+    if settings["lr_schedule"] in SCHEDULES_USING_NUM_FRAMES:
+        deciding["num_frames"] = settings["num_frames"]
+    return deciding
+
+
+def identity(settings: Mapping[str, Any], history: History, *, with_goals: bool) -> dict[str, Any]:
+    """Returns a dict that is equal for all seeds of one experiment.
+
+    Runs with other goals, such as another --num-frames, may share a learning curve but not a final
+    score. `with_goals` tells them apart.
+    """
+    result = learning_settings(settings)
+    if with_goals:
+        result |= {name: settings[name] for name in GOALS}
+    result["python_env"] = history.python_env
+    result["before_resume"] = [asdict(change) for change in history.earlier]
+    # Of a parent that is not recorded, only the path is known.
+    parent = history.init_from
+    result["init_from"] = _parent_identity(parent) if parent else settings["init_from"]
+    return result
+
+
+def _parent_identity(parent: Parent) -> dict[str, Any]:
+    """A parent is known by its own experiment, and by any earlier checkpoint that was named."""
+    path = Path(parent.path)
+    is_earlier = path.parent.name == "checkpoints" and path.name not in ("latest.pt", "agent.pt")
+    checkpoint = path.name if is_earlier else None
+    return identity(parent.settings, parent.history, with_goals=True) | {"checkpoint": checkpoint}
+
+
+def record_start(
+    folder: RunFolder, config: Config, init: "Checkpoint | None", python_env: str | None
+) -> None:
+    """Writes the history of a run that starts from update 0."""
+    parent = None
+    if init and config.init_from:
+        parent = Parent(
+            path=str(as_path(config.init_from).resolve()),
+            sha256=file_digest(init.path),
+            settings=init.settings,
+            history=_history_of(init, RunFolder.holding(init.path)) or History(),
+        )
+    _write(folder, History(python_env, parent))
+
+
+def record_resume(
+    folder: RunFolder, config: Config, resumed: "Checkpoint", python_env: str | None
+) -> None:
+    """Continues the history of `resumed` in `folder`, with whatever this launch changes."""
+    is_own = resumed.path.is_relative_to(folder.path)
+    history = _history_of(resumed, folder if is_own else RunFolder.holding(resumed.path))
+    if history is None:
+        return
+    # Like the logs, the history is wound back to the checkpoint.
+    earlier = list(history.earlier)
+    before = resumed.settings | {"python_env": history.python_env}
+    while earlier and earlier[-1].frames >= resumed.frames:
+        before |= earlier.pop().settings
+    changed = changed_settings(before, saved_settings(config) | {"python_env": python_env})
+    if changed and resumed.frames > 0:
+        earlier.append(Change(resumed.frames, changed))
+    _write(folder, History(python_env, history.init_from, tuple(earlier)))
+
+
+def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the learning settings of `before` that have another value in `after`."""
+    old = learning_settings(with_defaults(before))
+    new = learning_settings(with_defaults(after))
+    if old.get("python_env") is None:  # An unknown environment counts as unchanged.
+        old.pop("python_env", None)
+    return {name: value for name, value in old.items() if value != new.get(name)}
+
+
+def read_run_settings(folder: RunFolder) -> dict[str, Any]:
+    """Returns the settings in the run's config.json, or raises a `UsageError` with the cause."""
+    try:
+        saved = json.loads(folder.config.read_bytes())
+        if not isinstance(saved, dict) or "env_name" not in saved:
+            raise ValueError("it sets no env_name")
+        return with_defaults(migrate_config(saved))
+    except OSError as error:
+        raise UsageError(f"cannot read {folder.config}: {error.strerror}.") from None
+    except NewerFormat as error:
+        raise UsageError(f"{folder.config}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{folder.config} is damaged: {str(error).rstrip('.')}.") from None
+
+
+def read_history(folder: RunFolder, settings: Mapping[str, Any] | None = None) -> History:
+    """Returns the run's history, or raises `UsageError` if it is damaged.
+
+    Give the run's `settings` if you have them, and otherwise they are read from its config.json.
+    """
+    settings = settings or read_run_settings(folder)
+    try:
+        saved = dict(json.loads(folder.history.read_bytes())) if folder.history.exists() else None
+        return _from_json(migrate_history(saved, settings, folder.path, changed_settings))
+    except NewerFormat as error:
+        raise UsageError(f"{folder.history}: {error}") from None
+    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise UsageError(f"{folder.history} is damaged ({one_line(error)}).") from None
 
 
 def file_digest(path: Path) -> str:
@@ -55,57 +174,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_history(folder: RunFolder) -> History:
-    """Raises `UsageError` if the file is damaged."""
-    try:
-        return _from_plain(migrate_history(dict(json.loads(folder.history.read_bytes()))))
-    except FileNotFoundError:
-        return History()
-    except NewerFormat as error:
-        raise UsageError(f"{folder.history}: {error}") from None
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise UsageError(f"{folder.history} is damaged ({one_line(error)}).") from None
-
-
-def record_start(
-    folder: RunFolder, config: Config, init: "Checkpoint | None", python_env: str | None
-) -> None:
-    """Writes the history of a run that starts from update 0."""
-    source = None
-    if init and config.init_from:
-        path = str(as_path(config.init_from).resolve())
-        history = _history_of(RunFolder.holding(init.path)) or History()
-        source = Source(path, file_digest(init.path), init.settings, history)
-    _write(folder, History(python_env, source))
-
-
-def record_resume(
-    folder: RunFolder, config: Config, resumed: "Checkpoint", python_env: str | None
-) -> None:
-    """Continues the history of `resumed` in `folder`, with whatever this launch changes."""
-    from a2c.runs.checkpoint import reading  # Imports torch.
-
-    is_own = resumed.path.is_relative_to(folder.path)
-    if (history := _history_of(folder if is_own else RunFolder.holding(resumed.path))) is None:
-        return
-    with reading(resumed.path):
-        frames = int((resumed.training or {})["progress"]["frames"])
-    # Like the logs, the history is wound back to the checkpoint.
-    earlier = [leg for leg in history.earlier if leg.frames <= frames]
-    undone = history.earlier[len(earlier) :]
-    leg = Leg(frames, resumed.settings, (undone[0] if undone else history).python_env)
-    is_changed = leg.python_env != python_env or any(
-        resumed.setting(name) != value for name, value in saved_settings(config).items()
-    )
-    if is_changed and frames > (earlier[-1].frames if earlier else 0):
-        earlier.append(leg)
-    _write(folder, replace(history, python_env=python_env, earlier=tuple(earlier)))
-
-
-def _history_of(folder: RunFolder | None) -> History | None:
+def _history_of(checkpoint: "Checkpoint", folder: RunFolder | None) -> History | None:
     """Returns None for a damaged history, which must not stop any training."""
+    if folder is None:
+        return History()
     try:
-        return read_history(folder) if folder else History()
+        return read_history(folder, checkpoint.settings)
     except UsageError as error:
         log_info(f"Warning: {error}")
         return None
@@ -119,13 +193,18 @@ def _write(folder: RunFolder, history: History) -> None:
         write_versioned(folder.history, asdict(history))
 
 
-def _from_plain(plain: Any) -> History:
-    source = plain["init_from"]
-    if source is not None:
-        settings, history = with_defaults(dict(source["settings"])), _from_plain(source["history"])
-        source = Source(str(source["path"]), str(source["sha256"]), settings, history)
-    earlier = [
-        Leg(int(leg["frames"]), with_defaults(dict(leg["settings"])), leg["python_env"])
-        for leg in plain["earlier"]
-    ]
-    return History(plain["python_env"], source, tuple(earlier))
+def _from_json(saved: dict[str, Any]) -> History:
+    parent = saved["init_from"]
+    if parent is not None:
+        parent = Parent(
+            path=str(parent["path"]),
+            sha256=parent["sha256"] and str(parent["sha256"]),
+            settings=with_defaults(dict(parent["settings"])),
+            history=_from_json(parent["history"]),
+        )
+    earlier = []
+    for change in saved["earlier"]:
+        checked = with_defaults(dict(change["settings"]))
+        settings = {name: checked[name] for name in change["settings"]}
+        earlier.append(Change(int(change["frames"]), settings))
+    return History(saved["python_env"], parent, tuple(earlier))

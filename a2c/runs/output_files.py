@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,38 +25,46 @@ def output_path(given: PathLike, *suffixes: str) -> Path:
     path = as_path(given).absolute()  # An environment may change the working directory.
     if path.suffix.lower() not in suffixes:
         raise UsageError(f"{path} must end in {' or '.join(suffixes)}.")
-    folder = RunFolder.holding(path.resolve())
-    if path.is_dir() or (folder and path.resolve() in folder.checkpoints):
-        raise UsageError(f"{path} is a folder or a run's own checkpoint. Choose another name.")
-    if (
-        beside := RunFolder(path.resolve().parent)
-    ).monitor == path.resolve() and beside.config.exists():
-        raise UsageError(f"{path} is a run's own log. Choose another name.")
-    if beside.is_export() and beside.exported == path.resolve():
-        raise UsageError(f"{path} is the agent of a model card. Export to the whole folder.")
-    _check_holds_no_training_state(path)
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Choose another name.")
+    _check_is_not_part_of_a_run(path)
+    if _may_hold_training_state(path):
+        raise UsageError(
+            f"writing over {path} could lose its training state. Delete it, or choose another name."
+        )
     make_folder(path.parent)
     return path
 
 
-def _check_holds_no_training_state(path: Path) -> None:
-    """A checkpoint may be replaced only if it can be read, and is seen to hold none."""
+def _check_is_not_part_of_a_run(path: Path) -> None:
+    target = path.resolve()
+    run = RunFolder.holding(target)
+    if run and target in run.checkpoints:
+        raise UsageError(f"{path} is a run's own checkpoint. Choose another name.")
+    parent = RunFolder(target.parent)
+    if target == parent.monitor and parent.config.exists():
+        raise UsageError(f"{path} is a run's own log. Choose another name.")
+    if target == parent.exported and parent.is_export():
+        raise UsageError(f"{path} is the agent of a model card. Export to the whole folder.")
+
+
+def _may_hold_training_state(path: Path) -> bool:
+    """Returns whether this is a checkpoint that has training state, or that cannot be read."""
     if not os.path.isfile(path):
-        return
+        return False
     try:
         with path.open("rb") as file:
             if file.read(2) != b"PK":  # torch's files are zip files.
-                return
+                return False
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Choose another name.") from None
-    from a2c.runs import checkpoint  # Imports torch.
+    from a2c.runs import checkpoint  # This imports torch, which is slow.
 
-    with suppress(UsageError):
-        if (saved := checkpoint.read_if_intact(path)) and saved.training is None:
-            return
-    raise UsageError(
-        f"writing over {path} could lose its training state. Delete it, or choose another name."
-    )
+    try:
+        saved = checkpoint.read_if_intact(path)
+    except UsageError:
+        return True
+    return saved is None or saved.training is not None
 
 
 def figure_path(given: str) -> Path:
@@ -77,7 +85,7 @@ def make_folder(path: Path) -> None:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Keeps whatever an environment prints, here or in a worker, out of the command's result."""
+    """Sends stdout to stderr, so that an environment's prints stay out of a command's result."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from a2c.envs.errors import one_line
+from a2c.migrations import is_left_over
 from a2c.runs.atomic import write_json, writing
 from a2c.runs.folder import RunFolder
 from a2c.runtime.terminal import log_info
@@ -17,7 +18,7 @@ _DAMAGE = (OSError, ValueError, LookupError, TypeError, OverflowError, Recursion
 
 @dataclass(frozen=True)
 class MetTarget:
-    """Says that the weights at step `frames` met `target`, the value of `setting`."""
+    """The weights at step `frames` met `target`, which was the value of `setting`."""
 
     setting: str
     target: float
@@ -25,7 +26,7 @@ class MetTarget:
     seconds: float
 
     def covers(self, target: float | None) -> bool:
-        """Returns whether those weights also meet this value of the setting."""
+        """Returns whether the weights also meet `target`, another value of the setting."""
         return target is not None and target <= self.target
 
 
@@ -37,14 +38,13 @@ class TargetRecord:
 
 
 def read_result(folder: RunFolder) -> dict[str, Any] | None:
-    """Returns the closing evaluation, or None if there is none or the run has trained since."""
+    """Returns the closing evaluation, or None if the run has none."""
     if not folder.result.exists():
         return None
     try:
         result: dict[str, Any] = json.loads(folder.result.read_bytes())
         result |= {"mean": float(result["mean"]), "frames": int(result["frames"])}
-        # A resume deletes the file, but one by an older release does not.
-        return result if int(result["run_frames"]) >= _logged_steps(folder) else None
+        return None if is_left_over(int(result["run_frames"]), logged_steps(folder)) else result
     except _DAMAGE as error:
         log_info(f"{folder.result} is damaged ({one_line(error)}), so it is left out.")
         return None
@@ -56,7 +56,7 @@ def write_result(folder: RunFolder, result: dict[str, Any]) -> None:
 
 
 def remove_result(folder: RunFolder) -> None:
-    """Call this once the run has trained further, and before agent.pt is replaced."""
+    """Deletes result.json. Call it when the run has trained on, before agent.pt is replaced."""
     with writing(folder.result):
         folder.result.unlink(missing_ok=True)
 
@@ -66,11 +66,16 @@ def read_target_record(folder: RunFolder) -> TargetRecord | None:
     if not folder.target.exists():
         return None
     try:
-        if (met := json.loads(folder.target.read_bytes())["met"]) is None:
+        saved = json.loads(folder.target.read_bytes())["met"]
+        if saved is None or is_left_over(int(saved["frames"]), logged_steps(folder)):
             return TargetRecord(None)
-        numbers = float(met["target"]), int(met["frames"]), float(met["seconds"])
-        found = MetTarget(str(met["setting"]), *numbers)
-        return TargetRecord(found if found.frames >= _logged_steps(folder) else None)
+        met = MetTarget(
+            setting=str(saved["setting"]),
+            target=float(saved["target"]),
+            frames=int(saved["frames"]),
+            seconds=float(saved["seconds"]),
+        )
+        return TargetRecord(met)
     except _DAMAGE as error:
         log_info(f"{folder.target} is damaged ({one_line(error)}), so no target counts as met.")
         return TargetRecord(None)
@@ -86,7 +91,7 @@ def write_target_record(folder: RunFolder, record: TargetRecord | None) -> None:
 
 
 def last_row_of(log: Path) -> dict[str, Any]:
-    """Returns the last whole row of a log, without reading all of it. It is empty for none."""
+    """Returns the last whole row of a log, or an empty dict. It reads only the log's end."""
     if log.is_file():
         with suppress(OSError), log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - TAIL_BYTES))
@@ -97,5 +102,6 @@ def last_row_of(log: Path) -> dict[str, Any]:
     return {}
 
 
-def _logged_steps(folder: RunFolder) -> int:
+def logged_steps(folder: RunFolder) -> int:
+    """Returns the steps at the last row of the run's progress.jsonl."""
     return int(last_row_of(folder.progress).get("frames", 0))

@@ -16,11 +16,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from a2c.envs.class_names import is_in_current_folder
-from a2c.envs.class_spec import split_arguments
+from a2c.envs.classes import ClassName, is_in_current_folder, split_arguments
 from a2c.errors import UsageError
-from a2c.runtime.terminal import log_info
+from a2c.runtime.terminal import log_info, shell_words
 from a2c.settings.config import SETTINGS
+
+PATH_WORDS = {"folder", "dir", "path", "file", "filename"}
 
 
 class NamedByFile(str):
@@ -37,13 +38,28 @@ def marked(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict(settings) | names
 
 
+def check_names(
+    given: Mapping[str, Any], in_file: Mapping[str, Any], file: object, *, trust: bool
+) -> None:
+    """Checks the classes and modules that a command will use, before any of them is imported.
+
+    `given` are the user's own settings, whose modules are remembered. They replace those
+    `in_file`, which may be a stranger's.
+    """
+    _remember_modules({**given, "trust": trust})
+    in_file = {name: value for name, value in in_file.items() if name not in given}
+    if not trust:
+        check_imports(in_file, file)
+    _check_wrappers_write_nothing(in_file.get("env_wrapper", ()))
+
+
 def check_imports(settings: Mapping[str, Any], file: object) -> None:
     """Raises `UsageError` if these settings of `file` name a module that it may not import."""
     for module, _ in _modules_in(settings):
         _check_import(module, file)
 
 
-def remember_modules(settings: Mapping[str, Any]) -> None:
+def _remember_modules(settings: Mapping[str, Any]) -> None:
     """Notes the modules in settings that the user has given, so that files may name them too.
 
     Those that the user has only passed on from a file are checked instead.
@@ -81,7 +97,8 @@ def _modules_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
         if name == "env_name" or SETTINGS[name].takes_classes:
             for text in [value] if isinstance(value, str) else value:
                 named = text if name == "env_name" else split_arguments(text)[0]
-                if module := named.rpartition(":")[0]:
+                module = named.rpartition(":")[0]
+                if module:
                     yield module, isinstance(text, NamedByFile)
 
 
@@ -115,7 +132,8 @@ def _is_installed(package: str, origin: str) -> bool:
         return True
     # An editable install may bring a finder of its own.
     for finder in sys.meta_path:
-        if finder is not PathFinder and (found := finder.find_spec(package, None)):
+        found = None if finder is PathFinder else finder.find_spec(package, None)
+        if found:
             return found.origin == origin
     return False
 
@@ -135,3 +153,18 @@ def _marker(module_file: Path) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     digest = hashlib.sha256(os.fsencode(module_file)).hexdigest()
     return Path(state, "a2c", "trusted-modules", digest)
+
+
+def _check_wrappers_write_nothing(wrappers: tuple[str, ...]) -> None:
+    """Refuses a file that tells a library's wrapper, such as `RecordVideo`, where to write."""
+    for text in (each for each in wrappers if not isinstance(each, ClassName)):
+        from a2c.envs.make import WrapperSpec  # Imports Gymnasium, which --help does not need.
+
+        wrapper = WrapperSpec.parse(text)
+        names_a_path = any(PATH_WORDS & set(key.split("_")) for key in wrapper.kwargs)
+        if names_a_path and wrapper.cls.__module__.startswith(("gymnasium", "stable_baselines3")):
+            flags = shell_words(word for each in wrappers for word in ("--env-wrapper", each))
+            raise UsageError(
+                f"the checkpoint has the wrapper {wrapper.name} write files outside the run "
+                f"folder. If you want that, give: {flags}"
+            )

@@ -1,8 +1,8 @@
 """The CPU's fast paths, with every private function of torch that the trainer calls for them.
 
-Each such name here is None if the installed torch lacks the function, or if the environment
+A private function's name here is None if the installed torch lacks it, or if the environment
 variable A2C_PUBLIC_OPS_ONLY is 1. Callers then use public operations, as they always do on other
-devices. Those give the same results up to rounding.
+devices. The results are the same up to rounding.
 """
 
 import ctypes
@@ -16,13 +16,14 @@ from torch import Tensor
 
 ARE_ALLOWED = os.environ.get("A2C_PUBLIC_OPS_ONLY", "") in ("", "0")
 # torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, and is slow for the
-# few rows of an acting step on Intel's. oneDNN, which torch also ships, has neither fault.
+# few rows of an acting step on Intel's. oneDNN, which torch also ships, is fast in both.
 HAS_ONEDNN_AVX512 = (
     torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 )
 # For smaller matrices, oneDNN's set-up costs more than it saves.
-FEWEST_ELEMENTS = 50_000
-FEW_ROWS, HUGE_MATRIX = 32, 1_000_000
+MIN_ONEDNN_ELEMENTS = 50_000
+FEW_ROWS = 32
+HUGE_MATRIX = 1_000_000  # Elements.
 HUGE_BATCH = 2**20  # Elements.
 OMP_PAUSE_SOFT = 1
 
@@ -32,7 +33,6 @@ def _find(owner: object, name: str) -> Callable[..., Any] | None:
 
 
 fused_adam = _find(torch, "_fused_adam_")
-foreach_copy = _find(torch, "_foreach_copy_")
 onednn_linear = _find(torch.ops.mkldnn, "_linear_pointwise")
 _is_inside_torch_func = _find(torch._C, "_are_functorch_transforms_active")
 
@@ -53,7 +53,7 @@ def suits_onednn(matrix: Tensor) -> bool:
     """Returns whether a product with `matrix` can use oneDNN here, and is faster if it does."""
     return (
         HAS_ONEDNN_AVX512
-        and matrix.numel() >= FEWEST_ELEMENTS
+        and matrix.numel() >= MIN_ONEDNN_ELEMENTS
         and matrix.is_cpu
         and matrix.dtype == torch.float32
         and _is_eager_without_autocast()
@@ -120,7 +120,7 @@ def for_solver(matrix: Tensor) -> Tensor:
 
 
 def _find_pause() -> Callable[[int], object] | None:
-    """Returns OpenMP 5's own call for this, if the runtime that torch has loaded offers it."""
+    """Returns OpenMP 5's call that pauses threads, if torch's OpenMP runtime has it."""
     if ARE_ALLOWED:
         with suppress(OSError, AttributeError):
             return ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
@@ -133,8 +133,8 @@ _pause = _find_pause()
 def rest_threads() -> None:
     """Takes torch's idle threads off the cores until its next operation. It changes no result.
 
-    After each operation, OpenMP's threads spin in wait for the next. That is right within an
-    update, but during a step of the environments it costs each worker a part of its core.
+    After each operation, OpenMP's threads spin while they wait for the next. That is right within
+    an update, but during a step of the environments it costs each worker a part of its core.
     """
     if _pause is not None:
         _pause(OMP_PAUSE_SOFT)

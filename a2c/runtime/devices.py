@@ -10,14 +10,14 @@ from torch import Tensor
 
 from a2c.envs.errors import one_line
 from a2c.errors import UsageError, is_out_of_memory
-from a2c.runtime.machine import usable_cores
+from a2c.runtime.process import usable_cores
 from a2c.runtime.terminal import log_info
 
 # Batches are small, so further threads spend longer waiting for each other than computing.
-MOST_THREADS = 8
+MAX_THREADS = 8
 # Below this many multiplications in a forward pass over the batch, one thread is fastest.
-LEAST_WORK_FOR_THREADS = 20e6
-# Words in CUDA's errors, and what mends each.
+MIN_WORK_FOR_THREADS = 20e6
+# Phrases in CUDA's errors, and the advice for each.
 FIXES = {
     ("no kernel image", "invalid device function"): (
         "This build of torch has no kernels for the GPU. Install one that has, from pytorch.org."
@@ -27,7 +27,7 @@ FIXES = {
     ),
     ("busy or unavailable",): "Another process holds the GPU. Name a free one with --device.",
 }
-SHARE_THE_HOSTS_MEMORY = ("cpu", "mps")
+SHARED_MEMORY_DEVICES = ("cpu", "mps")
 
 
 def choose_device(name: str, no_cuda: bool, local_rank: int | None = None) -> torch.device:
@@ -36,21 +36,23 @@ def choose_device(name: str, no_cuda: bool, local_rank: int | None = None) -> to
     If that fails, "auto" warns and gives the CPU, and a named device raises a `UsageError`. The
     ranks of a machine take its GPUs in turn, by `local_rank`, unless `name` has an index.
     """
-    if no_cuda or name == "auto":
-        device = torch.device("cuda" if not no_cuda and torch.cuda.is_available() else "cpu")
-    elif not is_present(device := torch.device(name)):
+    if no_cuda or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda" if name == "auto" else name)
+    if name != "auto" and not is_present(device):
         message = f"torch finds no {device} on this machine. Use --device auto or cpu."
         if device.type == "cuda" and not torch.backends.cuda.is_built():
             message += " This build of torch has no CUDA: pytorch.org has those that do."
         raise UsageError(message)
     if device.type == "cuda" and device.index is None and local_rank is not None:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    if device.type != "cpu" and (problem := _problem_with(device)):
-        if name != "auto":
-            raise UsageError(f"{problem} To train without it, use --device cpu.")
-        log_info(f"Warning: {problem} This run uses the CPU.")
-        return torch.device("cpu")
-    return device
+    problem = None if device.type == "cpu" else _problem_with(device)
+    if problem is None:
+        return device
+    if name != "auto":
+        raise UsageError(f"{problem} To train without it, use --device cpu.")
+    log_info(f"Warning: {problem} This run uses the CPU.")
+    return torch.device("cpu")
 
 
 def is_present(device: torch.device | str) -> bool:
@@ -90,8 +92,8 @@ def choose_threads(
     The count decides the order of sums, and so the exact weights. That is why it does not depend
     on --num-workers.
     """
-    is_light = network == "mlp" and batch_size * hidden_size**2 < LEAST_WORK_FOR_THREADS
-    return 1 if is_light or device.type != "cpu" else min(cores or usable_cores(), MOST_THREADS)
+    is_light = network == "mlp" and batch_size * hidden_size**2 < MIN_WORK_FOR_THREADS
+    return 1 if is_light or device.type != "cpu" else min(cores or usable_cores(), MAX_THREADS)
 
 
 @contextmanager
@@ -117,7 +119,8 @@ def pinned(memory: Any, device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    block, runtime = np.frombuffer(memory, np.uint8), torch.cuda.cudart()
+    block = np.frombuffer(memory, np.uint8)
+    runtime = torch.cuda.cudart()
     is_pinned = int(runtime.cudaHostRegister(block.ctypes.data, block.nbytes, 0)) == 0
     if not is_pinned:
         with suppress(RuntimeError):  # CUDA keeps the error for the next kernel to report.
@@ -134,11 +137,11 @@ def pinned(memory: Any, device: torch.device) -> Iterator[None]:
 def upload(array: np.ndarray | Tensor, out: Tensor) -> Tensor:
     """Copies `array` into `out` without waiting for the device, and returns `out`.
 
-    The array may be overwritten at once, unless it is `pinned`: CUDA reads that when it gets there.
+    The caller may overwrite the array at once, unless it is `pinned`: CUDA reads that later.
     """
     if not isinstance(array, np.ndarray):
         return out.copy_(array)
-    is_shared = out.device.type in SHARE_THE_HOSTS_MEMORY
+    is_shared = out.device.type in SHARED_MEMORY_DEVICES
     return out.copy_(torch.from_numpy(array).to(out.dtype), non_blocking=not is_shared)
 
 

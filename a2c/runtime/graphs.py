@@ -19,12 +19,13 @@ from a2c.envs.errors import one_line
 from a2c.errors import RunError, is_out_of_memory
 from a2c.runtime.terminal import log_info
 
-# The first lets cuBLAS and cuDNN set themselves up. The next two are watched and compared. The last
-# runs unwatched, as the capture will, since torch takes other ways while it is watched.
+# The first call lets cuBLAS and cuDNN set themselves up. The next two are watched and compared. The
+# last runs unwatched, as the capture will, since torch takes other code paths while it is watched.
 WARM_UP_CALLS = 4
 WATCHED_CALLS = (1, 2)
-# These read a status from the GPU. In inference mode, torch does not tag the second group.
+# These operations read a status from the GPU.
 SOLVERS = ("svd", "eig", "qr", "cholesky", "solve", "lstsq", "inv", "inverse", "pinv", "lu", "det")
+# The shapes of these outputs depend on the data. In inference mode, torch does not tag them so.
 SHAPED_BY_DATA = ("nonzero", "argwhere", "masked_select", "unique", "bincount")
 
 
@@ -51,11 +52,13 @@ class Recorder:
         return result, any("called a synchronizing" in str(each.message) for each in seen or ())
 
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Does `work` once. Returns what repeats it, and its result, which each repeat refills."""
-        graph, inferring = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
-        # Only this thread is checked, since NCCL's own goes on making CUDA calls.
+        """Does `work` once. Returns a function that replays it, and the result that it refills."""
+        graph = torch.cuda.CUDAGraph()
+        inferring = torch.is_inference_mode_enabled()
+        # Only this thread is checked, since NCCL's thread goes on making CUDA calls.
         capture = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        # A capture makes tensors for the random generator, which later ones change in any mode.
+        # A capture makes tensors for the random generator. Later captures change them in place,
+        # perhaps outside inference mode, so they must not be inference tensors.
         with _gc_paused(), torch.inference_mode(False), capture, torch.inference_mode(inferring):
             result = work()
         graph.replay()  # A capture runs nothing.
@@ -91,18 +94,24 @@ class Graphed:
         recorder: Recorder,
         variant: Callable[[], Hashable] = tuple,
     ) -> None:
-        self._name, self._function, self._recorder = name, function, recorder
-        self._variant, self._last_variant = variant, variant()
+        self._name = name
+        self._function = function
+        self._recorder = recorder
+        self._variant = variant
+        self._last_variant = variant()
         self._graphs: dict[Hashable, _Graph] = {}
         self._is_eager = False
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
         if self._is_eager:
             return self._function(*args) if out is None else self._function(*args, out=out)
-        if (variant := self._variant()) != self._last_variant:
-            self._graphs, self._last_variant = {}, variant
+        variant = self._variant()
+        if variant != self._last_variant:
+            self._graphs = {}
+            self._last_variant = variant
         key = tuple(x.shape if isinstance(x, Tensor) else x for x in (*args, *(out or ())))
-        if (graph := self._graphs.get(key)) is None:
+        graph = self._graphs.get(key)
+        if graph is None:
             graph = self._graphs[key] = _Graph(self._function, self._recorder, args, out)
         _copy_tensors(args, graph.args)
         result = graph.run()
@@ -124,7 +133,8 @@ class _Graph:
     def __init__(
         self, function: Callable[..., Any], recorder: Recorder, args: tuple[Any, ...], out: Any
     ) -> None:
-        self._function, self._recorder = function, recorder
+        self._function = function
+        self._recorder = recorder
         self.args = tuple(map(_own_copy, args))
         self.out = out and type(out)(*map(_own_copy, out))
         self.obstacle: str | None = None  # Why it cannot be captured.
@@ -141,11 +151,13 @@ class _Graph:
         return self._result
 
     def _work(self) -> Any:
-        return self._function(*self.args, **{} if self.out is None else {"out": self.out})
+        if self.out is None:
+            return self._function(*self.args)
+        return self._function(*self.args, out=self.out)
 
     def _warm_up(self) -> Any:
-        number, watcher = len(self._warm_ups), _Watcher()
-        with watcher if number in WATCHED_CALLS else nullcontext():
+        watcher = _Watcher()
+        with watcher if len(self._warm_ups) in WATCHED_CALLS else nullcontext():
             result, has_waited = self._recorder.warm_up(self._work)
         self._warm_ups.append(watcher)
         if len(self._warm_ups) == WARM_UP_CALLS:

@@ -12,7 +12,7 @@ from a2c.envs.global_generators import global_random_kept
 
 
 class Stream(IntEnum):
-    """The uses of randomness. Each has its own seeds, so adding one changes no other."""
+    """The uses of randomness. Each stream has its own seeds, so a new stream changes no other."""
 
     ACTIONS = 1
     OBJECTIVES = 2
@@ -43,7 +43,9 @@ class RandomStreams:
     def __init__(
         self, run_seed: int, rank: int = 0, global_device: torch.device | None = None
     ) -> None:
-        self._run_seed, self._rank, self._global_device = run_seed, rank, global_device
+        self._run_seed = run_seed
+        self._rank = rank
+        self._global_device = global_device
         self._generators: list[tuple[torch.Generator, Stream, tuple[int, ...]]] = []
 
     def generator(self, stream: Stream, device: torch.device, *key: int) -> torch.Generator:
@@ -63,16 +65,19 @@ class RandomStreams:
 @contextmanager
 def all_generators_kept(device: torch.device) -> Iterator[None]:
     """Puts the global generators of torch, NumPy and Python back at the end of the block."""
-    is_gpu = device.type in ("cuda", "mps")
-    devices, kind = ([device], device.type) if is_gpu else ([], "cuda")
-    with torch.random.fork_rng(devices, device_type=kind), global_random_kept():
+    if device.type in ("cuda", "mps"):
+        torch_kept = torch.random.fork_rng([device], device_type=device.type)
+    else:
+        torch_kept = torch.random.fork_rng([], device_type="cuda")
+    with torch_kept, global_random_kept():
         yield
 
 
 @contextmanager
 def seeded_init(run_seed: int, *key: int) -> Iterator[None]:
     """Seeds the layers that are made in here, and leaves the caller's generators as they were."""
-    with all_generators_kept(cpu := torch.device("cpu")):
+    cpu = torch.device("cpu")
+    with all_generators_kept(cpu):
         _seed_globals(seed_of(run_seed, *key), cpu)
         yield
 

@@ -17,11 +17,13 @@ def log_info(message: str) -> None:
 
 def shell_words(words: Iterable[str]) -> str:
     """Returns the words as text to paste into this system's shell."""
-    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(list(words))
+    if sys.platform == "win32":
+        return subprocess.list2cmdline(words)
+    return shlex.join(words)
 
 
 class _Bar(tqdm):
-    monitor_interval = 0  # No thread of its own, which would outlive the run.
+    monitor_interval = 0  # tqdm's monitoring thread would outlive the run.
 
 
 def progress_bar(total: int, unit: str, initial: int = 0, *, wanted: bool = True) -> tqdm:

@@ -8,10 +8,11 @@ Any text that a user gave as an argument could be a password or a path, so it st
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from a2c.envs.class_spec import split_arguments
+from a2c.envs.classes import split_arguments
 from a2c.envs.errors import suggestion
 from a2c.envs.wrapper_state.saved import OWN, UNPUBLISHED, Layer
 from a2c.errors import UsageError
@@ -19,22 +20,29 @@ from a2c.settings.config import SETTINGS, Config
 from a2c.settings.values import flag_of
 
 SETTINGS_WITH_ARGUMENTS = (
-    *("env_kwargs", "eval_env_kwargs", "network_kwargs"),
-    *("env_wrapper", "objective"),
+    "env_kwargs",
+    "eval_env_kwargs",
+    "network_kwargs",
+    "env_wrapper",
+    "objective",
 )
-# These are paths that only say where the weights came from.
+# These settings are paths that only say where the weights came from.
 SOURCES = ("init_from", "encoder_from")
 
 
 class AllowList:
-    """Filters all that one export writes, and keeps track of what it has left out."""
+    """Filters everything that one export writes, and lists in `left_out` what it has removed.
+
+    `named` are the names in --publish-args.
+    """
 
     def __init__(self, named: Iterable[str] = ()) -> None:
-        self._named, self._seen = set(named), set[str]()
+        self._named = set(named)
+        self._seen: set[str] = set()
         self.left_out: list[str] = []
 
     def allows(self, name: str) -> bool:
-        """Returns whether the user has named this, and otherwise notes that it is left out."""
+        """Returns whether --publish-args has `name`. If not, the name is added to `left_out`."""
         self._seen.add(name)
         if name not in self._named and name not in self.left_out:
             self.left_out.append(name)
@@ -42,30 +50,31 @@ class AllowList:
 
     def settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a run's saved settings, or some of them, as they may be published."""
-        public, lacking = dict(settings), list(settings.get("unpublished_args", ()))
-        for name in filter(settings.get, SOURCES):
-            if settings[name] != UNPUBLISHED and not self.allows(name):
+        public = dict(settings)
+        for name in SOURCES:
+            path = settings.get(name)
+            if path and path != UNPUBLISHED and not self.allows(name):
                 public[name] = UNPUBLISHED
-        for name in filter(settings.get, SETTINGS_WITH_ARGUMENTS):
-            kept = []
-            for place, arguments in _arguments_of(name, settings[name]):
-                kept.append({k: v for k, v in arguments.items() if self._allows_argument(k, v)})
-                lacking += [f"{place}.{key}" for key in arguments if key not in kept[-1]]
-            if SETTINGS[name].takes_classes:
-                public[name] = tuple(map(_with_arguments, settings[name], kept))
-            else:
-                public[name] = kept[0]
+
+        unpublished = list(settings.get("unpublished_args", ()))
+        for name in SETTINGS_WITH_ARGUMENTS:
+            if not settings.get(name):
+                continue
+            filtered = []
+            for group in _argument_groups(name, settings[name]):
+                kept = self._public_arguments(group.arguments)
+                unpublished += [group.prefix + key for key in group.arguments if key not in kept]
+                filtered.append(group.with_arguments(kept))
+            public[name] = tuple(filtered) if SETTINGS[name].takes_classes else filtered[0]
         if "unpublished_args" in settings:
-            public["unpublished_args"] = tuple(dict.fromkeys(lacking))
+            public["unpublished_args"] = tuple(dict.fromkeys(unpublished))
         return public
 
     def layer(self, layer: Layer) -> Layer:
-        """Returns a wrapper's state as it may be published. A library's holds only statistics."""
-        return (
-            layer._replace(state=self.state(layer.state, layer.name))
-            if layer.kind == OWN
-            else layer
-        )
+        """Returns a wrapper's saved state as it may be published."""
+        if layer.kind != OWN:  # The normalisers of Gymnasium and SB3 hold only numbers.
+            return layer
+        return layer._replace(state=self.state(layer.state, layer.name))
 
     def state(self, state: Any, name: str) -> Any:
         """Returns a `state_dict` with `UNPUBLISHED` in place of each entry that holds text."""
@@ -76,16 +85,21 @@ class AllowList:
         return state if self.allows(name) else UNPUBLISHED
 
     def check_names(self) -> None:
-        """Refuses a name in --publish-args that nothing has, once everything has been filtered."""
-        for name in sorted(self._named - self._seen):
+        """Refuses an unknown name in --publish-args. Call it once everything has been filtered."""
+        unknown = sorted(self._named - self._seen)
+        if unknown:
             raise UsageError(
-                f"--publish-args names {name!r}, and this agent has no such argument."
-                f"{suggestion(name, self._seen)}"
+                f"--publish-args names {unknown[0]!r}, and this agent has no such argument."
+                f"{suggestion(unknown[0], self._seen)}"
             )
 
-    def _allows_argument(self, name: str, value: Any) -> bool:
-        self._seen.add(name)
-        return not holds_text(value) or self.allows(name)
+    def _public_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        self._seen.update(arguments)
+        return {
+            name: value
+            for name, value in arguments.items()
+            if not holds_text(value) or self.allows(name)
+        }
 
 
 def holds_text(value: Any) -> bool:
@@ -100,25 +114,21 @@ def holds_text(value: Any) -> bool:
 def check_arguments_given(config: Config, *settings: str) -> None:
     """Raises `UsageError` if these settings still lack an argument that was not published."""
     for name in settings:
-        value, lacking, words = getattr(config, name), [], []
-        for index, (place, arguments) in enumerate(_arguments_of(name, value)):
-            here = [
-                x.removeprefix(f"{place}.")
-                for x in config.unpublished_args
-                if x.startswith(f"{place}.")
+        missing, advice = [], []
+        for group in _argument_groups(name, getattr(config, name)):
+            unpublished = [
+                each.removeprefix(group.prefix)
+                for each in config.unpublished_args
+                if each.startswith(group.prefix)
             ]
-            lacking += [key for key in here if key not in arguments]
+            missing += [key for key in unpublished if key not in group.arguments]
             # The advice repeats the published arguments, since the flag may replace them.
-            whole = dict.fromkeys(here, "...") | dict(arguments)
-            is_class = SETTINGS[name].takes_classes
-            words += [
-                flag_of(name),
-                _with_arguments(value[index], whole) if is_class else json.dumps(whole),
-            ]
-        if lacking:
+            value = group.with_arguments(dict.fromkeys(unpublished, "...") | dict(group.arguments))
+            advice += [flag_of(name), value if isinstance(value, str) else json.dumps(value)]
+        if missing:
             raise UsageError(
-                f"this agent was published without its argument {', '.join(lacking)}. Give: "
-                f"{shlex.join(words)}"
+                f"this agent was published without its argument {', '.join(missing)}. Give: "
+                f"{shlex.join(advice)}"
             )
 
 
@@ -127,30 +137,41 @@ def without_arguments_of(config: Config, setting: str) -> tuple[str, ...]:
     return tuple(each for each in config.unpublished_args if not each.startswith(f"{setting}."))
 
 
-def _arguments_of(name: str, value: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yields each set of arguments in a setting, with the name of its place."""
-    if not SETTINGS[name].takes_classes:
-        yield name, value
+class _ArgumentGroup(NamedTuple):
+    """The arguments of one environment, network, wrapper or objective."""
+
+    prefix: str  # It comes before an argument's name in `unpublished_args`.
+    arguments: Mapping[str, Any]
+    text: str | None = None  # A wrapper or an objective is written as `module:Class {JSON}`.
+
+    def with_arguments(self, arguments: dict[str, Any]) -> dict[str, Any] | str:
+        """Returns the group as its setting spells it, with `arguments` in place of its own."""
+        if self.text is None:
+            return arguments
+        class_name, _ = split_arguments(self.text)
+        if not arguments:
+            return class_name
+        if arguments == self.arguments:  # Runs are compared by this text, so it keeps its spacing.
+            return self.text
+        return f"{class_name} {json.dumps(arguments)}"
+
+
+def _argument_groups(setting: str, value: Any) -> Iterator[_ArgumentGroup]:
+    if not SETTINGS[setting].takes_classes:
+        yield _ArgumentGroup(f"{setting}.", value)
         return
-    classes = []
-    for cls, written in map(split_arguments, value):
-        classes.append(cls)
+    uses: Counter[str] = Counter()
+    for text in map(str, value):
+        class_name, arguments_json = split_arguments(text)
+        uses[class_name] += 1
+        number = f"#{uses[class_name]}" if uses[class_name] > 1 else ""
         try:
-            arguments = dict(json.loads(written or "{}"))
+            arguments = dict(json.loads(arguments_json or "{}"))
         except (ValueError, TypeError, RecursionError):
-            arguments = {}  # Building the class says what is wrong with them.
-        yield f"{name}.{cls}" + (f"#{n}" if (n := classes.count(cls)) > 1 else ""), arguments
-
-
-def _with_arguments(text: str, arguments: Mapping[str, Any]) -> str:
-    name, written = split_arguments(text)
-    if not arguments:
-        return name
-    return (
-        str(text) if json.loads(written or "{}") == arguments else f"{name} {json.dumps(arguments)}"
-    )
+            arguments = {}  # Building the class will say what is wrong with them.
+        yield _ArgumentGroup(f"{setting}.{class_name}{number}.", arguments, text)
 
 
 def _is_name(key: Any) -> bool:
-    """A key counts as text, unless it could be the name of an argument or of a module's weights."""
+    """Returns whether a dict's key is a number, or could name an argument or a weight."""
     return bool(re.fullmatch(r"[\w.]+", key)) if isinstance(key, str) else not holds_text(key)

@@ -1,23 +1,77 @@
 """Defines every setting, once. Flags, files, checkpoints and the manual's table come from here."""
 
 import os
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from itertools import takewhile
 from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
-from a2c.envs.class_names import ClassName
-from a2c.envs.class_spec import split_arguments
-from a2c.settings.algorithms import ALGORITHMS
-from a2c.settings.presets import PRESETS, names_with_other_defaults
+from a2c.envs.classes import ClassName, find_class, split_arguments
 from a2c.settings.protocols import PROTOCOLS
+from a2c.settings.recipes import PRESETS, Settings, tables_without
 from a2c.settings.unknown import unknown_settings
-from a2c.settings.values import Setting
+from a2c.settings.values import Needs, Setting
 
 ENV, LEARN, NET, RUN, HARDWARE = "environments", "learning", "network", "runs", "hardware"
 MARIO, ADD_ONS = "Super Mario Bros.", "add-ons"
 PathLike = str | os.PathLike[str]
+
+
+# The values of --algo, apart from a user's own module:Class.
+ALGORITHMS = {"a2c": "a2c.algorithms.a2c:A2C", "ppo": "a2c.algorithms.ppo:PPO"}
+# --replay-ratio turns A2C into one of these, by --replay-method.
+REPLAY_METHODS = {
+    "v-trace": "a2c.algorithms.replay:ReplayA2C",
+    "mac": "a2c.algorithms.mean_actor_critic:MeanActorCritic",
+}
+
+
+def parent_algorithm(algo: str) -> str:
+    """Returns "ppo" for PPO and its subclasses, which share its settings, and otherwise "a2c"."""
+    if algo in ("a2c", "ppo"):
+        return algo
+    return "ppo" if issubclass(_class_of(algo), _class_of("ppo")) else "a2c"
+
+
+def algorithm_class(config: "Config") -> type:
+    """Returns the subclass of `Algorithm` that a run with these resolved settings trains with."""
+    cls = _class_of(config.algo)
+    if not config.replay_ratio:
+        return cls
+    replay: type = pkgutil.resolve_name(REPLAY_METHODS[config.replay_method])
+    if issubclass(replay, cls):
+        return replay
+    return type(cls.__name__, (cls, replay), {})  # A user's changes to A2C come first.
+
+
+def _class_of(algo: str) -> type:
+    base = pkgutil.resolve_name(ALGORITHMS["a2c"])  # Imports torch. PPO is a subclass too.
+    return find_class(ALGORITHMS.get(algo, algo), base, "algorithm")
+
+
+def is_own_class(name: str) -> bool:
+    """Returns whether a value of --network or --algo names a user's class, as module:Class."""
+    return ":" in name
+
+
+def _uses_mac(config: "Config") -> bool:
+    return config.replay_ratio > 0 and config.replay_method == "mac"
+
+
+def _has_advantages(config: "Config") -> bool:
+    return not _uses_mac(config)
+
+
+def _has_mlp(config: "Config") -> bool:
+    return config.network == "mlp" or bool(config.encoder_from and not is_own_class(config.network))
+
+
+WITH_PPO = Needs("--algo ppo", lambda c: parent_algorithm(c.algo) == "ppo")
+WITH_REPLAY = Needs("--replay-ratio", lambda c: c.replay_ratio)
+WITH_CURIOSITY = Needs("--curiosity", lambda c: c.curiosity)
+WITH_EVALUATIONS = Needs("--eval-episodes above 0", lambda c: c.eval_episodes)
 
 
 def _setting(default: Any, group: str, help: str, **rules: Any) -> Any:
@@ -32,9 +86,9 @@ def _setting(default: Any, group: str, help: str, **rules: Any) -> Any:
 class Config:
     """The settings of a run, named as the flags are. docs/settings.md describes them.
 
-    A setting that you leave out comes from the resumed run, the preset, the algorithm or the
-    environment family, in that order, before the default here applies. It reads as that default
-    until `a2c.resolve` fills it in. Two configs are equal only if they train alike.
+    A setting that you leave out comes from the resumed run, or else from the recipe for your
+    preset, algorithm and kind of environment. It reads as the default here until `a2c.resolve`
+    fills it in. Two configs are equal only if they train alike.
     """
 
     # The names that the caller chose. It is a field so that `dataclasses.replace` carries it along,
@@ -52,169 +106,179 @@ class Config:
         (), ENV, "keys of `info` whose means at the ends of games are logged, as mean_KEY",
         metavar="LIST", fixed=True, is_list=True)
     num_processes: int = _setting(
-        16, ENV, "environments played at once, over all ranks", least=1, most=65_536)
+        16, ENV, "environments played at once, over all ranks", minimum=1, maximum=65_536)
     num_stack: int = _setting(
-        4, ENV, "observations in one frame stack; 1 for vectors", least=1, most=64, fixed=True)
+        4, ENV, "observations in one frame stack", minimum=1, maximum=64, fixed=True)
     frame_size: int | None = _setting(
         None, ENV, "resize images to this side; 84 for emulators and large images of bytes",
-        least=8, most=512, fixed=True)
+        minimum=8, maximum=512, fixed=True)
     colour: bool = _setting(
         False, ENV, "keep an emulator's frames in colour", aliases=("color",), fixed=True,
-        families=("atari", "mario", "retro"))
+        families=("atari", "mario", "retro"), argument="colour")
     crop: bool = _setting(
         False, ENV, "keep only the middle 160 rows of an Atari screen", fixed=True,
-        families=("atari",))
+        families=("atari",), argument="crop")
     obs_type: str | None = _setting(
         None, ENV, "ram observes an Atari console's 128 bytes in place of its screen",
-        choices=("ram",), fixed=True, families=("atari",))
+        choices=("ram",), fixed=True, families=("atari",), argument="obs_type")
     protocol: str | None = _setting(
         None, ENV, "the settings of a published protocol for Atari", choices=tuple(PROTOCOLS),
-        fixed=True)
+        fixed=True, families=("atari",))
     sticky_actions: float | None = _setting(
         None, ENV, "the chance that an emulator's frame keeps the last one's buttons; as the id "
-        "says if left out", least=0, most=1, metavar="P", fixed=True,
-        families=("atari", "mario", "retro"))
+        "says if left out", minimum=0, maximum=1, metavar="P", fixed=True,
+        families=("atari", "mario", "retro"), argument="repeat_action_probability")
     full_action_space: bool = _setting(
         False, ENV, "give an Atari game all 18 actions, and not only those that it uses",
-        fixed=True, families=("atari",))
+        fixed=True, families=("atari",), argument="full_action_space")
     terminal_on_life_loss: bool = _setting(
         True, ENV, "end a learning episode at each life lost in an Atari game", fixed=True,
-        families=("atari",))
+        families=("atari",), argument="terminal_on_life_loss")
     noop_max: int = _setting(
-        30, ENV, "the most no-op frames at the start of a game of Atari or Mario; 0 for Mario",
-        least=0, most=10_000, fixed=True, families=("atari", "mario"))
+        30, ENV, "the most no-op frames at the start of a game of Atari or Mario", minimum=0,
+        maximum=10_000, fixed=True, families=("atari", "mario"), argument="noop_max")
     fire_reset: bool = _setting(
         True, ENV, "press FIRE at the start of an episode, in Atari games that wait for it",
-        fixed=True, families=("atari",))
+        fixed=True, families=("atari",), argument="fire_reset")
     button_combos: tuple[str, ...] = _setting(
         (), ENV, "a stable-retro game's actions, such as NOOP,LEFT,DOWN+B", metavar="LIST",
-        fixed=True, families=("retro",))
+        fixed=True, families=("retro",), argument="button_combos")
     max_episode_length: int | None = _setting(
-        None, ENV, "steps at which a game is cut off, in place of its registered limit", least=1)
+        None, ENV, "steps at which a game is cut off, in place of its registered limit", minimum=1)
     clip_rewards: bool = _setting(
-        False, ENV, "learn from the sign of each reward; on for Atari and stable-retro")
+        False, ENV, "learn from the sign of each reward")
     normalize_obs: bool = _setting(
-        False, ENV, "standardise observations by running statistics; on outside the emulators",
-        fixed=True)
+        False, ENV, "standardise observations by their running statistics", fixed=True)
     normalize_rewards: bool = _setting(
-        False, ENV, "divide rewards by the running deviation of the return; on outside the "
-        "emulators", fixed=True)
+        False, ENV, "divide rewards by the running standard deviation of the return", fixed=True)
     normalizer: str = _setting(
-        "classic", ENV, "robust leaves flags and ids alone, and suits any units; robust outside "
-        "the emulators", choices=("classic", "robust"), fixed=True)
+        "classic", ENV, "robust leaves flags and ids alone, and suits any units; classic treats "
+        "all inputs alike", choices=("classic", "robust"), fixed=True)
     action_scale: str = _setting(
-        "bounds", ENV, "which bounds of continuous actions are loose: none, infinite and huge ones "
-        "(auto), or all wide ones; auto outside the emulators", metavar="SCALE", fixed=True,
+        "bounds", ENV, "which bounds of continuous actions only mean any size: none (bounds), "
+        "infinite and huge ones (auto), or all wide ones (loose)", metavar="SCALE", fixed=True,
         pattern=(r"auto|(bounds|loose)(,(bounds|loose))*",
                  "bounds, auto, loose, or a list such as bounds,loose"))
     observation_mask: bool = _setting(
-        False, ENV, "take the part of the observation called action_mask as the action mask; on "
-        "where there is one", fixed=True)
+        False, ENV, "take the part of the observation called action_mask as the action mask",
+        fixed=True)
 
     world: int | None = _setting(
-        None, MARIO, "play a stage of this world, in place of --env-name", least=1, most=8,
+        None, MARIO, "play a stage of this world, in place of --env-name", minimum=1, maximum=8,
         saved=False)
     stage: int | None = _setting(
-        None, MARIO, "play this stage of the world", least=1, most=4, saved=False)
+        None, MARIO, "play this stage of the world", minimum=1, maximum=4, saved=False)
     stages: tuple[str, ...] = _setting(
         (), MARIO, "play these stages in turn with one agent, such as 1-1,1-2 or all",
         metavar="LIST", is_list=True, fixed=True, families=("mario",),
-        pattern=(r"[1-8]-[1-4]|all", "stages from 1-1 to 8-4, or all"))
+        pattern=(r"[1-8]-[1-4]|all", "stages from 1-1 to 8-4, or all"), argument="stages")
     action_type: str | None = _setting(
-        None, MARIO, "5, 7, 8 or 12 actions; simple if left out",
-        choices=("right", "simple", "simple-down", "complex"), fixed=True, families=("mario",))
+        None, MARIO, "Mario's set of actions, with 5, 7, 8 or 12 of them",
+        choices=("right", "simple", "simple-down", "complex"), fixed=True, families=("mario",),
+        argument="action_type")
     mario_emulator: str | None = _setting(
-        None, MARIO, "nes-py if left out; retro is several times as fast",
-        choices=("nes-py", "retro"), fixed=True, families=("mario",))
+        None, MARIO, "the emulator; retro is several times as fast as nes-py",
+        choices=("nes-py", "retro"), fixed=True, families=("mario",), argument="mario_emulator")
     load_from_previous_stage: bool = _setting(
-        False, MARIO, "start from the weights of the previous stage's latest run", fixed=True)
+        False, MARIO, "start from the weights of the previous stage's latest run", fixed=True,
+        families=("mario",))
     target_flag_rate: float | None = _setting(
         None, MARIO, "stop when the score window, and then separate games, have this share of "
-        "flags", above=0, most=1)
+        "flags", above=0, maximum=1, families=("mario",))
 
     algo: str = _setting(
-        "a2c", LEARN, "the algorithm; acktr stands for --preset acktr",
-        choices=(*ALGORITHMS, "acktr"), fixed=True)
+        "a2c", LEARN, "the algorithm: a2c, ppo, acktr, which stands for --preset acktr, or your "
+        "own module:Class", choices=(*ALGORITHMS, "acktr"), fixed=True, metavar="NAME",
+        takes_classes=True)
     preset: str | None = _setting(
-        None, LEARN, "a named group of settings", choices=tuple(PRESETS), fixed=True)
+        None, LEARN, "a recipe for another purpose than the default's, such as learning sooner",
+        choices=PRESETS, fixed=True)
     num_frames: int = _setting(
-        10_000_000, LEARN, "agent steps to train for, over all environments", least=1, most=10**15)
+        10_000_000, LEARN, "agent steps to train for, over all environments", minimum=1,
+        maximum=10**15)
     num_steps: int = _setting(
-        5, LEARN, "steps of each environment in one update", least=1, most=1_000_000)
+        5, LEARN, "steps of each environment in one update", minimum=1, maximum=1_000_000)
     gamma: float = _setting(
-        0.99, LEARN, "discount", least=0, most=1)
+        0.99, LEARN, "the discount factor", minimum=0, maximum=1)
     gae_lambda: float = _setting(
-        1.0, LEARN, "GAE's lambda; 1 gives the n-step return", least=0, most=1, aliases=("tau",))
+        1.0, LEARN, "GAE's lambda; 1 gives the n-step return", minimum=0, maximum=1,
+        aliases=("tau",))
     entropy_coef: float = _setting(
-        0.01, LEARN, "weight of the entropy bonus", least=0)
+        0.01, LEARN, "weight of the entropy bonus", minimum=0)
     value_loss_coef: float = _setting(
-        0.5, LEARN, "weight of the value loss", least=0)
+        0.5, LEARN, "weight of the value loss", minimum=0)
     normalize_advantages: bool = _setting(
-        False, LEARN, "standardise the advantages of each batch; on for PPO, and outside the "
-        "emulators unless there is a preset")
+        False, LEARN, "standardise the advantages of each batch",
+        needs=Needs("--replay-method v-trace, since mac has no advantages", _has_advantages))
     ppo_epoch: int = _setting(
-        4, LEARN, "PPO's passes over each rollout; 10 for vectors", least=1, most=10_000)
+        4, LEARN, "PPO's passes over each rollout", minimum=1, maximum=10_000, needs=WITH_PPO)
     num_mini_batch: int = _setting(
-        4, LEARN, "minibatches in each of PPO's passes; 32 for vectors", least=1, most=1_000_000)
+        4, LEARN, "minibatches in each of PPO's passes, or as many as the rollout can be split "
+        "into", minimum=1, maximum=1_000_000, needs=WITH_PPO)
     clip_param: float = _setting(
-        0.1, LEARN, "how far PPO lets a probability ratio go from 1; 0.2 for vectors", above=0)
+        0.1, LEARN, "how far PPO lets a probability ratio go from 1", above=0, needs=WITH_PPO)
     replay_ratio: float = _setting(
-        0.0, LEARN, "replayed steps that A2C learns from for each new one", least=0, most=1000)
+        0.0, LEARN, "replayed steps that A2C learns from for each new step", minimum=0,
+        maximum=1000)
     replay_size: int = _setting(
-        50_000, LEARN, "recent steps to replay from, over all environments", least=1, most=10**10,
-        metavar="STEPS")
+        50_000, LEARN, "recent steps to replay from, over all environments", minimum=1,
+        maximum=10**10, metavar="STEPS", needs=WITH_REPLAY)
     gradient_steps: int = _setting(
-        1, LEARN, "batches that replay splits each update's steps into", least=1, most=1001)
+        1, LEARN, "batches that replay splits each update's steps into", minimum=1, maximum=1001,
+        needs=WITH_REPLAY)
     kl_coef: float = _setting(
-        0.0, LEARN, "weight of replay's penalty for leaving the policies that played", least=0)
+        0.0, LEARN, "weight of replay's penalty for leaving the policies that played", minimum=0,
+        needs=WITH_REPLAY)
     random_shift: int = _setting(
-        0, LEARN, "move each replayed image by up to this many pixels each way", least=0, most=64,
-        metavar="PIXELS")
+        0, LEARN, "move each replayed image by up to this many pixels each way", minimum=0,
+        maximum=64, metavar="PIXELS", needs=WITH_REPLAY)
     replay_method: str = _setting(
         "v-trace", LEARN, "how replay learns from old steps; mac is the mean actor-critic",
-        choices=("v-trace", "mac"), fixed=True)
+        choices=("v-trace", "mac"), fixed=True, needs=WITH_REPLAY)
     target_tau: float = _setting(
         0.03, LEARN, "how far mac's target network moves to the weights at each gradient step",
-        above=0, most=1)
+        above=0, maximum=1, needs=Needs("--replay-method mac", _uses_mac))
     optimizer: str = _setting(
         "rmsprop", LEARN, "the optimiser", fixed=True,
         choices=("rmsprop", "rmsprop-tf", "adam", "soap", "kfac"))
     lr: float = _setting(
-        7e-4, LEARN, "learning rate", least=0, most=1e30)
+        7e-4, LEARN, "learning rate", minimum=0, maximum=1e30)
     lr_schedule: str = _setting(
-        "constant", LEARN, "linear is 0 at --num-frames; inverse is half at 500,000 steps; "
-        "imitation falls as successes are learnt, and at the end of a run with stages",
+        "constant", LEARN, "how the learning rate falls: linear to 0 at --num-frames, inverse to "
+        "half at 500,000 steps, or imitation as the winning trajectories are learnt",
         choices=("constant", "linear", "inverse", "imitation"))
     eps: float = _setting(
-        1e-5, LEARN, "the optimiser's epsilon", least=1e-30, most=1e30)
+        1e-5, LEARN, "the optimiser's epsilon", minimum=1e-30, maximum=1e30,
+        needs=Needs("an --optimizer other than kfac", lambda c: c.optimizer != "kfac"))
     alpha: float = _setting(
-        0.99, LEARN, "RMSprop's smoothing constant", least=0, below=1)
+        0.99, LEARN, "RMSprop's smoothing constant", minimum=0, below=1,
+        needs=Needs("an RMSprop --optimizer", lambda c: c.optimizer.startswith("rmsprop")))
     weight_decay: float = _setting(
         0.0, LEARN, "each gradient step shrinks the weights by this times the rate, as in AdamW",
-        least=0)
+        minimum=0)
     max_grad_norm: float = _setting(
-        0.5, LEARN, "clip the gradient to this norm; 0 turns clipping off", least=0)
+        0.5, LEARN, "clip the gradient to this norm; 0 turns clipping off", minimum=0)
     epsilon: float = _setting(
-        0.0, LEARN, "share of training's actions that are drawn uniformly", least=0, most=1)
+        0.0, LEARN, "share of training's actions that are drawn uniformly", minimum=0, maximum=1)
     seed: int = _setting(
-        1, LEARN, "seeds the weights, the actions and every game", least=0, most=2**63 - 1,
+        1, LEARN, "seeds the weights, the actions and every game", minimum=0, maximum=2**63 - 1,
         fixed=True)
 
     network: str = _setting(
         "nature", NET, "the encoder: nature, small, a3c-elu, a3c-relu, impala, small-impala, mlp "
-        "or your own module:Class; small for images that nature cannot cover, mlp for vectors",
+        "or your own module:Class",
         choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "small-impala", "mlp"),
         metavar="NAME", fixed=True, takes_classes=True)
     network_kwargs: Mapping[str, Any] = _setting(
         {}, NET, "keyword arguments for an encoder class of your own", metavar="JSON", fixed=True)
     hidden_size: int = _setting(
-        512, NET, "width of the dense layers and the LSTM; 64 for vectors", least=1, most=65_536,
-        fixed=True)
+        512, NET, "width of the dense layers and the LSTM", minimum=1, maximum=65_536, fixed=True)
     hidden_layers: int = _setting(
-        2, NET, "depth of the MLP", least=1, most=1000, fixed=True)
+        2, NET, "depth of the MLP", minimum=1, maximum=1000, fixed=True,
+        needs=Needs("--network mlp", _has_mlp))
     layer_norm: bool = _setting(
         False, NET, "put a LayerNorm and a ReLU after each of the encoder's dense layers",
-        fixed=True)
+        fixed=True, needs=Needs("a built-in --network", lambda c: not is_own_class(c.network)))
     recurrent_policy: bool = _setting(
         False, NET, "put an LSTM between the encoder and the heads", fixed=True)
     amp: bool = _setting(
@@ -224,50 +288,54 @@ class Config:
         (), ADD_ONS, "an a2c.Objective of your own, then any JSON arguments; repeat it for more",
         metavar="module:Class", fixed=True, takes_classes=True)
     frontier_steps: int = _setting(
-        0, ADD_ONS, "after each failed game, play this many steps from places that the run has "
-        "reached", least=0, most=50_000, fixed=True)
+        0, ADD_ONS, "after each failed game, play this many steps from saved states of the places "
+        "that the run has reached", minimum=0, maximum=50_000, fixed=True)
     frontier_penalties: bool = _setting(
-        False, ADD_ONS, "pay penalties at once, and not out of later rewards; on outside the "
-        "emulators", fixed=True)
-    self_imitation_coef: float = _setting(
-        0.0, ADD_ONS, "weight of the loss for imitating the run's own successes", least=0,
+        False, ADD_ONS, "in those steps, pay penalties at once, and not out of later rewards",
         fixed=True)
+    self_imitation_coef: float = _setting(
+        0.0, ADD_ONS, "weight of the loss for imitating the run's own winning trajectories",
+        minimum=0, fixed=True)
     imitated_successes: int = _setting(
-        1, ADD_ONS, "of each level: a short one, and then the latest ones", least=1, most=16)
+        1, ADD_ONS, "how many winning trajectories of each level to imitate", minimum=1, maximum=16,
+        needs=Needs("--self-imitation-coef", lambda c: c.self_imitation_coef))
     curiosity: bool = _setting(
         False, ADD_ONS, "add a bonus for surprising transitions (ICM)", fixed=True)
     curiosity_eta: float = _setting(
-        0.2, ADD_ONS, "size of the curiosity bonus", least=0)
+        0.2, ADD_ONS, "size of the curiosity bonus", minimum=0, needs=WITH_CURIOSITY)
     curiosity_beta: float = _setting(
-        0.2, ADD_ONS, "the forward model's share of curiosity's loss", least=0, most=1)
+        0.2, ADD_ONS, "the forward model's share of curiosity's loss", minimum=0, maximum=1,
+        needs=WITH_CURIOSITY)
     curiosity_lambda: float = _setting(
-        0.1, ADD_ONS, "weight of the A2C loss beside curiosity's", above=0)
+        0.1, ADD_ONS, "weight of the A2C loss beside curiosity's", above=0, needs=WITH_CURIOSITY)
     extrinsic_coef: float = _setting(
-        1.0, ADD_ONS, "weight of the game's reward; 0 leaves curiosity alone", least=0)
+        1.0, ADD_ONS, "weight of the game's reward; 0 leaves curiosity alone", minimum=0)
     rank_reg_type: str | None = _setting(
         None, ADD_ONS, "penalise the spread of the features' singular values",
         choices=("maxminusmin", "maxdividemin"))
-    rank_reg_coef: float = _setting(
-        1e-4, ADD_ONS, "weight of that penalty; 1e-6 for maxdividemin", least=0)
+    rank_reg_coef: float | None = _setting(
+        None, ADD_ONS, "weight of that penalty; if left out, 1e-4 for maxminusmin and 1e-6 for "
+        "maxdividemin", minimum=0, needs=Needs("--rank-reg-type", lambda c: c.rank_reg_type))
     save_sigmas: bool = _setting(
         False, ADD_ONS, "log the features' singular values")
     encoder_from: PathLike | None = _setting(
         None, ADD_ONS, "see through this frozen encoder, from pretrain-encoder", metavar="FILE",
         fixed=True)
     frozen_network: str | None = _setting(
-        None, ADD_ONS, "that encoder's network, which its file gives if --network is your own",
-        choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "small-impala"), fixed=True)
+        None, ADD_ONS, "the network of the frozen encoder; the file of --encoder-from gives it",
+        choices=("nature", "small", "a3c-elu", "a3c-relu", "impala", "small-impala"), fixed=True,
+        needs=Needs("--encoder-from", lambda c: c.encoder_from))
 
     log_dir: PathLike | None = _setting(
         None, RUN, "the run folder; a new one under results/runs/ if left out", metavar="DIR",
         saved=False)
     log_interval: int = _setting(
-        10, RUN, "updates between log lines", least=1)
+        10, RUN, "updates between log lines", minimum=1)
     logger: tuple[str, ...] = _setting(
         (), RUN, "also log to this tracker; repeat it for both, or give none",
         choices=("wandb", "mlflow"), is_list=True)
     save_interval: int = _setting(
-        1000, RUN, "updates between checkpoints", least=1)
+        1000, RUN, "updates between checkpoints", minimum=1)
     resume: PathLike | None = _setting(
         None, RUN, "continue this run folder or checkpoint", metavar="RUN", saved=False)
     auto_resume: bool = _setting(
@@ -277,7 +345,7 @@ class Config:
         metavar="RUN", fixed=True)
     init_encoder_only: bool = _setting(
         False, RUN, "take only the encoder from --init-from, for a game with other actions",
-        fixed=True)
+        fixed=True, needs=Needs("--init-from", lambda c: c.init_from or c.load_from_previous_stage))
     trust: bool = _setting(
         False, RUN, "import the modules that a checkpoint or a run's config.json names",
         saved=False)
@@ -285,22 +353,23 @@ class Config:
         (), RUN, "set by export: the arguments that it left out, which must be given again",
         metavar="NAME")
     eval_interval: int | None = _setting(
-        None, RUN, "updates between evaluations, which then choose best.pt", least=1)
+        None, RUN, "updates between evaluations, which then choose best.pt", minimum=1)
     eval_episodes: int = _setting(
-        10, RUN, "games in each evaluation; 0 for no closing one, and no check of a target",
-        least=0, most=100_000)
+        10, RUN, "games in each evaluation; 0 turns off the closing evaluation and the checks of "
+        "a target", minimum=0, maximum=100_000)
     eval_env_kwargs: Mapping[str, Any] = _setting(
         {}, RUN, "arguments that replace those of --env-kwargs in evaluations, as for held-out "
-        "data", metavar="JSON")
+        "data", metavar="JSON", needs=WITH_EVALUATIONS)
     eval_processes: int | None = _setting(
         None, RUN, "environments that an evaluation plays in at once; one outside the emulators",
-        least=1, most=32)
+        minimum=1, maximum=32, needs=WITH_EVALUATIONS)
     eval_deterministic: bool = _setting(
-        False, RUN, "take the likeliest action in evaluations during and after training")
+        False, RUN, "take the likeliest action in evaluations during and after training",
+        needs=WITH_EVALUATIONS)
     target_score: float | None = _setting(
         None, RUN, "stop when the score window, and then separate games, average this")
     score_window: int = _setting(
-        100, RUN, "games in the mean score", least=1, most=100_000)
+        100, RUN, "games in the mean score", minimum=1, maximum=100_000)
     max_time: float | None = _setting(
         None, RUN, "save and stop after this many seconds of training in one launch", above=0,
         metavar="SECONDS")
@@ -312,15 +381,15 @@ class Config:
         choices=("subproc", "sb3", "serial"))
     num_workers: int | None = _setting(
         None, HARDWARE, "processes that share a rank's environments; one a core if left out",
-        least=1, most=1024)
+        minimum=1, maximum=1024)
     num_threads: int | None = _setting(
         None, HARDWARE, "torch's threads; by the cores and the network's size if left out",
-        least=1, most=1024)
+        minimum=1, maximum=1024)
     overlap: bool = _setting(
         False, HARDWARE, "act for half of the environments while the other half steps")
     env_timeout: float = _setting(
         300.0, HARDWARE, "fail when one call to an environment takes this long; 0 never does",
-        least=0, metavar="SECONDS")
+        minimum=0, metavar="SECONDS")
     device: str = _setting(
         "auto", HARDWARE, "auto is CUDA when present, else the CPU", metavar="DEVICE",
         pattern=(r"auto|cpu|cuda(:\d{1,2})?|mps", "auto, cpu, cuda, cuda:N or mps"))
@@ -335,7 +404,8 @@ class Config:
 
     def __new__(cls, **settings: Any) -> Self:
         config = super().__new__(cls)
-        if unknown := [name for name in settings if name not in cls.__dataclass_fields__]:
+        unknown = [name for name in settings if name not in cls.__dataclass_fields__]
+        if unknown:
             raise unknown_settings(unknown, SETTINGS)
         # Only here can a value that equals its default be told from one that was left out.
         given = takewhile(lambda name: name != "_chosen", settings)
@@ -346,8 +416,24 @@ class Config:
         values = {name: setting.read(getattr(self, name)) for name, setting in SETTINGS.items()}
         changed = {name for name, value in values.items() if value != SETTINGS[name].default}
         named = vars(self).pop("_named")
-        pinned = (named - changed) & names_with_other_defaults(values)
+        pinned = (named - changed) & _names_with_other_defaults(values)
         vars(self).update(values, _chosen=named | changed, _pinned=pinned)
+
+
+def _names_with_other_defaults(values: Settings) -> set[str]:
+    """Returns the settings that, if left out beside these values, may not get their default."""
+    earlier_runs = "resume", "auto_resume", "init_from", "load_from_previous_stage", "encoder_from"
+    if any(values[name] for name in earlier_runs):
+        return set(values)
+    unused = set(PRESETS) - {values["preset"], values["algo"]}
+    if values["algo"] in ("a2c", "acktr"):
+        unused.add("ppo")
+    names = set(PROTOCOLS.get(values["protocol"], {})).union(*tables_without(unused).values())
+    if values["vec_env"] is None:  # Giving a timeout chooses the back end.
+        names.add("env_timeout")
+    if values["world"] or values["stage"] or values["stages"]:
+        names.add("env_name")
+    return names
 
 
 def _kind(annotation: Any) -> type:
@@ -363,6 +449,7 @@ SETTINGS = {
 }
 
 
+DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
 PUBLISH_ARGS = Setting(
     "publish_args", tuple, (), "also publish the text arguments of these names",
     group="", metavar="LIST", is_list=True
@@ -391,9 +478,6 @@ def with_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 
-def is_own_class(network: str) -> bool:
-    """Returns whether a value of --network names a user's class, and not a built-in encoder."""
-    return ":" in network
 
 
 def with_classes(config: Config, network: Any, objectives: Any) -> Config:
@@ -402,7 +486,8 @@ def with_classes(config: Config, network: Any, objectives: Any) -> Config:
     An objective that `config` already names keeps its place and its JSON arguments.
     """
     changes: dict[str, Any] = {} if network is None else {"network": network}
-    if given := SETTINGS["objective"].read(objectives or ()):
+    given = SETTINGS["objective"].read(objectives or ())
+    if given:
         merged = list(config.objective)
         names = [split_arguments(text)[0] for text in merged]
         for text in given:
@@ -412,3 +497,13 @@ def with_classes(config: Config, network: Any, objectives: Any) -> Config:
                 merged[names.index(text)] = ClassName(merged[names.index(text)], text.cls)
         changes["objective"] = merged
     return Config(**chosen_settings(config) | changes) if changes else config
+
+
+def has_user_parts(config: Config) -> bool:
+    """Returns whether the run has an encoder, an algorithm or an objective of the user's own."""
+    return bool(user_parts(config))
+
+
+def user_parts(config: Config) -> list[str]:
+    """Returns the names of the user's own classes that take part in learning."""
+    return [name for name in (config.network, config.algo, *config.objective) if is_own_class(name)]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from a2c.envs.mario.ids import MarioId
-from a2c.settings.algorithms import Overrides
+from a2c.settings.recipes import Settings
 
-PROTOCOLS: dict[str, Overrides] = {
+PROTOCOLS: dict[str, Settings] = {
     # Machado et al. 2018, arXiv:1709.06009. They skip 5 frames, where we and ale-py skip 4.
     "machado": {
         "sticky_actions": 0.25,
@@ -39,7 +39,7 @@ def argument_name(setting: str) -> str:
     return ARGUMENT_NAMES.get(setting, setting)
 
 
-def protocol_settings(chosen: Overrides) -> Overrides:
+def protocol_settings(chosen: Settings) -> Settings:
     """Returns the settings of the chosen protocol, less any that --env-kwargs decides."""
     given = set(chosen.get("env_kwargs", ()))
     if "max_num_frames_per_episode" in given:

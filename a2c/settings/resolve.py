@@ -1,145 +1,97 @@
-"""Combines the sources of settings, and refuses combinations that cannot work."""
+"""Turns the settings that a user chose into all the settings of a run.
+
+    defaults | recipe | --init-from | protocol | resumed run | file | flags  ->  checked  ->  Config
+
+A later source wins. The recipe depends only on the preset, the algorithm and the kind of
+environment, so any other setting changes nothing but itself.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from a2c.archive.runner import Archiving
-from a2c.envs.class_names import ClassName
-from a2c.envs.class_spec import split_arguments
+from a2c.environments import env_config_of, probe_env
+from a2c.envs.classes import ClassName, split_arguments
+from a2c.envs.config import FROM_PYTHON, EnvConfig
 from a2c.envs.contract import check_not_pettingzoos
-from a2c.envs.env_spaces import EnvSpaces, probe
-from a2c.envs.families import emulator_family
-from a2c.envs.mario.ids import MarioId
-from a2c.envs.registry import locate
-from a2c.envs.spec import FROM_PYTHON, EnvSpec, inner_attribute, is_vector_env
-from a2c.errors import UnusedSetting, UsageError
-from a2c.settings.algorithms import ALGORITHMS, Overrides, algorithm_defaults, rules_of
+from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.mario.ids import with_stage_in_id
+from a2c.envs.wrappers import inner_attribute, is_vector_env
+from a2c.errors import UsageError
 from a2c.settings.allow_list import SETTINGS_WITH_ARGUMENTS, check_arguments_given
-from a2c.settings.combinations import (
-    SMALLEST_SIDES,
-    check_combination,
-    check_family_settings,
-    check_nothing_is_ignored,
-)
-from a2c.settings.config import SETTINGS, Config, is_own_class
-from a2c.settings.presets import (
-    FAMILY_DEFAULTS,
-    PRESET_GAMES,
-    PRESETS,
-    companion_defaults,
-    overrides_for,
-)
-from a2c.settings.protocols import argument_name, protocol_settings
-from a2c.simulators.choose import probe_vector
+from a2c.settings.checks import check_algorithm, check_combination, check_nothing_is_ignored
+from a2c.settings.config import DEFAULTS, SETTINGS, Config, is_own_class, parent_algorithm
+from a2c.settings.protocols import protocol_settings
+from a2c.settings.recipes import Settings, kind_of, recipe_for, sized_for, with_replay_method
 
+# A vector environment from Python is played as it is, so these cannot apply to it.
 NEED_OUR_OWN_ENVIRONMENTS = (
-    "env_kwargs",
-    "env_wrapper",
-    "max_episode_length",
-    "num_workers",
-    "frontier_steps",
-    "self_imitation_coef",
+    *("env_kwargs", "env_wrapper", "max_episode_length"),
+    *("num_workers", "frontier_steps", "self_imitation_coef"),
 )
+
+
+class Resolved(NamedTuple):
+    """A run's settings, with the environment that they describe."""
+
+    config: Config
+    env: EnvConfig
+    spaces: EnvSpaces
+    recipe: tuple[str, ...]  # The words that chose the tables of recipes.toml.
 
 
 def resolve(
-    chosen: Overrides,
-    resumed: Overrides | None = None,
+    chosen: Settings,
+    resumed: Settings | None = None,
     given: Any = None,
     ranks: int = 1,
-    inherited: Overrides | None = None,
+    inherited: Settings | None = None,
     fit: Callable[[Config, EnvSpaces], EnvSpaces] = lambda config, spaces: spaces,
-) -> tuple[Config, EnvSpec, EnvSpaces]:
-    """Returns the settings that a run will use, its environment, and that environment's spaces.
+) -> Resolved:
+    """Tries the environment, applies its recipe, and raises `UsageError` if the run cannot work.
 
-    A later source wins: the defaults, the environment family's, the algorithm's, the preset,
-    those `inherited` with --init-from, the protocol, the `resumed` run's, and the `chosen` ones.
-    `given` is an environment from Python, in place of --env-name. `fit` matches its spaces to any
-    saved weights.
+    `resumed` are the settings of a run that goes on, and `inherited` those of --init-from. `given`
+    is an environment from Python. `fit` matches the environment's spaces to any saved weights.
     """
-    if given is not None:
-        chosen = _with_given(chosen, given, ranks)
-    chosen = with_game_named(_with_acktr_as_preset(chosen), resumed or {})
-    if resumed is not None:
-        chosen = _with_saved_arguments(chosen, resumed)
-        _check_can_change(chosen, resumed)
-        chosen = _without_stale_device(resumed, chosen) | chosen
-    chosen = protocol_settings(chosen) | chosen
-    if inherited:
-        chosen = _for_family(inherited, env_spec(Config(**chosen), given)) | chosen
-    config = Config(**chosen)
+    settings = _merge_sources(chosen, resumed, given, ranks, inherited or {})
+    config = Config(**settings)
     check_arguments_given(config, *SETTINGS_WITH_ARGUMENTS)
-    chosen = {name: value for name, value in chosen.items() if name != "unpublished_args"}
-    # Defaults depend on the observations and can resize them, so this may take two looks.
-    draft = replace(env_spec(config, given), observation_mask=chosen.get("observation_mask", True))
-    family = emulator_family(draft)
-    look = probe_vector if draft.is_vector else partial(probe, timeout=config.env_timeout)
-    check_family_settings(config, family)
-    shows_screen = family and draft.kwargs.get("obs_type") != "ram"
-    spaces = None if shows_screen else look(draft)
-    traits = {family or "no-emulator", *(_traits(spaces) if spaces else {"image"})}
-    spec = env_spec(_with_defaults(traits, chosen), given)
-    if spaces is None or spec.frame_size != draft.frame_size:
-        spaces = look(replace(spec, observation_mask=draft.observation_mask))
+    settings.pop("unpublished_args", None)
+
+    # An emulator is made with settings of its recipe, so it says what kind it is beforehand.
+    family = env_config_of(config, given).family
+    words = [*_method_words(config), family.name if family else "gymnasium"]
+    env = env_config_of(Config(**recipe_for(words) | settings), given)
+    of_family = list(family.kind(env.emulator_arguments)) if family else []
+    made_with: Settings = recipe_for([*words, *of_family]) | {"observation_mask": True} | settings
+    env = env_config_of(Config(**made_with), given)
+    spaces = probe_env(env, config.env_timeout)
+    if not family:  # Its recipe may resize its images, which changes their kind.
+        frame_size = (DEFAULTS | recipe_for([*words, *kind_of(spaces)]) | settings)["frame_size"]
+        spaces = replace(spaces, frame_size=frame_size)
     spaces = fit(config, spaces)
-    traits = {family or "no-emulator", *_traits(spaces)}
-    if not family and "image" in traits and not _nature_reads_all(spaces.observations.shape[:2]):
-        traits.add("image-that-nature-crops")
-    if family == "mario" and _has_noise(chosen):
-        traits.add("mario-with-noise")
-    elif family == "mario" and _learns_by_heart(_with_defaults(traits, chosen)):
-        traits.add("mario-by-heart")
-    traits |= _replay_traits(traits, chosen)
-    config = _with_defaults(traits, chosen)
-    spec = replace(spec, observation_mask=config.observation_mask)
-    suited = rules_of(config).defaults_for_spaces(config, spaces)
-    if device := spaces.simulator_device:
-        suited |= rules_of(config).defaults_for_simulator(config)
-        if spaces.has_loose_bounds:
-            suited["action_scale"] = "loose"
-        if device.startswith("cuda") and not config.no_cuda and ranks == 1:
-            suited["device"] = device
-    config = replace(config, **{name: v for name, v in suited.items() if name not in chosen})
-    spec = replace(spec, action_scale=config.action_scale)
-    check_combination(config, spaces)
-    rules_of(config).check(config, ranks)
-    for algo, rules in ALGORITHMS.items():
-        if "algo" not in chosen and (names := [n for n in rules.own_settings if n in chosen]):
-            message = f"{SETTINGS[names[0]].flag} does nothing without --algo {algo}."
-            raise UnusedSetting.of(names[0], message)
-    unasked = resumed or {"preset": config.preset, "algo": config.algo} | (inherited or {})
-    check_nothing_is_ignored(config, _with_defaults(traits, unasked))
-    return config, spec, spaces
+
+    words += [word for word in of_family if word not in ("image", "vector")] + kind_of(spaces)
+    words = with_replay_method(words, settings)
+    recipe = DEFAULTS | recipe_for(words)
+    recipe |= sized_for(recipe, words, spaces, config.num_processes)
+    recipe |= {"frame_size": spaces.frame_size, "crop": made_with.get("crop", False)}
+    if str(spaces.simulator_device).startswith("cuda") and not config.no_cuda and ranks == 1:
+        recipe["device"] = spaces.simulator_device
+    from_recipe = {name: value for name, value in recipe.items() if value != DEFAULTS[name]}
+    config = Config(**from_recipe | settings)
+
+    unasked = recipe | (inherited or {}) | (resumed or {})
+    check_combination(config, spaces, chosen)
+    check_algorithm(config, spaces, unasked, ranks)
+    check_nothing_is_ignored(config, chosen, unasked)
+    return Resolved(config, env_config_of(config, given), spaces, tuple(words))
 
 
-def env_spec(config: Config, given: Any = None) -> EnvSpec:
-    """Describes the environment that `config` asks for."""
-    options = {
-        argument_name(name): getattr(config, name)
-        for name, setting in SETTINGS.items()
-        if setting.families and getattr(config, name) != setting.default
-    }
-    if MarioId.parse(config.env_name):  # Its own default is not the setting's.
-        options["noop_max"] = config.noop_max
-    restores, imitates = config.frontier_steps > 0, config.self_imitation_coef > 0
-    return locate(
-        EnvSpec(
-            config.env_name,
-            options | dict(config.env_kwargs),
-            config.env_wrapper,
-            config.max_episode_length,
-            config.frame_size,
-            given=given,
-            info_keys=config.info_keys,
-            action_scale=config.action_scale,
-            observation_mask=config.observation_mask,
-            runner=Archiving(restores, config.frontier_penalties, imitates)
-            if restores or imitates
-            else None,
-        )
-    )
+def with_game_named(chosen: Settings, saved_name: str | None = None) -> Settings:
+    """Sets `env_name` from --world, --stage and --stages, or from a preset that has a game."""
+    of_preset = recipe_for([chosen.get("preset") or ""]).get("env_name")
+    return with_stage_in_id(chosen, chosen.get("env_name") or saved_name or of_preset)
 
 
 def evaluation_config(config: Config, eval_env: Any = None) -> Config:
@@ -158,14 +110,39 @@ def evaluation_config(config: Config, eval_env: Any = None) -> Config:
     return replace(config, env_kwargs=kept | kwargs, unpublished_args=tuple(dict.fromkeys(lacking)))
 
 
-def _with_given(chosen: Overrides, given: Any, ranks: int) -> Overrides:
-    implied: Overrides = {"env_name": FROM_PYTHON}
+def _method_words(config: Config) -> list[str]:
+    words = [config.preset or "no-preset", parent_algorithm(config.algo)]
+    # As in SB3-Contrib, PPO with an LSTM counts as an algorithm of its own.
+    is_recurrent = config.recurrent_policy or recipe_for(words).get("recurrent_policy")
+    return [*words, "recurrent"] if "ppo" in words and is_recurrent else words
+
+
+def _merge_sources(
+    chosen: Settings, resumed: Settings | None, given: Any, ranks: int, inherited: Settings
+) -> Settings:
+    """Returns all the settings that outrank the recipe."""
+    if given is not None:
+        chosen = _with_given(chosen, given, ranks)
+    chosen = with_game_named(_with_acktr_as_preset(chosen), (resumed or {}).get("env_name"))
+    if resumed is not None:
+        chosen = _with_saved_arguments(chosen, resumed)
+        _check_can_change(chosen, resumed)
+        if chosen.keys() & {"device", "no_cuda"}:  # Either flag replaces both.
+            resumed = {k: v for k, v in resumed.items() if k not in ("device", "no_cuda")}
+        chosen = resumed | chosen
+    chosen = protocol_settings(chosen) | chosen
+    if inherited:
+        family = env_config_of(Config(**chosen), given).family
+        chosen = _for_family(inherited, family.name if family else None) | chosen
+    return chosen
+
+
+def _with_given(chosen: Settings, given: Any, ranks: int) -> Settings:
+    implied: Settings = {"env_name": FROM_PYTHON}
     if is_vector_env(given):
-        implied |= {name: SETTINGS[name].default for name in NEED_OUR_OWN_ENVIRONMENTS}
-        implied |= {
-            "num_processes": int(inner_attribute(given, "num_envs")) * ranks,
-            "vec_env": "serial",
-        }
+        implied |= {name: DEFAULTS[name] for name in NEED_OUR_OWN_ENVIRONMENTS}
+        implied["num_processes"] = int(inner_attribute(given, "num_envs")) * ranks
+        implied["vec_env"] = "serial"
     elif not callable(given):
         check_not_pettingzoos(given)
         raise UsageError(
@@ -178,116 +155,28 @@ def _with_given(chosen: Overrides, given: Any, ranks: int) -> Overrides:
     return chosen | implied
 
 
-def _with_acktr_as_preset(chosen: Overrides) -> Overrides:
+def _with_acktr_as_preset(chosen: Settings) -> Settings:
     if chosen.get("algo") != "acktr":
         return chosen
-    if (preset := chosen.get("preset")) not in (None, "acktr"):
+    if chosen.get("preset") not in (None, "acktr"):
         raise UsageError(
-            f"--algo acktr stands for --preset acktr, so it cannot go with --preset {preset}. "
-            "Drop one of the two."
+            "--algo acktr stands for --preset acktr, so it cannot go with --preset "
+            f"{chosen['preset']}. Drop one of the two."
         )
     return chosen | {"algo": "a2c", "preset": "acktr"}
 
 
-def _for_family(settings: Overrides, spec: EnvSpec) -> Overrides:
-    """Drops the settings that are for other families than the one of `spec`."""
-    if family := emulator_family(spec):  # The preset decides how an emulator's rewards are scaled.
-        settings = {name: value for name, value in settings.items() if name != "normalize_rewards"}
+def _for_family(inherited: Settings, family: str | None) -> Settings:
+    """Drops the settings that are for other families. An emulator's recipe scales its rewards."""
     return {
         name: value
-        for name, value in settings.items()
-        if not SETTINGS[name].families or family in SETTINGS[name].families
+        for name, value in inherited.items()
+        if (family in SETTINGS[name].families or not SETTINGS[name].families)
+        and not (family and name == "normalize_rewards")
     }
 
 
-def with_game_named(chosen: Overrides, resumed: Overrides) -> Overrides:
-    """Turns --world, --stage, --stages and a preset's own game into --env-name."""
-    preset_game = PRESET_GAMES.get(chosen.get("preset") or "")
-    name = chosen.get("env_name") or resumed.get("env_name") or preset_game
-    mario = MarioId.parse(name) if name else MarioId()
-    if chosen.get("stages") and mario:
-        if chosen.get("world") or chosen.get("stage"):
-            raise UsageError("--stages cannot go with --world or --stage. Drop one of the two.")
-        name = str(replace(mario, target=None))
-    elif chosen.get("world") or chosen.get("stage"):
-        if mario is None:
-            raise UsageError(f"--world and --stage are for Super Mario Bros., not for {name}.")
-        world, stage = mario.target or (1, 1)
-        target = chosen.get("world") or world, chosen.get("stage") or stage
-        name = str(replace(mario, target=target, random_stages=False))
-    return chosen | {"env_name": name} if name else chosen
-
-
-def _traits(spaces: EnvSpaces) -> set[str]:
-    obs_format = spaces.observations
-    traits = {"continuous"} if spaces.actions.reals else set()
-    if spaces.mask_part:
-        traits.add("mask-in-observation")
-    if not obs_format.is_image:
-        return traits | {"nested-image" if obs_format.inner_images else "vector"}
-    if min(obs_format.shape[:2]) < SMALLEST_SIDES["nature"]:
-        traits.add("tiny-image")
-    if obs_format.shape[2] > 3 and obs_format.dtype == "uint8":
-        traits.add("stacked-image")
-    return traits | {"image"}
-
-
-def _nature_reads_all(sides: tuple[int, ...]) -> bool:
-    """Its last convolution sees 36 pixels at every eighth, and so misses any that are left over."""
-    return all((side - SMALLEST_SIDES["nature"]) % 8 == 0 for side in sides)
-
-
-def _has_noise(chosen: Overrides) -> bool:
-    options = chosen | chosen.get("env_kwargs", {})
-    return any(map(options.get, ("noop_max", "sticky_actions", argument_name("sticky_actions"))))
-
-
-def _learns_by_heart(config: Config) -> bool:
-    is_searched = config.frontier_steps > 0 and config.algo == "a2c"
-    return is_searched and config.self_imitation_coef > 0 and config.imitated_successes == 1
-
-
-def _replay_traits(traits: set[str], chosen: Overrides) -> set[str]:
-    """Atari and noisy Mario get the mean actor-critic, unless a chosen setting rules that out."""
-    if chosen.get("replay_ratio") == 0 or chosen.get("replay_method") == "v-trace":
-        return set()
-    is_clipped = chosen.get("clip_rewards", "atari" in traits)
-    is_unscaled = not (is_clipped or chosen.get("normalize_rewards", True))
-    needs_v_trace = is_unscaled or chosen.get("normalize_advantages") or chosen.get("encoder_from")
-    is_suited = {"atari", "image"} <= traits or {"mario-with-noise", "image"} <= traits
-    if is_suited and "continuous" not in traits and not needs_v_trace:
-        return {"mac", "mac-on-screens"}
-    return {"mac"} if chosen.get("replay_method") == "mac" else set()
-
-
-def _with_defaults(traits: set[str], chosen: Overrides) -> Config:
-    preset = PRESETS.get(chosen.get("preset") or "", {})
-    from_preset = overrides_for(traits, preset)
-    if "vector" in traits:  # A console's RAM has no picture to resize.
-        from_preset = {k: v for k, v in from_preset.items() if k not in ("frame_size", "crop")}
-    asked = from_preset | chosen
-    emulator = asked.get("env_kwargs", {}).get("mario_emulator", asked.get("mario_emulator"))
-    if emulator == "nes-py" and "frontier_steps" not in chosen:  # It can save only one state.
-        asked.pop("frontier_steps", None)
-    if asked.get("recurrent_policy"):
-        traits = traits | {"recurrent"}
-    network = Config(**asked).network
-    if "no-emulator" in traits and not preset:
-        traits = traits | {"no-emulator-or-preset"}
-        if "vector" not in traits and network != "mlp" and not is_own_class(network):
-            traits = traits | {"convolutions-without-emulator-or-preset"}
-    if "image" in traits and is_own_class(network):
-        traits = traits | {"image-for-own-encoder"}
-    defaults = overrides_for(traits, FAMILY_DEFAULTS)
-    for companions in companion_defaults(asked):
-        defaults |= companions
-    defaults |= overrides_for(traits, algorithm_defaults(chosen.get("algo", "")))
-    config = Config(**defaults | asked)
-    fitted = ALGORITHMS[config.algo].fitted(config)
-    return replace(config, **{name: value for name, value in fitted.items() if name not in asked})
-
-
-def _check_can_change(chosen: Overrides, resumed: Overrides) -> None:
+def _check_can_change(chosen: Settings, resumed: Settings) -> None:
     for name, value in chosen.items():
         setting = SETTINGS[name]
         before: Any = resumed.get(name, setting.default)
@@ -301,35 +190,27 @@ def _check_can_change(chosen: Overrides, resumed: Overrides) -> None:
 
 def _is_same_part(name: str, before: Any, now: Any) -> bool:
     """A user's class may have moved, or been renamed. Loading its state shows whether it fits."""
-    if name == "network":
+    if name in ("network", "algo"):
         return is_own_class(before) and is_own_class(now)
-    if name != "objective":
-        return False
-    saved, given = (["".join(split_arguments(t)[1].split()) for t in ts] for ts in (before, now))
-    return saved == given
+    return name == "objective" and list(map(_arguments, before)) == list(map(_arguments, now))
 
 
-def _with_saved_arguments(chosen: Overrides, resumed: Overrides) -> Overrides:
+def _arguments(text: str) -> str:
+    return "".join(split_arguments(text)[1].split())
+
+
+def _with_saved_arguments(chosen: Settings, resumed: Settings) -> Settings:
     """Gives the classes that are named again for a resume the JSON arguments that they had."""
     for name in ("objective", "env_wrapper"):
-        if len(chosen.get(name, ())) == len(saved := resumed.get(name, ())) > 0:
-            pairs = zip(chosen[name], saved, strict=True)
-            chosen = chosen | {name: tuple(_with_arguments_of(then, now) for now, then in pairs)}
+        saved = resumed.get(name, ())
+        if saved and len(chosen.get(name, ())) == len(saved):
+            chosen = chosen | {name: tuple(map(_with_arguments_of, saved, chosen[name]))}
     return chosen
 
 
-def _with_arguments_of(then: str, now: str) -> str:
-    if split_arguments(now)[1] or not (arguments := split_arguments(then)[1]):
-        return now
-    return (
-        ClassName(f"{now} {arguments}", now.cls)
-        if isinstance(now, ClassName)
-        else f"{now} {arguments}"
-    )
-
-
-def _without_stale_device(resumed: Overrides, chosen: Overrides) -> Overrides:
-    """Drops the resumed run's device if one is chosen now, by --device or by --no-cuda."""
-    device_settings = {"device", "no_cuda"}
-    stale = device_settings if device_settings & chosen.keys() else set()
-    return {name: value for name, value in resumed.items() if name not in stale}
+def _with_arguments_of(saved: str, named: str) -> str:
+    arguments = split_arguments(saved)[1]
+    if split_arguments(named)[1] or not arguments:
+        return named
+    text = f"{named} {arguments}"
+    return ClassName(text, named.cls) if isinstance(named, ClassName) else text

@@ -4,18 +4,25 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-from a2c.envs.class_names import ClassName, name_of
+from a2c.envs.classes import ClassName, name_of
 from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
 
 TRUE_WORDS = {"true", "yes", "on", "1"}
 FALSE_WORDS = {"false", "no", "off", "0"}
 NONE_WORDS = {"none", "null", "auto"}
+
+
+class Needs(NamedTuple):
+    """What a setting has no effect without. A user who gives it all the same is told so."""
+
+    flag: str  # In words that can follow "does nothing without".
+    is_met: Callable[[Any], object]  # It takes the run's `Config`.
 
 
 @dataclass(frozen=True)
@@ -27,17 +34,19 @@ class Setting:
     default: Any
     help: str
     group: str
-    least: float | None = None
+    minimum: float | None = None
     above: float | None = None
     below: float | None = None
-    most: float | None = None
+    maximum: float | None = None
     choices: tuple[str, ...] = ()
     pattern: tuple[str, str] | None = None  # A regular expression, and how to say it.
     aliases: tuple[str, ...] = ()
     metavar: str | None = None
     fixed: bool = False  # A resumed run cannot change it.
     saved: bool = True  # Part of what the run is, and not of one launch.
-    families: tuple[str, ...] = ()  # If any, only these take it, as a keyword of the same name.
+    families: tuple[str, ...] = ()  # If there are any, it is refused for all other environments.
+    argument: str | None = None  # The keyword under which an emulator gets it.
+    needs: Needs | None = None
     takes_classes: bool = False  # A value may be a user's class, or its name as module:Class.
     is_list: bool = False  # Commas separate its values.
 
@@ -72,8 +81,8 @@ class Setting:
             return "one of " + ", ".join(choices)
         if self.pattern:
             return self.pattern[1]
-        limits = {"at least": self.least, "above": self.above}
-        limits |= {"below": self.below, "at most": self.most}
+        limits = {"at least": self.minimum, "above": self.above}
+        limits |= {"below": self.below, "at most": self.maximum}
         said = [f"{word} {_short(limit)}" for word, limit in limits.items() if limit is not None]
         return ", ".join(filter(None, [_NOUNS[self.kind], " and ".join(said)]))
 
@@ -106,10 +115,10 @@ class Setting:
         if self.choices:
             result = result.lower().replace("_", "-")
         valid = (
-            (self.least is None or result >= self.least)
+            (self.minimum is None or result >= self.minimum)
             and (self.above is None or result > self.above)
             and (self.below is None or result < self.below)
-            and (self.most is None or result <= self.most)
+            and (self.maximum is None or result <= self.maximum)
             and (not self.choices or result in self.choices)
             and (not self.pattern or re.fullmatch(self.pattern[0], result))
         )

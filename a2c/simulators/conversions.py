@@ -1,15 +1,14 @@
 """Does to batches of tensors what `ObsPreprocessor` and `ActionMapper` do to single arrays."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from a2c.envs.actions import ActionMapper
-from a2c.envs.observations import ObsPreprocessor, Part
+from a2c.envs.nesting import choice_sizes
+from a2c.envs.observations import ImageConverter, ObsPreprocessor, Part, VectorConverter
 from a2c.envs.tensors import map_leaves
 
 
@@ -22,7 +21,8 @@ class Constants:
 
     def __call__(self, constant: Any) -> Tensor:
         array = np.asarray(constant)
-        if (key := (array.dtype, array.shape, array.tobytes())) not in self._known:
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._known:
             dtype = torch.float32 if array.dtype.kind == "f" else torch.int64
             if dtype == torch.float32 and array.ndim == 1 and (array == array[0]).all():
                 array = array[0]  # A CPU broadcasts one number far faster than a short row.
@@ -34,11 +34,12 @@ class TensorActions:
     """Turns the policy's rows [N, width] into new tensors, nested as the action space is."""
 
     def __init__(self, mapper: ActionMapper, constants: Constants) -> None:
-        self._mapper, self._constants = mapper, constants
+        self._mapper = mapper
+        self._constants = constants
         self._dtypes = [_torch_type(part.space.dtype) for part in mapper.parts]
 
     def __call__(self, rows: Tensor) -> Any:
-        dtypes: Iterator[torch.dtype] = iter(self._dtypes)
+        dtypes = iter(self._dtypes)
         actions = self._mapper.map_rows(rows.to(self._constants.device), self._constants)
         return map_leaves(lambda leaf: leaf.to(next(dtypes)), actions)
 
@@ -47,11 +48,12 @@ class TensorObservations:
     """Turns a batch of observations into one tensor [B, ...] of the preprocessor's format."""
 
     def __init__(self, preprocessor: ObsPreprocessor, constants: Constants) -> None:
-        self._parts, self._constants = preprocessor.parts, constants
-        self._resizers = {
-            part.path: [constants(each) for each in _area_weights(part)]
+        self._parts = preprocessor.parts
+        self._constants = constants
+        self._resize_weights = {
+            part.path: [constants(_area_weights(part.convert, axis)) for axis in (0, 1)]
             for part in self._parts
-            if getattr(part.convert, "resize_to", None)
+            if isinstance(part.convert, ImageConverter) and part.convert.resize_to
         }
 
     def __call__(self, batch: Any, rows: Tensor | None = None) -> Tensor:
@@ -59,50 +61,54 @@ class TensorObservations:
         pieces = []
         for part in self._parts:
             values = torch.as_tensor(part.pick(batch), device=self._constants.device)
-            convert = self._image if part.convert.format.is_image else self._vector
-            piece = convert(part, values if rows is None else values[rows])
+            if rows is not None:
+                values = values[rows]
+            if isinstance(part.convert, ImageConverter):
+                piece = self._images(part, part.convert, values)
+            else:
+                piece = self._vectors(part, part.convert, values)
             pieces.append(piece if part.convert.rescale == 1 else piece * part.convert.rescale)
         if len(pieces) == 1:
             return pieces[0]
-        return torch.cat([(x / 255 if x.dtype == torch.uint8 else x).flatten(1) for x in pieces], 1)
+        scaled = [piece / 255 if piece.dtype == torch.uint8 else piece for piece in pieces]
+        return torch.cat([piece.flatten(1) for piece in scaled], 1)
 
-    def _vector(self, part: Part, values: Tensor) -> Tensor:
-        space, count, (size,) = part.space, len(values), part.convert.format.shape
-        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            return values.reshape(count, size).float()
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        offsets = sizes.cumsum(dtype=np.int64) - sizes - np.ravel(space.start)
+    def _vectors(self, part: Part, converter: VectorConverter, values: Tensor) -> Tensor:
+        count = len(values)
+        if not converter.is_one_hot:
+            return values.reshape(count, part.size).float()
+        space: Any = part.space
+        sizes = np.array(choice_sizes(space))
+        offsets = sizes.cumsum() - sizes - np.ravel(space.start)
         columns = values.reshape(count, len(sizes)).long() + self._constants(offsets)
-        return torch.zeros(count, size, device=values.device).scatter_(1, columns, 1.0)
+        return torch.zeros(count, part.size, device=values.device).scatter_(1, columns, 1.0)
 
-    def _image(self, part: Part, values: Tensor) -> Tensor:
-        image: Any = part.convert
-        dtype = getattr(torch, image.format.dtype)
+    def _images(self, part: Part, converter: ImageConverter, values: Tensor) -> Tensor:
+        dtype = getattr(torch, converter.format.dtype)
         images = values.reshape(len(values), *(part.space.shape or ())).to(dtype)
-        if image.channels_first:
+        if converter.channels_first:
             images = images.movedim(1, 3)
         images = images.reshape(*images.shape[:3], -1)
-        if weights := self._resizers.get(part.path):
-            images = torch.einsum("yh,bhwc,xw->byxc", weights[0], images.float(), weights[1])
-            images = (images.round() if dtype == torch.uint8 else images).to(dtype)
-        return images
+        if not converter.resize_to:
+            return images
+        down, across = self._resize_weights[part.path]
+        resized = torch.einsum("yh,bhwc,xw->byxc", down, images.float(), across)
+        return (resized.round() if dtype == torch.uint8 else resized).to(dtype)
 
 
-def _area_weights(part: Part) -> Iterator[np.ndarray]:
-    """Yields OpenCV's weights [new, old] for the height and the width, as `predict` resizes.
+def _area_weights(converter: ImageConverter, axis: int) -> np.ndarray:
+    """Returns OpenCV's weights [new, old] along one axis, found by resizing one line at a time.
 
     torch's own area mode has other weights, unless the old size is a multiple of the new.
     """
-    image: Any = part.convert
-    shape = part.space.shape or ()
-    size = shape[1:3] if image.channels_first else shape[:2]
-    for axis in (0, 1):
-        columns = []
-        for line in range(size[axis]):
-            picture = np.zeros(size, np.float32)
-            picture.swapaxes(0, axis)[line] = 1
-            columns.append(image.resize(picture, image.resize_to).swapaxes(0, axis)[:, 0, 0])
-        yield np.stack(columns, 1)
+    assert converter.resize_to
+    columns = []
+    for line in range(converter.size[axis]):
+        picture = np.zeros(converter.size, np.float32)
+        picture.swapaxes(0, axis)[line] = 1
+        resized = converter.resize(picture, converter.resize_to)
+        columns.append(resized.swapaxes(0, axis)[:, 0, 0])
+    return np.stack(columns, 1)
 
 
 def _torch_type(dtype: Any) -> torch.dtype:

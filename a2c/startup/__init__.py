@@ -1,1 +1,1 @@
-"""From settings to a running trainer. launch.py has plan.py check them, and build.py build."""
+"""From settings to a running trainer. Start with launch.py, which calls plan.py and build.py."""

@@ -1,4 +1,4 @@
-"""Turns a run's settings into the trainer. build_learner.py makes the parts that learn."""
+"""Turns a run's settings into objects: a policy, an algorithm, a collector and a trainer."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -9,60 +9,73 @@ from typing import cast
 import torch
 
 from a2c.algorithms.algorithm import Algorithm
+from a2c.archive.archive import Archive
 from a2c.archive.imitation import SelfImitation
+from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
-from a2c.envs.env_spaces import check_are_separate
+from a2c.environments import open_envs
+from a2c.envs.actions import ActionMapper
+from a2c.envs.env_spaces import EnvSpaces, check_are_separate
 from a2c.envs.errors import EnvSetupError
-from a2c.envs.vector.protocol import VecEnvSpec, VectorEnv
-from a2c.envs.vector.serial import SerialVecEnv
-from a2c.envs.vector.subproc import SubprocVecEnv
-from a2c.envs.wrapper_state.callers import CallersWrappers
+from a2c.envs.vector.interface import VecEnv, VecEnvConfig
 from a2c.envs.wrapper_state.saved import WrapperState
 from a2c.evaluation.evaluator import Evaluator
+from a2c.evaluation.games import for_evaluation, rows_to_use
 from a2c.evaluation.policy import InferencePolicy
-from a2c.evaluation.scoring import evaluation_spec, rows_to_use
 from a2c.evaluation.targets import TargetChecks
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.logger import FolderLogger, Logger
 from a2c.metrics.progress import Progress
 from a2c.metrics.timer import Profiler, Timer
 from a2c.networks.actor_critic import ActorCritic
-from a2c.optim.optimizers import SCHEDULES
+from a2c.networks.factory import build_model
+from a2c.objectives.curiosity import Curiosity
+from a2c.objectives.objective import CustomObjective, ObjectiveContext, Objectives
+from a2c.objectives.rank import RankRegularizer, SpectrumLog
+from a2c.optim.flat import FlatParameters
+from a2c.optim.kfac import Kfac
+from a2c.optim.optimizers import SCHEDULES, Adam, Optimizer, RmsProp
+from a2c.optim.soap import Soap
 from a2c.rollouts.actor import Actor
 from a2c.rollouts.collector import Collector
-from a2c.rollouts.tensor_collector import TensorCollector
+from a2c.runs.checkpoint import load_state, reading, rebuild_model
 from a2c.runs.checkpointer import Checkpointer, measure_of
 from a2c.runs.folder import RunFolder
-from a2c.runtime.devices import wait_for
+from a2c.runtime.devices import choose_device, choose_threads, using_device, using_threads, wait_for
 from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager
-from a2c.runtime.seeding import RandomStreams
-from a2c.settings.combinations import has_user_parts
-from a2c.settings.config import Config, saved_settings
-from a2c.simulators.choose import open_envs
-from a2c.startup.build_learner import build_algorithm, build_archive
+from a2c.runtime.seeding import RandomStreams, Stream, all_generators_kept, seeded_init
+from a2c.settings.config import (
+    Config,
+    algorithm_class,
+    has_user_parts,
+    is_own_class,
+    parent_algorithm,
+    saved_settings,
+)
 from a2c.startup.plan import Plan
-from a2c.startup.saved_env import games_to_play
+from a2c.startup.sources import Sources
 from a2c.trainer import Trainer
 
 
 def build_trainer(
-    plan: Plan, policy: InferencePolicy, envs: VectorEnv, folder: RunFolder, exit_stack: ExitStack
+    plan: Plan, policy: InferencePolicy, envs: VecEnv, folder: RunFolder, exit_stack: ExitStack
 ) -> Trainer:
     """Returns a trainer that has not yet started a game or touched a file."""
-    config, spaces, model = plan.config, plan.vec_spec.spaces, policy.model
+    config, spaces, model = plan.config, envs.config.spaces, policy.model
     shard, timer = Shard(plan.comm, config.num_processes), Timer()
     if config.profile:
         timer = Profiler(partial(wait_for, model.device), has_ranks=not shard.is_whole)
-    collector, algorithm = build_collector_and_algorithm(
-        config, plan.vec_spec, envs, model, shard, timer, policy.wrapper_state
-    )
+    algorithm = build_algorithm(config, envs.config, model, shard, timer)
+    collector = build_collector(algorithm, envs, policy.wrapper_state, timer)
     exit_stack.callback(collector.close)
+
     logger, checkpointer = Logger(), None
     if plan.comm.is_main:
         logger = FolderLogger(folder, saved_settings(config), spaces.game_stats)
         measure = measure_of(config, has_eval_env=plan.eval_env is not None)
         checkpointer = Checkpointer(folder, config, spaces, model, policy.wrapper_state, measure)
     exit_stack.callback(logger.close)
+
     progress = Progress(config.num_frames, config.max_time, config.num_steps * config.num_processes)
     tracker = EpisodeTracker(spaces, config.num_processes, config.score_window, config.action_scale)
     evaluator, closing_evaluator = _build_evaluators(plan, policy, envs, exit_stack)
@@ -85,54 +98,167 @@ def build_trainer(
     )
 
 
+def build_policy(
+    config: Config,
+    vec_config: VecEnvConfig,
+    sources: Sources,
+    comm: Communicator,
+    exit_stack: ExitStack,
+) -> InferencePolicy:
+    """Returns the policy with its first weights, on its device.
+
+    The device, the threads and the precision stay set for training until `exit_stack` closes.
+    """
+    local_rank = comm.rank_info.local_rank if comm.rank_info.size > 1 else None
+    device = choose_device(config.device, config.no_cuda, local_rank)
+    exit_stack.enter_context(using_device(device))
+    if has_user_parts(config):
+        exit_stack.enter_context(all_generators_kept(device))
+    # Ranks with the same number of threads round alike. That includes their first weights.
+    cores = min(comm.all_gather_object(comm.cores()))
+    batch_size = config.num_steps * config.num_processes
+    threads = choose_threads(device, config.network, config.hidden_size, batch_size, cores)
+    with using_threads(config.num_threads or threads):
+        model = _first_model(config, vec_config.spaces, sources).to(device)
+    factory = None if vec_config.env.is_vector else vec_config.env.given
+    source = sources.resumed or (None if config.init_encoder_only else sources.init_checkpoint)
+    wrapper_state = WrapperState(source.wrapper_state.layers if source else ())
+    policy = InferencePolicy(config, vec_config.spaces, model, wrapper_state, factory)
+    minibatches = config.num_mini_batch if parent_algorithm(config.algo) == "ppo" else 1
+    exit_stack.enter_context(using_threads(policy.threads(cores, minibatches)))
+    if config.amp:
+        exit_stack.enter_context(model.mixed_precision())
+    return policy
+
+
+def build_algorithm(
+    config: Config, vec_config: VecEnvConfig, model: ActorCritic, shard: Shard, timer: Timer
+) -> Algorithm:
+    """Returns the algorithm that the settings ask for, with its objectives and its optimizer."""
+    spaces = vec_config.spaces
+    # A user's code may draw from torch's global generators, so those are seeded too.
+    global_device = model.device if has_user_parts(config) else None
+    streams = RandomStreams(config.seed, shard.comm.rank_info.rank, global_device)
+    archive = Archive(config, vec_config.env, spaces) if vec_config.env.runner else None
+    objectives = _build_objectives(config, spaces, model, shard, streams, archive)
+    named = [*model.named_parameters(), *objectives.named_parameters("objectives")]
+    # Objectives may be left out of some batches.
+    may_be_unused = has_user_parts(config) or bool(list(objectives.parameters()))
+    flat = FlatParameters(named, may_be_unused=may_be_unused)
+    optimizer = build_optimizer(config, flat, model, shard)
+    cls: type[Algorithm] = algorithm_class(config)
+    return cls(config, spaces, model, objectives, optimizer, shard, streams, timer, archive)
+
+
+def build_collector(
+    algorithm: Algorithm, envs: VecEnv, wrapper_state: WrapperState, timer: Timer
+) -> Collector:
+    """Returns the collector that fills the algorithm's rollout from `envs`."""
+    config, model, shard = algorithm.config, algorithm.model, algorithm.shard
+    rollout, raw_observations = algorithm.rollout, algorithm.raw_observations
+    actor = Actor(
+        config, algorithm.spaces, model, rollout, raw_observations, shard, algorithm.streams
+    )
+    if config.cuda_graphs and can_capture(model.device):
+        _wrap_in_graphs(actor, algorithm)
+    elif config.cuda_graphs:
+        shard.comm.log_info(
+            f"Warning: --cuda-graphs is off, because it needs CUDA and the device is "
+            f"{model.device}. Training goes on without it."
+        )
+    archive, clip_rewards = algorithm.archive, config.clip_rewards
+    return Collector(envs, actor, shard, timer, wrapper_state, archive, clip_rewards=clip_rewards)
+
+
+def build_optimizer(
+    config: Config, flat: FlatParameters, model: ActorCritic, shard: Shard
+) -> Optimizer:
+    """Returns the optimizer that --optimizer names."""
+    match config.optimizer:
+        case "adam":
+            return Adam(flat, config.eps)
+        case "soap":
+            return Soap(flat, config.eps)
+        case "kfac":
+            return Kfac(flat, model, config.seed, shard)
+        case "rmsprop" | "rmsprop-tf":
+            return RmsProp(flat, config.alpha, config.eps, like_tf=config.optimizer == "rmsprop-tf")
+    raise NotImplementedError(config.optimizer)
+
+
+def _first_model(config: Config, spaces: EnvSpaces, sources: Sources) -> ActorCritic:
+    init = sources.init_checkpoint
+    if sources.resumed:
+        return rebuild_model(config, spaces, sources.resumed)
+    if init and not config.init_encoder_only:
+        as_saved = replace(config, replay_method=init.setting("replay_method"))
+        model = rebuild_model(as_saved, spaces, init)
+        if config.replay_method != "mac":
+            model.q_critic = None
+        return model
+    model = build_model(config, spaces)
+    if init:  # The normalizer starts afresh, since another game looks different.
+        with reading(init.path):
+            load_state(model.encoder, init.weights_of("encoder."), config)
+    if sources.encoder and model.frozen_encoder:
+        with reading(sources.encoder.path):
+            model.frozen_encoder.load_state_dict(sources.encoder.frozen_encoder)
+    return model
+
+
+def _build_objectives(
+    config: Config,
+    spaces: EnvSpaces,
+    model: ActorCritic,
+    shard: Shard,
+    streams: RandomStreams,
+    archive: Archive | None,
+) -> Objectives:
+    """Returns the add-ons that the settings turn on, on the model's device."""
+    objectives = Objectives()
+    with seeded_init(config.seed, Stream.OBJECTIVES):
+        if config.curiosity:
+            objectives["curiosity"] = Curiosity(
+                model.input_format,
+                model.num_stack,
+                ActionMapper(spaces.action_space, config.action_scale),
+                shard,
+                eta=config.curiosity_eta,
+                beta=config.curiosity_beta,
+                a2c_weight=config.curiosity_lambda,
+                gamma=config.gamma,
+            )
+        coef = config.self_imitation_coef
+        if archive and coef:
+            generator = streams.generator(Stream.SELF_IMITATION, torch.device("cpu"))
+            objectives["self_imitation"] = SelfImitation(
+                model, archive, coef, config.imitated_successes, shard, generator
+            )
+        if config.rank_reg_type:
+            objectives["rank"] = RankRegularizer(config.rank_reg_type, config.rank_reg_coef, shard)
+        if config.save_sigmas:
+            objectives["sigmas"] = SpectrumLog(shard)
+        for index, text in enumerate(config.objective):
+            context = ObjectiveContext(
+                policy=model,
+                encoder=model.encoder,
+                encoder_size=model.encoder.features,
+                feature_size=model.core.features,
+                action_space=spaces.action_space,
+                generator=streams.generator(
+                    Stream.OBJECTIVES, model.device, index, shard.rows.start
+                ),
+            )
+            objectives[f"custom_{index}"] = CustomObjective(text, context)
+    return objectives.to(model.device)
+
+
 def _learning_rate(config: Config, algorithm: Algorithm) -> Callable[[int], float]:
     if config.lr_schedule == "imitation":
         imitation = cast(SelfImitation, algorithm.objectives["self_imitation"])
         return lambda steps: config.lr * imitation.lr_factor(1 - steps / config.num_frames)
     schedule = SCHEDULES[config.lr_schedule]
     return lambda steps: config.lr * schedule(steps, config.num_frames)
-
-
-def build_collector_and_algorithm(
-    config: Config,
-    vec_spec: VecEnvSpec,
-    envs: VectorEnv,
-    model: ActorCritic,
-    shard: Shard,
-    timer: Timer,
-    wrapper_state: WrapperState,
-) -> tuple[Collector, Algorithm]:
-    """Returns the two halves of the loop: what collects rollouts, and what learns from them."""
-    spaces, global_device = vec_spec.spaces, model.device if has_user_parts(config) else None
-    streams = RandomStreams(config.seed, shard.comm.rank_info.rank, global_device)
-    archive = build_archive(config, vec_spec)
-    algorithm = build_algorithm(config, spaces, model, shard, streams, timer, archive)
-    rollout, raw_observations = algorithm.rollout, algorithm.raw_observations
-    actor = Actor(config, spaces, model, rollout, raw_observations, shard, streams)
-    if config.cuda_graphs:
-        if can_capture(model.device):
-            _wrap_in_graphs(actor, algorithm)
-        else:
-            shard.comm.log_info(
-                f"Warning: --cuda-graphs is off, because it needs CUDA and the device is "
-                f"{model.device}. Training goes on without it."
-            )
-    free_cores = shard.comm.cores() - torch.get_num_threads()
-    has_own_cores = isinstance(envs, SubprocVecEnv) and envs.offer_cores(free_cores)
-    has_workers = not isinstance(envs, SerialVecEnv)
-    shares_cores = model.device.type == "cpu" and has_workers and not has_own_cores
-    collector = (TensorCollector if spaces.simulator_device else Collector)(
-        vec_spec,
-        envs,
-        actor,
-        shard,
-        timer,
-        wrapper_state,
-        archive,
-        clip_rewards=config.clip_rewards,
-        shares_cores=shares_cores,
-    )
-    return collector, algorithm
 
 
 def _wrap_in_graphs(actor: Actor, algorithm: Algorithm) -> None:
@@ -147,7 +273,7 @@ def _wrap_in_graphs(actor: Actor, algorithm: Algorithm) -> None:
         log_info(left_eager("acting", why))
     else:
         actor.act = Graphed("acting", actor.act, Recorder(device))  # type: ignore[assignment]
-    if eager:
+    if eager or (is_own_class(algorithm.config.algo) and not algorithm.can_be_captured):
         log_info(left_eager("learning", why))
     elif not algorithm.shard.is_whole:
         log_info(left_eager("learning", "the ranks exchange their gradients inside it"))
@@ -157,7 +283,7 @@ def _wrap_in_graphs(actor: Actor, algorithm: Algorithm) -> None:
 
 
 def _build_evaluators(
-    plan: Plan, policy: InferencePolicy, envs: VectorEnv, exit_stack: ExitStack
+    plan: Plan, policy: InferencePolicy, envs: VecEnv, exit_stack: ExitStack
 ) -> tuple[Evaluator | None, Evaluator | None]:
     """Returns what plays during training, if anything does, and what plays at its end.
 
@@ -166,49 +292,51 @@ def _build_evaluators(
     config, comm = plan.config, plan.comm
     if not config.eval_episodes:
         return None, None
-    played_in = plan.held_out or plan.vec_spec
-    episodes = games_to_play(played_in, config.eval_episodes)
+    played_in = plan.held_out or plan.vec_config
     in_training = Evaluator(
-        policy=policy.twin(),
-        vec_spec=plan.vec_spec,
+        policy=policy.fork(),
+        vec_config=plan.vec_config,
         open_envs=lambda: envs,
-        at_once=rows_to_use(plan.vec_spec, config.eval_processes),
+        at_once=rows_to_use(plan.vec_config, config.eval_processes),
         comm=comm,
         interval=config.eval_interval,
-        episodes=episodes,
-        levels=games_to_play(played_in, 1),
+        episodes=max(config.eval_episodes, played_in.env.num_levels),
         deterministic=config.eval_deterministic,
     )
     if not (plan.held_out or config.eval_interval):
         if config.target_score is None and config.target_flag_rate is None:
             return None, in_training
-        if obstacle := comm.broadcast(lambda: _why_no_second_env(plan.vec_spec)):
+        obstacle = comm.broadcast(lambda: _why_no_second_env(plan.vec_config))
+        if obstacle:
             comm.log_info(f"Training's games alone judge the target, because {obstacle}.")
             return None, in_training
-    # As many environments as training has are known to fit, and take no longer to step.
-    most = episodes if config.eval_interval else config.num_processes
-    vec_spec = evaluation_spec(played_in, most, config.eval_processes)
 
-    def open_apart() -> VectorEnv:
+    # As many environments as training has are known to fit, and take no longer to step.
+    max_games = in_training.episodes if config.eval_interval else config.num_processes
+    vec_config = for_evaluation(played_in, max_games, config.eval_processes)
+
+    def open_apart() -> VecEnv:
         back_end = "serial" if config.vec_env == "serial" else "subproc"
-        opened = exit_stack.enter_context(closing(open_envs(back_end, vec_spec, plan.num_workers)))
-        if vec_spec.spec.is_vector:
-            exit_stack.enter_context(CallersWrappers(vec_spec.spec.given).borrowed())
-        else:
-            opened.start([None] * vec_spec.size)  # This makes them, and begins no game.
+        opened = exit_stack.enter_context(
+            closing(open_envs(back_end, vec_config, plan.num_workers))
+        )
+        if not vec_config.env.is_vector:
+            opened.start([None] * vec_config.size)  # This makes them, and begins no game.
         return opened
 
-    apart = replace(in_training, vec_spec=vec_spec, open_envs=open_apart, at_once=vec_spec.size)
+    apart = replace(
+        in_training, vec_config=vec_config, open_envs=open_apart, at_once=vec_config.size
+    )
     return apart, apart if plan.held_out else in_training
 
 
-def _why_no_second_env(vec_spec: VecEnvSpec) -> str | None:
-    if vec_spec.spec.is_vector:
+def _why_no_second_env(vec_config: VecEnvConfig) -> str | None:
+    if vec_config.env.is_vector:
         return "a vector environment from Python cannot be made again"
-    if vec_spec.size > 1:  # The plan has checked that they are separate.
+    if vec_config.size > 1:  # The plan has checked that they are separate.
         return None
     try:
-        check_are_separate(vec_spec.spec, vec_spec.spec, vec_spec.timeout)
+        check_are_separate(vec_config.env, vec_config.env, vec_config.timeout)
     except EnvSetupError:
         return "the environment's function returns the same one each time"
     return None

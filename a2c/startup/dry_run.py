@@ -1,4 +1,4 @@
-"""Tries a user's encoder and objectives in one update, before any worker starts."""
+"""Tries a user's encoder, algorithm and objectives in one update, before any worker starts."""
 
 import json
 from contextlib import ExitStack
@@ -10,17 +10,15 @@ from a2c.algorithms.algorithm import Algorithm
 from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
 from a2c.envs.observations import ObsPreprocessor
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.envs.vector.interface import VecEnvConfig
 from a2c.errors import UsageError, blaming
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.timer import Timer
-from a2c.objectives.custom import CustomObjective
+from a2c.objectives.objective import CustomObjective
 from a2c.rollouts.buffer import Rollout
 from a2c.runs.torch_file import to_cpu
-from a2c.runtime.seeding import RandomStreams
-from a2c.settings.algorithms import rules_of
-from a2c.settings.config import Config, is_own_class
-from a2c.startup.build_learner import build_algorithm, build_archive, build_policy
+from a2c.settings.config import Config, user_parts
+from a2c.startup.build import build_algorithm, build_policy
 from a2c.startup.sources import Sources
 
 EXAMPLES = 8
@@ -32,20 +30,21 @@ OUR_KEYS = {
 
 
 def try_user_parts(
-    config: Config, vec_spec: VecEnvSpec, sources: Sources, comm: Communicator
+    config: Config, vec_config: VecEnvConfig, sources: Sources, comm: Communicator
 ) -> None:
     """Raises a `UsageError` that names the part at fault. All that it builds is thrown away."""
-    spaces, size = vec_spec.spaces, vec_spec.size
+    spaces, size = vec_config.spaces, vec_config.size
     # This rank alone makes the trial, with a replay buffer that holds only the rollout.
-    config = replace(config, **rules_of(config).fitted(config, comm.rank_info.size))
+    minibatches = max(1, config.num_mini_batch // comm.rank_info.size)
+    config = replace(config, num_mini_batch=minibatches, num_processes=size)
     config = replace(config, ppo_epoch=1, replay_size=size * config.num_steps)
     shard = Shard(Communicator(), size)
     with ExitStack() as exit_stack:
-        model = build_policy(config, vec_spec, sources, comm, exit_stack).model
-        streams = RandomStreams(config.seed)
-        archive = build_archive(config, vec_spec)
-        algorithm = build_algorithm(config, spaces, model, shard, streams, Timer(), archive)
-        if resumed := sources.resumed:
+        model = build_policy(config, vec_config, sources, comm, exit_stack).model
+        with blaming(f"{' and '.join(user_parts(config))} cannot be set up"):
+            algorithm = build_algorithm(config, vec_config, model, shard, Timer())
+        resumed = sources.resumed
+        if resumed:
             with blaming(f"the objectives' state in {resumed.path} does not fit their classes"):
                 algorithm.objectives.load_state_dict((resumed.training or {})["objectives"])
         rollout = _with_observations(algorithm)
@@ -54,8 +53,7 @@ def try_user_parts(
             ours = OUR_KEYS | EpisodeTracker(spaces, size, 1).metrics().keys()
             ours.update(algorithm.log_keys, *(x.log_keys for x in algorithm.objectives.add_ons()))
             _try_objectives(algorithm, rollout, ours)
-        names = [name for name in (config.network, *config.objective) if is_own_class(name)]
-        with blaming(f"an update with {' and '.join(names)} fails"):
+        with blaming(f"an update with {' and '.join(user_parts(config))} fails"):
             algorithm.update(rollout, lr=0.0)
         to_cpu({"model": model.state_dict(), **algorithm.state_dict()})
 
@@ -68,7 +66,8 @@ def _try_objectives(algorithm: Algorithm, rollout: Rollout, taken: set[str]) -> 
         title = objective.title if isinstance(objective, CustomObjective) else "an add-on"
         with blaming(f"{title} fails on a rollout"):
             part = objective(rollout, output)
-            json.dumps(details := part.details())
+            details = part.details()
+            json.dumps(details)
         for name in [*part.scalars, *details]:
             if name in taken and isinstance(objective, CustomObjective):
                 raise UsageError(f"{title} logs {name!r}, and that key is taken. Rename it.")

@@ -5,14 +5,12 @@ from math import prod
 
 import numpy as np
 
-from a2c.archive.runner import MOST_BYTES
-from a2c.envs.families import emulator_family
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.archive.runner import MAX_BYTES
+from a2c.envs.vector.interface import VecEnvConfig
 from a2c.errors import UsageError
-from a2c.runtime.machine import usable_memory
-from a2c.settings.algorithms import rules_of
-from a2c.settings.combinations import has_user_parts
-from a2c.settings.config import Config
+from a2c.runtime.process import usable_memory
+from a2c.settings.checks import minibatch_unit
+from a2c.settings.config import Config, has_user_parts, parent_algorithm
 
 MB, GB = 2**20, 2**30
 # Rounded from the PSS of real runs.
@@ -34,18 +32,20 @@ ROLLOUT = "a rollout's observations. Lower --num-steps or --num-processes, or sh
 NETWORK = "the network. Lower --hidden-size"
 
 
-def check_run_fits(config: Config, vec_spec: VecEnvSpec, workers: int, local_ranks: int) -> None:
+def check_run_fits(
+    config: Config, vec_config: VecEnvConfig, workers: int, local_ranks: int
+) -> None:
     """Raises `UsageError` if this machine's ranks would need more memory than it has."""
-    needed = local_ranks * host_bytes(config, vec_spec, workers)
-    on_device = local_ranks * learner_bytes(config, vec_spec)
+    needed = local_ranks * host_bytes(config, vec_config, workers)
+    on_device = local_ranks * learner_bytes(config, vec_config)
     if needed + on_device > usable_memory() and not _learns_on_cuda(config):
         needed += on_device
-    check_fits(needed, what_is_large(config, vec_spec, workers))
+    check_fits(needed, what_is_large(config, vec_config, workers))
 
 
-def what_is_large(config: Config, vec_spec: VecEnvSpec, workers: int) -> str:
+def what_is_large(config: Config, vec_config: VecEnvConfig, workers: int) -> str:
     """Returns sentences that name the part of a run which takes the most memory, and its flag."""
-    parts = _host_parts(config, vec_spec, workers) + _learner_parts(config, vec_spec)
+    parts = _host_parts(config, vec_config, workers) + _learner_parts(config, vec_config)
     part, size = parts.most_common(1)[0]
     advice = f"The largest part, at about {size / MB:,.0f} MB, is {part}."
     if size < TRAINER_BYTES:
@@ -55,43 +55,43 @@ def what_is_large(config: Config, vec_spec: VecEnvSpec, workers: int) -> str:
     return advice
 
 
-def host_bytes(config: Config, vec_spec: VecEnvSpec, workers: int) -> int:
+def host_bytes(config: Config, vec_config: VecEnvConfig, workers: int) -> int:
     """Returns a rough figure for the memory of one rank's processes, environments and saves."""
-    return TRAINER_BYTES + _host_parts(config, vec_spec, workers).total()
+    return TRAINER_BYTES + _host_parts(config, vec_config, workers).total()
 
 
-def learner_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
+def learner_bytes(config: Config, vec_config: VecEnvConfig) -> int:
     """Returns a rough figure for one rank's rollout, replay buffer and network, on its device."""
-    return _learner_parts(config, vec_spec).total()
+    return _learner_parts(config, vec_config).total()
 
 
-def _host_parts(config: Config, vec_spec: VecEnvSpec, workers: int) -> Counter[str]:
-    per_env = prod(vec_spec.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
-    if emulator_family(vec_spec.spec):
+def _host_parts(config: Config, vec_config: VecEnvConfig, workers: int) -> Counter[str]:
+    per_env = prod(vec_config.spaces.observations.shape) * BYTES_PER_SHARED_NUMBER
+    if vec_config.env.family:
         per_env += EMULATOR_BYTES
-    parts = Counter({ENVIRONMENTS: vec_spec.size * per_env})
+    parts = Counter({ENVIRONMENTS: vec_config.size * per_env})
     per_worker = WORKER_BYTES[config.vec_env or "serial"]
     if config.vec_env == "sb3":
-        parts[ENVIRONMENTS] += vec_spec.size * per_worker
+        parts[ENVIRONMENTS] += vec_config.size * per_worker
     else:
         parts[WORKERS] = workers * per_worker
     # A save makes copies of these.
-    parts[REPLAY] = _replay_bytes(config, vec_spec)
-    parts[ARCHIVE] = 3 * MOST_BYTES if vec_spec.spec.runner else 0
+    parts[REPLAY] = _replay_bytes(config, vec_config)
+    parts[ARCHIVE] = 3 * MAX_BYTES if vec_config.env.runner else 0
     return parts
 
 
-def _learner_parts(config: Config, vec_spec: VecEnvSpec) -> Counter[str]:
-    obs_format, actions = vec_spec.spaces.observations, vec_spec.spaces.actions
+def _learner_parts(config: Config, vec_config: VecEnvConfig) -> Counter[str]:
+    obs_format, actions = vec_config.spaces.observations, vec_config.spaces.actions
     inputs = prod(obs_format.stacked_shape(config.num_stack))
     hidden, outputs = config.hidden_size, sum(actions.nvec) + actions.reals
     q_values = len(actions.nvec) * max(actions.nvec) if config.replay_method == "mac" else 0
     stack_bytes = (
-        4 * inputs if config.normalize_obs else config.num_stack * _observation_bytes(vec_spec)
+        4 * inputs if config.normalize_obs else config.num_stack * _observation_bytes(vec_config)
     )
-    share = vec_spec.size / config.num_processes
-    rows = (config.num_steps + 1) * vec_spec.size
-    per_number = share * rules_of(config).steps_in_memory(config)[0] * BYTES_PER_ACTIVATION
+    share = vec_config.size / config.num_processes
+    rows = (config.num_steps + 1) * vec_config.size
+    per_number = share * _steps_in_a_batch(config) * BYTES_PER_ACTIVATION
     features = inputs + hidden * config.hidden_layers if config.network == "mlp" else inputs // 8
     of_actions = 4 * rows * outputs + per_number * (outputs + q_values * NUMBERS_PER_Q_VALUE)
     of_actions += hidden * (outputs + q_values * OUTPUTS_PER_Q_VALUE) * BYTES_PER_WEIGHT
@@ -101,25 +101,35 @@ def _learner_parts(config: Config, vec_spec: VecEnvSpec) -> Counter[str]:
     return Counter(
         {
             ROLLOUT: int(rows * stack_bytes + per_number * inputs),
-            REPLAY: int(share * _replay_bytes(config, vec_spec)),
+            REPLAY: int(share * _replay_bytes(config, vec_config)),
             NETWORK: int(per_number * hidden + hidden * features * BYTES_PER_WEIGHT),
             for_actions: int(of_actions),
         }
     )
 
 
-def _observation_bytes(vec_spec: VecEnvSpec) -> int:
-    obs_format = vec_spec.spaces.observations
+def _steps_in_a_batch(config: Config) -> float:
+    steps = config.num_steps * config.num_processes
+    if config.replay_ratio:
+        return steps * max(1, (1 + config.replay_ratio) / config.gradient_steps)
+    unit, count = minibatch_unit(config)
+    if parent_algorithm(config.algo) == "ppo" and unit != "sequences":  # Objectives see it all.
+        return steps / min(config.num_mini_batch, count)
+    return steps
+
+
+def _observation_bytes(vec_config: VecEnvConfig) -> int:
+    obs_format = vec_config.spaces.observations
     return prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
 
 
-def _replay_bytes(config: Config, vec_spec: VecEnvSpec) -> int:
+def _replay_bytes(config: Config, vec_config: VecEnvConfig) -> int:
     """Returns the size of all ranks' replay buffers together."""
-    actions = vec_spec.spaces.actions
-    step_bytes = _observation_bytes(vec_spec) + 8 * actions.width + 16  # And four numbers.
-    if vec_spec.spaces.has_action_masks:
+    actions = vec_config.spaces.actions
+    step_bytes = _observation_bytes(vec_config) + 8 * actions.width + 16  # And four numbers.
+    if vec_config.spaces.has_action_masks:
         step_bytes += sum(actions.nvec)
-    return rules_of(config).steps_in_memory(config)[1] * step_bytes
+    return config.replay_size * step_bytes if config.replay_ratio else 0
 
 
 def _learns_on_cuda(config: Config) -> bool:
@@ -130,7 +140,8 @@ def _learns_on_cuda(config: Config) -> bool:
 
 def check_fits(needed: int, fix: str) -> None:
     """Raises `UsageError`, ending in the sentence `fix`, unless `needed` bytes can be had."""
-    if needed > (usable := usable_memory()):
+    usable = usable_memory()
+    if needed > usable:
         raise UsageError(
             f"this run needs about {needed / GB:,.1f} GB of memory, and {usable / GB:,.1f} GB can "
             f"be used. {fix}"

@@ -7,32 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from a2c.distributed.communicator import Communicator
-from a2c.envs.env_spaces import EnvSpaces, check_are_separate, probe
-from a2c.envs.families import why_own_process
-from a2c.envs.spec import EnvSpec, is_vector_env
-from a2c.envs.vector.choose import best_back_end
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.environments import best_back_end, env_config_of, probe_env, spaces_for
+from a2c.envs.env_spaces import EnvSpaces, check_are_separate
+from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state.saved import RETURNS
 from a2c.envs.wrapper_state.wrappers import check_has_wrappers
+from a2c.envs.wrappers import is_vector_env
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
-from a2c.runs.trust import check_imports, remember_modules
-from a2c.settings.algorithms import Overrides
-from a2c.settings.combinations import has_user_parts
-from a2c.settings.config import HARDWARE, SETTINGS, Config, chosen_settings, saved_settings
-from a2c.settings.resolve import env_spec, evaluation_config, resolve
-from a2c.simulators.choose import probe_vector
-from a2c.startup.compatibility import (
-    check_encoder,
-    check_init_checkpoint,
-    check_wrappers_write_nothing,
-    inherited_from_encoder,
-    inherited_from_init,
-    spaces_for,
-    spaces_for_init,
+from a2c.runs.trust import check_names
+from a2c.settings.config import (
+    HARDWARE,
+    SETTINGS,
+    Config,
+    chosen_settings,
+    saved_settings,
 )
+from a2c.settings.recipes import Settings
+from a2c.settings.resolve import Resolved, evaluation_config, resolve
 from a2c.startup.memory import check_run_fits
 from a2c.startup.sources import Sources, read_sources
+from a2c.startup.transfer import (
+    check_encoder,
+    check_init_checkpoint,
+    inherited_from_encoder,
+    inherited_from_init,
+    spaces_for_init,
+)
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,13 @@ class Plan:
 
     config: Config
     comm: Communicator
-    vec_spec: VecEnvSpec  # This rank's environments.
+    vec_config: VecEnvConfig  # This rank's environments.
     # Where evaluations play, if the user has chosen other environments than training's.
-    held_out: VecEnvSpec | None
+    held_out: VecEnvConfig | None
     eval_env: Any  # What makes those, if they came from Python.
     num_workers: int
     sources: Sources
+    recipe: tuple[str, ...]
     working_dir: Path  # As it was before any environment could change it.
 
 
@@ -64,15 +66,17 @@ def make_plan(
     """
     working_dir, chosen = Path.cwd(), chosen_settings(requested)
     sources = comm.broadcast(lambda: read_sources(requested, exit_stack))
-    config, spec, spaces = resolve_with(sources, chosen, env, comm.rank_info.size)
+    config, env_config, spaces, recipe = resolve_with(sources, chosen, env, comm.rank_info.size)
     _check_can_be_shared(config, comm)
     rows = comm.rank_info.rows(config.num_processes)
-    vec_spec = VecEnvSpec(spec, spaces, len(rows), config.seed, config.env_timeout, rows.start)
+    vec_config = VecEnvConfig(
+        env_config, spaces, len(rows), config.seed, config.env_timeout, rows.start
+    )
     if config.num_processes > 1:
-        check_are_separate(spec, spec, config.env_timeout)
-    held_out = _held_out(config, vec_spec, eval_env, sources, chosen)
-    config = _with_back_end(config, vec_spec, chosen)
-    workers = _count_workers(config, vec_spec, comm.cores())
+        check_are_separate(env_config, env_config, config.env_timeout)
+    held_out = _held_out(config, vec_config, eval_env, sources, chosen)
+    config = _with_back_end(config, vec_config, chosen)
+    workers = _count_workers(config, vec_config, comm.cores())
 
     if sources.resumed:
         is_changed = config.env_wrapper != sources.resumed.setting("env_wrapper")
@@ -84,30 +88,27 @@ def make_plan(
         check_encoder(sources.encoder, config)
     config = _with_device_present(config, comm, is_inherited="device" not in chosen)
     config = _with_trackers_installed(config, comm, sources, is_inherited="logger" not in chosen)
-    check_run_fits(config, vec_spec, workers, comm.rank_info.local_size)
-    if has_user_parts(config):
-        from a2c.startup.dry_run import try_user_parts  # Imports torch.
-
-        try_user_parts(config, vec_spec, sources, comm)
-    comm.barrier()
-    return Plan(config, comm, vec_spec, held_out, eval_env, workers, sources, working_dir)
+    check_run_fits(config, vec_config, workers, comm.rank_info.local_size)
+    return Plan(config, comm, vec_config, held_out, eval_env, workers, sources, recipe, working_dir)
 
 
-def resolve_with(
-    sources: Sources, chosen: Overrides, env: Any, ranks: int
-) -> tuple[Config, EnvSpec, EnvSpaces]:
+def resolve_with(sources: Sources, chosen: Settings, env: Any, ranks: int) -> Resolved:
     """Resolves the settings, with those that the saved weights of `sources` bring along."""
-    init, encoder, inherited = sources.init_checkpoint, sources.encoder, {}
+    resumed, init, encoder = sources.resumed, sources.init_checkpoint, sources.encoder
+    inherited = {}
     if init:
         inherited = inherited_from_init(init, (sources.earlier_settings or {}) | chosen)
     if encoder:
         network = (inherited | (sources.earlier_settings or {}) | chosen).get("network", "")
         from_file = {"encoder_from": str(encoder.path)} if encoder is init else {}
         inherited |= inherited_from_encoder(encoder, network) | from_file
-    _check_what_files_name(sources, inherited, chosen)
+    trust, earlier = chosen.get("trust", False), sources.earlier_settings or {}
+    check_names(chosen, earlier, resumed.path if resumed else "the run's config.json", trust=trust)
+    if init:
+        check_names(chosen, inherited, init.path, trust=trust)
 
     def fit(config: Config, spaces: EnvSpaces) -> EnvSpaces:
-        if resumed := sources.resumed:
+        if resumed:
             spaces = spaces_for(resumed.path, resumed.spaces, spaces, config.env_name)
         if init:
             spaces = spaces_for_init(init, config, spaces)
@@ -118,30 +119,20 @@ def resolve_with(
         return spaces
 
     try:
-        config, spec, spaces = resolve(chosen, sources.earlier_settings, env, ranks, inherited, fit)
+        resolved = resolve(chosen, sources.earlier_settings, env, ranks, inherited, fit)
     except UsageError as error:
-        if not (source := init or encoder):
-            raise
-        raise UsageError(
-            f"{error} (The network and preprocessing are from {source.path}.)"
-        ) from None
-    return replace(config, init_from=sources.init_from) if init else config, spec, spaces
-
-
-def _check_what_files_name(sources: Sources, inherited: Overrides, chosen: Overrides) -> None:
-    """The files may be a stranger's, so what they name is checked before anything is imported."""
-    remember_modules(chosen)
-    earlier = {n: value for n, value in (sources.earlier_settings or {}).items() if n not in chosen}
-    if not chosen.get("trust"):
-        check_imports(earlier, sources.resumed.path if sources.resumed else "the run's config.json")
-        if init := sources.init_checkpoint:
-            check_imports({n: inherited[n] for n in inherited.keys() - chosen}, init.path)
-    check_wrappers_write_nothing(earlier.get("env_wrapper", ()))
+        source = init or encoder
+        if source:
+            error.args = (f"{error} (The network and preprocessing are from {source.path}.)",)
+        raise
+    if init:
+        return resolved._replace(config=replace(resolved.config, init_from=sources.init_from))
+    return resolved
 
 
 def _held_out(
-    config: Config, vec_spec: VecEnvSpec, eval_env: Any, sources: Sources, chosen: Overrides
-) -> VecEnvSpec | None:
+    config: Config, vec_config: VecEnvConfig, eval_env: Any, sources: Sources, chosen: Settings
+) -> VecEnvConfig | None:
     """Tries the environment of `eval_env` or --eval-env-kwargs, if the run has one."""
     training = sources.resumed.training if sources.resumed else None
     is_forgotten = eval_env is None and "eval_env_kwargs" not in chosen
@@ -150,7 +141,7 @@ def _held_out(
             "this run is evaluated in an environment from Python. Pass it again as eval_env, or "
             "give --eval-env-kwargs '{}' to evaluate in training's environment."
         )
-    is_vector = vec_spec.spec.is_vector if eval_env is None else is_vector_env(eval_env)
+    is_vector = vec_config.env.is_vector if eval_env is None else is_vector_env(eval_env)
     if is_vector and (config.eval_env_kwargs or (config.eval_interval and eval_env is None)):
         name = "eval_env_kwargs" if config.eval_env_kwargs else "eval_interval"
         raise UsageError(
@@ -159,7 +150,7 @@ def _held_out(
         )
     if eval_env is None and not config.eval_env_kwargs:
         if config.eval_interval and config.num_processes == 1:  # More have been checked already.
-            check_are_separate(vec_spec.spec, vec_spec.spec, config.env_timeout)
+            check_are_separate(vec_config.env, vec_config.env, config.env_timeout)
         return None
     if not (eval_env is None or is_vector or callable(eval_env)):
         raise UsageError(
@@ -170,19 +161,18 @@ def _held_out(
         if eval_env is not None:
             raise UsageError("eval_env does nothing without --eval-episodes above 0.")
         return None
-    given = vec_spec.spec.given if eval_env is None else eval_env
-    spec = replace(env_spec(evaluation_config(config, eval_env), given), runner=None)
-    check_are_separate(vec_spec.spec, spec, config.env_timeout)
-    spaces = probe_vector(spec) if is_vector else probe(spec, config.env_timeout)
-    spaces = spaces_for("the agent", vec_spec.spaces, spaces, "the environment of evaluations")
-    if missing := Counter(vec_spec.spaces.wrapper_roles) - Counter(
-        [*spaces.wrapper_roles, RETURNS]
-    ):
+    given = vec_config.env.given if eval_env is None else eval_env
+    env_config = replace(env_config_of(evaluation_config(config, eval_env), given), runner=None)
+    check_are_separate(vec_config.env, env_config, config.env_timeout)
+    spaces = probe_env(env_config, config.env_timeout)
+    spaces = spaces_for("the agent", vec_config.spaces, spaces, "the environment of evaluations")
+    missing = Counter(vec_config.spaces.wrapper_roles) - Counter([*spaces.wrapper_roles, RETURNS])
+    if missing:
         raise UsageError(
             f"the environment of evaluations lacks training's wrapper for {next(iter(missing))}. "
             "Wrap it as in training."
         )
-    return replace(vec_spec, spec=spec, spaces=spaces, size=1, first=0)
+    return replace(vec_config, env=env_config, spaces=spaces, size=1, first=0)
 
 
 def _check_can_be_shared(config: Config, comm: Communicator) -> None:
@@ -194,7 +184,8 @@ def _check_can_be_shared(config: Config, comm: Communicator) -> None:
                     f"rank 0 has {SETTINGS[name].flag} {value} and rank {rank} has {theirs[name]}. "
                     "Give all ranks the same, or set WORLD_SIZE=1 to make each a run of its own."
                 )
-    if config.num_processes < (ranks := comm.rank_info.size):
+    ranks = comm.rank_info.size
+    if config.num_processes < ranks:
         raise UsageError(
             f"--num-processes {config.num_processes} is the total over {ranks} ranks, "
             "and each needs an environment. Raise it, or start fewer ranks."
@@ -246,21 +237,22 @@ def _with_trackers_installed(
     return replace(config, logger=tuple(kept))
 
 
-def _with_back_end(config: Config, vec_spec: VecEnvSpec, chosen: Overrides) -> Config:
+def _with_back_end(config: Config, vec_config: VecEnvConfig, chosen: Settings) -> Config:
     if chosen.get("num_workers") and not chosen.get("vec_env"):  # Asking for workers gets them.
         return replace(config, vec_env="subproc")
     if chosen.get("env_timeout") and not config.vec_env:  # Only a worker can always be stopped.
         return replace(config, vec_env="subproc")
-    return replace(config, vec_env=config.vec_env or best_back_end(vec_spec))
+    return replace(config, vec_env=config.vec_env or best_back_end(vec_config))
 
 
-def _count_workers(config: Config, vec_spec: VecEnvSpec, cores: int) -> int:
-    if (reason := why_own_process(vec_spec.spec)) is None:
-        return min(config.num_workers or cores, vec_spec.size)
+def _count_workers(config: Config, vec_config: VecEnvConfig, cores: int) -> int:
+    reason = vec_config.env.why_own_process
+    if reason is None:
+        return min(config.num_workers or cores, vec_config.size)
     processes = {"serial": 1, "subproc": config.num_workers}.get(config.vec_env or "")
-    if (processes or vec_spec.size) < vec_spec.size:
+    if (processes or vec_config.size) < vec_config.size:
         raise UsageError(
             f"{config.env_name} {reason}, so each environment needs a process of its own. Drop "
             "--num-workers and --vec-env."
         )
-    return vec_spec.size
+    return vec_config.size

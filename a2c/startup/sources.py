@@ -10,10 +10,10 @@ from a2c.envs.mario.ids import MarioId
 from a2c.envs.wrapper_state.saved import UNPUBLISHED
 from a2c.errors import UsageError
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path
-from a2c.settings.algorithms import Overrides
 from a2c.settings.allow_list import SOURCES
 from a2c.settings.config import SETTINGS, Config, chosen_settings
 from a2c.settings.files import read_settings_file
+from a2c.settings.recipes import Settings
 from a2c.settings.resolve import with_game_named
 from a2c.settings.values import flag_of
 
@@ -27,7 +27,7 @@ class Sources:
 
     own_folder: RunFolder | None  # If the run continues in a folder that it has already.
     resumed: "Checkpoint | None"
-    earlier_settings: Overrides | None  # Also of a run that was killed before its first checkpoint.
+    earlier_settings: Settings | None  # Also of a run that was killed before its first checkpoint.
     init_from: str | None = None  # As it was given, or as --load-from-previous-stage found it.
     init_checkpoint: "Checkpoint | None" = None
     encoder: "Checkpoint | None" = None
@@ -47,7 +47,7 @@ def read_sources(requested: Config, exit_stack: ExitStack | None) -> Sources:
     if resumed:
         return Sources(folder, resumed, earlier)
 
-    config = Config(**with_game_named((earlier or {}) | chosen_settings(requested), {}))
+    config = Config(**with_game_named((earlier or {}) | chosen_settings(requested)))
     if not (config.init_from or config.load_from_previous_stage or config.encoder_from):
         return Sources(folder, None, earlier)
     for name in SOURCES:
@@ -55,7 +55,7 @@ def read_sources(requested: Config, exit_stack: ExitStack | None) -> Sources:
             raise UsageError(f"the path of {flag_of(name)} was not published. Give that flag.")
     from a2c.runs import checkpoint  # Imports torch, which a new run leaves until its workers run.
 
-    init_from = previous_stage_run(config) if config.load_from_previous_stage else config.init_from
+    init_from = _previous_stage_run(config) if config.load_from_previous_stage else config.init_from
     init = checkpoint.read(as_path(init_from)) if init_from else None
     encoder = init if init and init.frozen_encoder else None
     if config.encoder_from:
@@ -106,10 +106,11 @@ def _is_intact(file: Path) -> bool:
     return read_if_intact(file) is not None
 
 
-def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Overrides | None]:
+def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Settings | None]:
     if source is None:
         return None, None
-    if source.is_dir() and (folder := RunFolder(source)).config.exists() and folder.never_trained():
+    folder = RunFolder(source)
+    if source.is_dir() and folder.config.exists() and folder.never_trained():
         in_file = read_settings_file(folder.config).settings
         settings = {name: value for name, value in in_file.items() if SETTINGS[name].saved}
         inputs = {as_path(settings.get(n) or "").resolve() for n in ("init_from", "encoder_from")}
@@ -123,10 +124,11 @@ def _read_earlier(source: Path | None) -> tuple["Checkpoint | None", Overrides |
     return resumed, resumed.settings
 
 
-def previous_stage_run(config: Config) -> Path:
-    """Returns the latest such run among the default run folders and those beside --log-dir."""
+def _previous_stage_run(config: Config) -> Path:
+    """Returns the latest run of Mario's previous stage, in results/runs or beside --log-dir."""
     current = MarioId.parse(config.env_name)
-    if current is None or (previous := current.previous()) is None:
+    previous = current.previous() if current else None
+    if previous is None:
         raise UsageError(
             f"no stage comes before {config.env_name}. Drop --load-from-previous-stage."
         )

@@ -11,10 +11,11 @@ import numpy as np
 from ..errors import EnvSetupError, missing_extra
 from ..retro.slot import EmulatorSlot
 
-OVERSCAN = 8
+OVERSCAN = 8  # A television hides this many pixels at each edge.
 RAM_SIZE = 0x800
 ONE_SNAPSHOT = (
-    "--frontier-steps needs --mario-emulator retro, since nes-py can save only one state."
+    "--frontier-steps needs --mario-emulator retro, since nes-py can save only one state. "
+    "To train on nes-py, give --frontier-steps 0."
 )
 
 
@@ -22,7 +23,14 @@ class Pad(IntFlag):
     """The bits of the NES's controller."""
 
     NOOP = 0
-    A, B, SELECT, START, UP, DOWN, LEFT, RIGHT = (1 << bit for bit in range(8))
+    A = 1
+    B = 2
+    SELECT = 4
+    START = 8
+    UP = 16
+    DOWN = 32
+    LEFT = 64
+    RIGHT = 128
 
 
 class Console(Protocol):
@@ -104,6 +112,7 @@ def _widen_rom_header(rom_class: Any) -> None:
 class Retro:
     """A `Console` on stable-retro."""
 
+    # This is the order of stable-retro's mask, whose second entry is unused.
     _BUTTONS = (Pad.B, 0, Pad.SELECT, Pad.START, Pad.UP, Pad.DOWN, Pad.LEFT, Pad.RIGHT, Pad.A)
 
     def __init__(self, rom: Path) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ..emulator import Emulator
 from ..errors import EnvSetupError, missing_extra
-from ..noise import Noise
-from ..screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
-from ..spec import Emulator
+from ..frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
 from . import ram
 from .consoles import CONSOLES, Console, Pad
 from .ids import ROM_SUFFIXES, STAGES, Stage
@@ -106,9 +105,9 @@ class MarioEnv(Emulator):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """Starts a game or, with the option `continue_game`, the next life of this one."""
+        """Starts a game, or the next life of this one."""
         super().reset(seed=seed)
-        if (options or {}).get("continue_game"):
+        if self.is_next_life():
             self._console.write(ram.MARIO_ROUTINE, ram.LOSING_LIFE)  # Spares the animation.
             self._skip_cutscene()
         else:
@@ -130,7 +129,7 @@ class MarioEnv(Emulator):
         reward += (now.points - start.points) / 40 + (50 if now.at_goal else -50 * now.is_dead)
         self._stages_cleared += now.at_goal
         won = now.at_goal and (self._target is not None or now.stage == STAGES[-1])
-        has_next_life = self._target is None and now.spare_lives > 0 and not won
+        self.has_next_life = self._target is None and now.spare_lives > 0 and not won
         terminated = won or (now.is_dead and not now.at_goal)
         if not (terminated or now.in_control):
             self._note_distance(start.stage)  # On a warp pipe, the game already names the next.
@@ -139,7 +138,7 @@ class MarioEnv(Emulator):
         terminated |= has_warped and self._target is not None
         observation, info = self._observe()
         # In the whole game, the next stage has begun by now.
-        info |= {"flag_get": now.at_goal, "game_continues": has_next_life}
+        info |= {"flag_get": now.at_goal}
         info |= {"is_success": won, "dead_end": has_warped or self._took_wrong_turn()}
         # A lap of a maze returns to a cell with a higher score, but with less time to finish.
         info["keep_shortest"] = True

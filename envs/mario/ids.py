@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from ..errors import EnvSetupError
 
@@ -25,7 +26,8 @@ class MarioId:
     def parse(cls, name: str) -> "MarioId | None":
         """Returns the parts of `name`, or None if it is not a Mario id."""
         pattern = r"(?:.*:)?SuperMarioBros(?:-([1-8])-([1-4])|(RandomStages))?-v([0-3])"
-        if not (found := re.fullmatch(pattern, name)):
+        found = re.fullmatch(pattern, name)
+        if not found:
             return None
         target = (int(found[1]), int(found[2])) if found[1] else None
         return cls(target, int(found[4]), bool(found[3]))
@@ -49,7 +51,27 @@ def read_stages(names: str | Iterable[str]) -> list[Stage]:
     known = {f"{world}-{stage}": [(world, stage)] for world, stage in STAGES} | {"all": STAGES}
     stages: list[Stage] = []
     for name in names.split(",") if isinstance(names, str) else names:
-        if (key := str(name).strip().lower()) not in known:
+        key = str(name).strip().lower()
+        if key not in known:
             raise EnvSetupError(f"there is no stage {name!r}. They run from 1-1 to 8-4.")
         stages += known[key]
     return list(dict.fromkeys(stages))
+
+
+def with_stage_in_id(settings: dict[str, Any], env_name: str | None) -> dict[str, Any]:
+    """Turns --world, --stage and --stages into --env-name. `env_name` is the id without them."""
+    world, stage, stages = (settings.get(name) for name in ("world", "stage", "stages"))
+    parts = MarioId.parse(env_name) if env_name else MarioId()
+    if parts and stages:
+        if world or stage:
+            raise EnvSetupError("--stages cannot go with --world or --stage. Drop one of the two.")
+        env_name = str(replace(parts, target=None))
+    elif world or stage:
+        if parts is None:
+            raise EnvSetupError(
+                f"--world and --stage are for Super Mario Bros., not for {env_name}."
+            )
+        named_world, named_stage = parts.target or STAGES[0]
+        target = world or named_world, stage or named_stage
+        env_name = str(replace(parts, target=target, random_stages=False))
+    return settings | {"env_name": env_name} if env_name else settings

@@ -6,12 +6,12 @@ FRAME_COUNTER = 0x0009
 MARIO_ROUTINE = 0x000E
 IN_THE_AIR = 0x001D
 X_PAGE, X_IN_PAGE, Y_PAGE = 0x006D, 0x0086, 0x00B5
-AREA_ADDRESS = slice(0x00E7, 0x00E9)  # Of the room's layout in the ROM.
+AREA_ADDRESS = slice(0x00E7, 0x00E9)  # Where the room's layout lies in the ROM.
 Y_IN_PAGE = 0x03B8
 BLOCKS = slice(0x0500, 0x06A0)  # The two screens of blocks around Mario.
 # The maze of 7-4 judges three turns before it sends Mario back.
 RIGHT_TURNS, TURNS = 0x06D9, 0x06DA
-BUTTONS_READ = 0x06FC  # With the controller's bits in reverse order.
+BUTTONS_READ = 0x06FC  # It holds the controller's bits in reverse order.
 IN_THE_CLOUDS = 0x0743
 AREA_TYPE = 0x074E
 POWER_UP = 0x0756
@@ -29,7 +29,12 @@ PLAY_MODE, VICTORY_MODE = 1, 2
 READY_TASK = 3
 WATER = 0
 USED_BLOCK = 0xC4
-ON_FLAGPOLE, LEAVING_STAGE, LOSING_LIFE, FIRST_CONTROLLED, DYING = 4, 5, 6, 8, 11
+# These are values of MARIO_ROUTINE.
+ON_FLAGPOLE = 4
+LEAVING_STAGE = 5
+LOSING_LIFE = 6
+FIRST_CONTROLLED = 8
+DYING = 11
 
 
 class Status(NamedTuple):
@@ -41,7 +46,7 @@ class Status(NamedTuple):
     points: int
     spare_lives: int
     is_dead: bool
-    at_goal: bool  # The flag, or a castle's axe.
+    at_goal: bool  # The goal is the flag, or a castle's axe.
     in_control: bool
     area_type: int = 0  # Water, ground, underground or castle.
 
@@ -85,7 +90,7 @@ def read_info(ram: bytes, status: Status) -> dict[str, Any]:
 
 
 def used_blocks(ram: bytes) -> int:
-    """Returns how many of the blocks around Mario have given what they held."""
+    """Returns how many of the blocks around Mario have given up their coin or item."""
     return ram[BLOCKS].count(USED_BLOCK)
 
 

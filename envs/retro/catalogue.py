@@ -20,12 +20,13 @@ def is_retro_id(env_id: str) -> bool:
 
 
 class RetroGame:
-    """A game's folder. Ids are taken with or without the `-v0` that later releases added."""
+    """A game's folder. Its id may have or lack the `-v0` that stable-retro has added to ids."""
 
     def __init__(self, env_id: str) -> None:
         self._retro = import_retro()
         self._everywhere = self._retro.data.Integrations.ALL
-        known, stem = self._retro.data.list_games(self._everywhere), env_id.removesuffix("-v0")
+        known = self._retro.data.list_games(self._everywhere)
+        stem = env_id.removesuffix("-v0")
         found = [name for name in (env_id, stem, f"{stem}-v0") if name in known]
         if not found:
             raise EnvSetupError(f"stable-retro has no game {env_id!r}.{suggestion(env_id, known)}")
@@ -33,8 +34,9 @@ class RetroGame:
 
     def rom(self) -> Path:
         """Returns the ROM. Arcade cores recognise a game only under its original file name."""
-        if path := self._find(self._metadata().get("original_rom_name")):
-            return path
+        original = self._find(self._metadata().get("original_rom_name"))
+        if original:
+            return original
         try:
             return Path(self._retro.data.get_romfile_path(self.name, self._everywhere))
         except FileNotFoundError:
@@ -46,15 +48,17 @@ class RetroGame:
     def file(self, name: str, suffix: str) -> Path:
         """Returns one of the game's own files or, failing that, the file at the path `name`.
 
-        `name` may leave out `suffix`. If it has the suffix, the path is tried first.
+        `name` may leave out `suffix`. If it ends in .json, the path is tried first.
         """
         whole_name = str(name).removesuffix(suffix) + suffix
-        own = self._find(whole_name) if Path(whole_name).name == whole_name else None
-        at_path = path if (path := Path(whole_name).expanduser()).is_file() else None
-        # A bare state name has always meant the game's own, with or without its suffix.
-        prefers_path = whole_name == str(name) and suffix == ".json"
-        if found := (at_path or own) if prefers_path else (own or at_path):
-            return found
+        is_bare_name = Path(whole_name).name == whole_name
+        own_file = self._find(whole_name) if is_bare_name else None
+        path = Path(whole_name).expanduser()
+        prefers_path = suffix == ".json" and whole_name == str(name)
+        if path.is_file() and (prefers_path or own_file is None):
+            return path
+        if own_file:
+            return own_file
         states = ", ".join(self._retro.data.list_states(self.name, self._everywhere))
         hint = f" Its states are {states}." if suffix == ".state" else ""
         raise EnvSetupError(f"{self.name} has no file {whole_name}.{hint}")
@@ -84,7 +88,8 @@ class RetroGame:
         return Path(path) if path else None
 
     def _metadata(self) -> dict[str, Any]:
-        return _read_json(path) if (path := self._find("metadata.json")) else {}
+        path = self._find("metadata.json")
+        return _read_json(path) if path else {}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -8,18 +8,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ..emulator import Emulator
 from ..errors import EnvSetupError
-from ..noise import Noise
-from ..screens import FRAME_SKIP, RENDER_METADATA, WarpFrame
-from ..spec import Emulator
+from ..frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
 from .catalogue import RetroGame
 from .slot import EmulatorSlot
 
-LONGEST_GAME = 108_000 // FRAME_SKIP
+MAX_GAME_STEPS = 108_000 // FRAME_SKIP
 
 
 class RetroEnv(Emulator):
-    """A stable-retro game, whose reward and ending are those of its `scenario` file.
+    """A stable-retro game, whose `scenario` file defines its reward and its ending.
 
     `state` and `scenario` are each the name of one of the game's files, or a path. As in
     stable-retro's own environment, a step's `info` holds the variables of the game's data.json.
@@ -43,11 +42,13 @@ class RetroEnv(Emulator):
         retro_game = RetroGame(game)
         self._slot = slot = EmulatorSlot(retro_game.rom())
         try:
-            files = retro_game.file("data", ".json"), retro_game.file(scenario, ".json")
-            if not slot.data.load(*map(str, files)):
-                raise EnvSetupError(f"stable-retro cannot read {files[0]} or {files[1]}.")
+            data_file = retro_game.file("data", ".json")
+            scenario_file = retro_game.file(scenario, ".json")
+            if not slot.data.load(str(data_file), str(scenario_file)):
+                raise EnvSetupError(f"stable-retro cannot read {data_file} or {scenario_file}.")
             self._start = slot.state()
-            if state := state or retro_game.default_state():
+            state = state or retro_game.default_state()
+            if state:
                 self._start = gzip.decompress(retro_game.file(state, ".state").read_bytes())
             buttons = retro_game.buttons()
             if button_combos:
@@ -70,31 +71,31 @@ class RetroEnv(Emulator):
         self._slot.advance(self._held)
         self._slot.data.reset()
         self._slot.data.update_ram()
-        self._steps, self._screen = 0, self._visible()
+        self._steps = 0
+        self._screen = self._visible()
         return self._warp(self._screen), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        data, reward, screens = self._slot.data, 0.0, []
+        data = self._slot.data
+        reward = 0.0
+        screens = []
         for frame in range(FRAME_SKIP):
             if not self._noise.sticks(self.np_random):
                 self._held = self._actions[action]
             self._slot.advance(self._held)
             data.update_ram()
             reward += data.current_reward()
-            if (terminated := data.is_done()) or frame >= FRAME_SKIP - 2:
+            terminated = data.is_done()
+            if terminated or frame >= FRAME_SKIP - 2:
                 screens.append(self._visible())
             if terminated:
                 break
-        self._steps, self._screen = self._steps + 1, screens[-1]
-        # Sprites flicker, so take the brighter of the last two screens.
-        brighter = np.maximum(*screens) if screens[1:] and _same_shape(*screens) else screens[-1]
-        return (
-            self._warp(brighter),
-            reward,
-            terminated,
-            self._steps >= LONGEST_GAME,
-            dict(data.lookup_all()),
-        )
+        self._steps += 1
+        self._screen = screen = screens[-1]
+        if len(screens) == 2 and screens[0].shape == screen.shape:
+            screen = np.maximum(*screens)  # Sprites flicker, so take the brighter of the two.
+        truncated = self._steps >= MAX_GAME_STEPS
+        return self._warp(screen), reward, terminated, truncated, dict(data.lookup_all())
 
     def render(self) -> Any:
         return self._screen
@@ -107,16 +108,13 @@ class RetroEnv(Emulator):
         return self._slot.screen()[y:, x:][: height or None, : width or None]
 
 
-def _same_shape(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.shape == other.shape
-
-
 def _parse_combos(combos: Sequence[str], buttons: list[str | None]) -> np.ndarray:
     """Returns the masks [combinations, buttons] for text such as "NOOP,LEFT,DOWN+RIGHT+B"."""
     rows = []
     for combo in ",".join(combos).split(","):
         pressed = {name.strip().upper() for name in combo.split("+")} - {"NOOP"}
-        if unknown := pressed - set(buttons):
+        unknown = pressed - set(buttons)
+        if unknown:
             raise EnvSetupError(
                 f"--button-combos names {min(unknown)!r}, and this console has NOOP, "
                 f"{', '.join(filter(None, buttons))}."

@@ -16,17 +16,21 @@ from ..errors import EnvSetupError, missing_extra
 
 def retro_module_name() -> str | None:
     """Returns the name under which stable-retro imports, or None if it is not installed."""
-    return next(filter(find_spec, ("stable_retro", "retro")), None)  # Renamed in later releases.
+    names = ("stable_retro", "retro")  # Its earlier releases have the second name.
+    return next(filter(find_spec, names), None)
 
 
 def import_retro() -> ModuleType:
     """Imports stable-retro, or says how to install it."""
-    if not (name := retro_module_name()):
+    name = retro_module_name()
+    if name is None:
         raise EnvSetupError(missing_extra("this emulator", "stable-retro", "retro"))
     return import_module(name)
 
 
 class _Emulator:
+    """The process's one emulator, with the slot whose game it is playing."""
+
     def __init__(self, rom: Path) -> None:
         self.rom = rom
         self.core = import_retro().RetroEmulator(str(rom))
@@ -36,6 +40,7 @@ class _Emulator:
         self.connected: set[EmulatorSlot] = set()
 
     def swap_out(self) -> None:
+        """Hands the console's state back to the slot that is playing."""
         if self.current is not None:
             self.current.saved_state = self.core.get_state()
             self.current = None
@@ -79,23 +84,26 @@ class EmulatorSlot:
 
     def close(self) -> None:
         """Leaves the emulator, which is freed once no slot uses it."""
-        if (emulator := EmulatorSlot._emulator) and self in emulator.connected:
+        emulator = EmulatorSlot._emulator
+        if emulator is not None and self in emulator.connected:
             emulator.connected.remove(self)
             if not emulator.connected:
-                EmulatorSlot._emulator = None  # Frees it for the caller's own use of stable-retro.
+                EmulatorSlot._emulator = None  # The caller may now use stable-retro directly.
 
     def _core(self) -> Any:
-        if (emulator := EmulatorSlot._emulator) is not None and emulator.current is self:
+        """Returns stable-retro's emulator, with this slot's game swapped in."""
+        emulator = EmulatorSlot._emulator
+        if emulator is not None and emulator.current is self:
             return emulator.core
-        if EmulatorSlot._emulator is not None and EmulatorSlot._emulator.rom != self._rom:
-            EmulatorSlot._emulator.swap_out()
-            EmulatorSlot._emulator = None  # The old one must be gone before the next is made.
-        emulator = EmulatorSlot._emulator = EmulatorSlot._emulator or _Emulator(self._rom)
-        if emulator.current is not self:
+        if emulator is not None:
             emulator.swap_out()
-            emulator.core.set_state(self.saved_state or emulator.power_on)
-            emulator.current = self
-            if self not in emulator.connected:
-                emulator.core.configure_data(self.data)
-                emulator.connected.add(self)
+        if emulator is None or emulator.rom != self._rom:
+            # The old emulator must be freed before the next is made.
+            emulator = EmulatorSlot._emulator = None
+            emulator = EmulatorSlot._emulator = _Emulator(self._rom)
+        emulator.core.set_state(self.saved_state or emulator.power_on)
+        emulator.current = self
+        if self not in emulator.connected:
+            emulator.core.configure_data(self.data)
+            emulator.connected.add(self)
         return emulator.core

@@ -1,212 +1,263 @@
-"""Trains on a vector environment that the caller made with Gymnasium, SB3 or SuperSuit."""
+"""Makes a `VecEnv` of any vector environment that the caller has made, by way of its adapter."""
 
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode
 
-from ..actions import ActionMapper
-from ..contract import ObservationChecker, check_observation
+from ..config import EnvConfig
+from ..contract import check_observation
 from ..description import describe
 from ..env_spaces import EnvSpaces, with_masks
 from ..errors import EnvFailure, EnvSetupError, one_line
-from ..game_stats import MISSING, GameStatsReader, monitored_score
+from ..game_stats import MISSING, GameStatsReader
 from ..global_generators import CallersGenerators, GlobalGenerators
+from ..masks import MaskFlattener
 from ..observations import ObsPreprocessor
-from ..own_rewards import scores_so_far
-from ..runner import game_seed
-from ..spec import EnvSpec, core_of
+from ..tensors import map_leaves, to_arrays
 from ..wrapper_state.callers import CallersWrappers, unscaled_rewards
 from ..wrapper_state.saved import Snapshot
-from ..wrapper_state.wrappers import is_sb3s
-from .adapters import GymnasiumAdapter, Sb3Adapter, is_monitored, without_conversions
-from .ale_scores import check_shows_scores
-from .protocol import ResumePoints, VecEnvSpec
-from .step import VecStep
-from .supersuit import SuperSuitAdapter, is_supersuits
+from ..wrappers import core_of, inner_attribute
+from .adapters import Adapter, check_shows_scores, is_monitored, monitored_scores_so_far
+from .interface import ResumePoint, VecEnv, VecEnvConfig, VecStep, game_seed
 from .watchdog import Alarm, Watchdog
-
-Adapter = GymnasiumAdapter | Sb3Adapter | SuperSuitAdapter
 
 _in_use: set[int] = set()  # The ids of the callers' environments, without their wrappers.
 
 
-def check_not_in_use(env: Any) -> None:
-    """Refuses the environment of a run that is under way, as a callback might pass it."""
-    if id(core_of(env)) in _in_use:
+def check_can_be_used(env: Any) -> None:
+    """Refuses a vector environment that is in training, hides its scores, or repeats a row."""
+    core = core_of(env)
+    if id(core) in _in_use:
         raise EnvSetupError(
             "this vector environment is in training, and a reset would end its games. Give "
             "another, or wait until the run has ended."
         )
-
-
-def adapter_for(env: Any) -> Adapter:
-    """Returns the adapter for a vector environment that speaks NumPy."""
-    if is_supersuits(env):
-        return SuperSuitAdapter(env)
-    if is_sb3s(env, "VecEnv"):
-        return Sb3Adapter(env)
-    if isinstance(env, VectorEnv):
-        return GymnasiumAdapter(without_conversions(env))
-    raise EnvSetupError(
-        f"{type(env).__name__} has num_envs, but is no vector environment of Gymnasium or "
-        "Stable-Baselines3. As a simulator it needs single_observation_space, single_action_space "
-        "and a reset that gives torch tensors. Leave out any other trainer's wrapper."
-    )
-
-
-def probe_external(spec: EnvSpec) -> EnvSpaces:
-    """Resets the caller's vector environment, checks it, and returns its spaces."""
-    check_shows_scores(spec.given)
-    rows = vars(core_of(spec.given)).get("envs")
+    check_shows_scores(env)
+    rows = getattr(core, "__dict__", {}).get("envs")
     if isinstance(rows, list) and len({id(core_of(row)) for row in rows}) < len(rows):
         raise EnvSetupError("this vector holds one environment in several rows. Make one for each.")
-    adapter = adapter_for(spec.given)
-    preprocessor = ObsPreprocessor(adapter.observation_space, spec.frame_size)
-    ActionMapper(adapter.action_space)  # Refuses a space before any mask is read for it.
-    with CallersGenerators(), GlobalGenerators(seed=0):
-        observations, masks = adapter.reset(0), adapter.action_masks()
-    roles = tuple(layer.role for layer in CallersWrappers(spec.given).read(1)[0])
+
+
+def trial_reset(adapter: Adapter) -> tuple[Any, Any]:
+    """Resets the environment, and leaves the caller's random generators as they were."""
+    with CallersGenerators(), GlobalGenerators(seed=0), adapter.running():
+        return adapter.reset(0)
+
+
+def probe_external(config: EnvConfig, adapter: Adapter, first: tuple[Any, Any]) -> EnvSpaces:
+    """Checks the result of `trial_reset`, and returns the environment's spaces."""
+    (observations, info), env = first, adapter.env
     spaces = EnvSpaces(
         adapter.observation_space,
         adapter.action_space,
-        spec.frame_size,
-        game_stats=tuple(dict.fromkeys(spec.info_keys)),
-        has_autoreset_steps=adapter.has_autoreset_steps,
-        warnings=tuple(check_observation(preprocessor, observations[0], roles)),
-        description=describe(spec.given),
-        wrapper_roles=roles,
+        config.frame_size,
+        game_stats=tuple(dict.fromkeys(config.info_keys)),
+        has_autoreset_steps=adapter.mode == AutoresetMode.NEXT_STEP,
+        description=describe(env),
+        wrapper_roles=tuple(layer.role for layer in CallersWrappers(env).read(1)[0]),
+        **adapter.traits(first),
     )
-    mask = None if masks is None else masks[0]
-    return with_masks(spaces, spec, spec.given, observations[0], mask)
+    preprocessor = ObsPreprocessor(spaces.observation_space, config.frame_size)
+    observation, count = _first_member(observations), inner_attribute(env, "num_envs")
+    warnings = check_observation(preprocessor, observation, spaces.wrapper_roles)
+    for part in preprocessor.parts:
+        shape = tuple(np.shape(part.pick(observations)))
+        if shape[:1] != (count,):
+            raise EnvSetupError(
+                f"{part.name} has the shape {shape}, and needs a row for each of the {count:,} "
+                "environments that num_envs declares."
+            )
+    with adapter.running():
+        masks = adapter.masks(info) if spaces.actions.nvec else None
+    mask = None if masks is None else MaskFlattener(spaces.action_space).batch(masks, count)[0]
+    spaces = replace(spaces, warnings=(*spaces.warnings, *warnings))
+    return with_masks(spaces, config, env, observation, mask)
 
 
-class CallersVecEnv:
-    """What all back ends share whose vector environment is the caller's.
+class ExternalVecEnv(VecEnv):
+    """The caller's vector environment, which stays open when this is closed.
 
-    They cannot rebuild one environment's game, so a resumed run starts fresh episodes.
+    It may overwrite any array that it has returned, so each is copied at once.
     """
 
-    def __init__(self, vec_spec: VecEnvSpec) -> None:
-        self._vec_spec, self._wrappers = vec_spec, CallersWrappers(vec_spec.spec.given)
-        spaces = vec_spec.spaces
-        self._preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
+    can_rebuild_games = False
+
+    def __init__(self, config: VecEnvConfig, adapter: Adapter) -> None:
+        self._adapter, self._env, spaces = adapter, adapter.env, config.spaces
+        self._convert = adapter.conversions(spaces, config.env.action_scale)
+        out = config.allocate()
+        large = ("actions", "observations", "final_observations", "action_masks")
+        on_device = {name: self._convert.as_array(getattr(out, name)) for name in large}
+        super().__init__(config, replace(out, **on_device))
+        self.takes_tensors = spaces.simulator_device is not None
+        self.num_workers = 0 if self.takes_tensors else config.size  # It may have that many.
+        self._wrappers, self._is_monitored = CallersWrappers(self._env), is_monitored(self._env)
+        self._stats = GameStatsReader(spaces.game_stats, config.warn)
+        self._steps = 0
         self._callers_generators, self._generators = CallersGenerators(), GlobalGenerators(seed=0)
-        self._stats = GameStatsReader(spaces.game_stats, vec_spec.warn)
-        self._calls = np.zeros(1, int)  # The whole vector is one call, which has no time limit.
-        self._alarm = Alarm(Watchdog(vec_spec.spec.name, None, self._calls, vec_spec.first))
+        # The whole vector is one call, which has no time limit.
+        self._alarm = Alarm(Watchdog(config.env.name, None, out.calls[:1], config.first))
 
-    def call(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
-        assert method == "snapshot"
-        with self._guarded():
-            return [Snapshot(now, now) for now in self._wrappers.read(self._vec_spec.size)]
-
-    def close(self) -> None:
-        """Leaves the environment open, since it is the caller's."""
-        self._alarm.close()
-        _in_use.discard(id(core_of(self._vec_spec.spec.given)))
-
-    def _cut_off_at_limit(self, step: VecStep) -> None:
-        """Scores the games that have reached evaluation's cap. They go on until the next reset."""
-        limit = self._max_length
-        if limit and (rows := (step.lengths >= limit) & ~step.game_over).any():
-            step.game_over[rows] = step.truncated[rows] = True
-            step.game_stats[rows] = MISSING
-            if (scores := scores_so_far(self._vec_spec.spec.given)) is not None:
-                step.scores[rows] = scores[rows]
-
-    def _prepare(self, resume_points: ResumePoints) -> int:
-        """Loads the wrappers' state, and returns the seed for the reset."""
-        vec_spec, first = self._vec_spec, resume_points[0]
+    def start(self, points: Sequence[ResumePoint | None]) -> VecStep:
+        """Resets all rows, with the seed of the first row's game."""
+        config, first = self.config, points[0]
         assert first is not None
         self._max_length = (
-            first.evaluation.max_length if first.evaluation else vec_spec.spec.max_episode_length
+            first.evaluation.max_length if first.evaluation else config.env.max_episode_length
         )
-        seed = game_seed(vec_spec.seed, vec_spec.first, first.game)
+        seed = game_seed(config.seed, config.first, first.game)
         self._generators = GlobalGenerators(seed)
-        _in_use.add(id(core_of(vec_spec.spec.given)))
+        self._adapter.seed(seed)
+        _in_use.add(id(core_of(self._env)))
         with self._guarded():
             if self._wrappers.roles:
-                layers = [(each or first).wrappers for each in resume_points]
+                layers = [(point or first).wrappers for point in points]
                 self._wrappers.load(layers, freeze=first.evaluation is not None)
-        return seed
+            observations, info = self._adapter.reset(seed)
+            self._write_observations(observations, self._masks(info))
+        self._waiting = np.zeros(self.num_envs, bool)
+        self.out.forget_games()
+        self.out.autoreset[:] = False
+        return self.out
+
+    def step_async(self, actions: Any, rows: slice) -> None:
+        is_numpy = isinstance(actions, np.ndarray)
+        super().step_async(self._convert.as_array(actions) if is_numpy else actions, rows)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        with self._guarded():
+            return self._adapter.call(name, *args, **kwargs)
+
+    def snapshots(self) -> list[Snapshot]:
+        with self._guarded():
+            return [Snapshot(now, now) for now in self._wrappers.read(self.num_envs)]
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return self._wrappers.borrowed()
+
+    def close(self) -> None:
+        self._alarm.close()
+        _in_use.discard(id(core_of(self._env)))
+
+    def _step_all(self) -> None:
+        out, adapter, began = self.out, self._adapter, time.perf_counter()
+        with self._guarded():
+            observations, rewards, terminated, truncated, info = adapter.step(
+                out.actions, self._convert
+            )
+            out.autoreset[:] = waited = self._waiting
+            out.rewards[:] = _column(rewards)
+            out.terminated[:], out.truncated[:] = _column(terminated), _column(truncated)
+            self._own_rewards = unscaled_rewards(self._env, out.rewards)
+            if np.count_nonzero(waited):
+                for array in (out.rewards, self._own_rewards, out.terminated, out.truncated):
+                    array[waited] = 0
+            out.game_over[:] = ended = out.terminated | out.truncated
+            self._waiting = adapter.waiting_rows(waited, ended, info)
+            masks = self._masks(info)
+            if np.count_nonzero(ended):
+                self._finish_games(info, ended.nonzero()[0])
+                observations, masks = self._end_episodes(observations, masks, info, ended)
+            self._write_observations(observations, masks)
+        out.busy_seconds[:] = time.perf_counter() - began
+
+    def _keep_scores(self, step: VecStep, rows: slice) -> None:
+        step.keep_scores(self._own_rewards[rows])
+        if self._max_length:
+            # The vector cannot truncate a game, so one at the limit is scored and plays on.
+            too_long = (step.lengths >= self._max_length) & ~step.game_over
+            step.game_over[too_long] = step.truncated[too_long] = True
+            step.game_stats[too_long] = MISSING
+            if self._is_monitored and too_long.any():
+                step.scores[too_long] = monitored_scores_so_far(self._env)[rows][too_long]
+
+    def _finish_games(self, info: Any, rows: np.ndarray) -> None:
+        """Reads what the ended episodes report: a monitor's record, and the numbers to log."""
+        out = self.out
+        if not (self._is_monitored or out.game_stats.size):
+            return
+        columns = self._adapter.final_info(info, rows)
+        if self._is_monitored:
+            record = columns.get("episode") or {"r": 0, "l": 0}
+            lengths = _column(record["l"])
+            # In some autoreset modes, Gymnasium's vector monitor loses the first steps of a game.
+            is_whole = out.game_over & (lengths > out.lengths)
+            np.copyto(out.recorded_scores, _column(record["r"]), where=is_whole)
+            if self._adapter.has_rows_with_monitors and "lives" in columns:
+                # Under `EpisodicLifeEnv`, an episode without a record is only a lost life.
+                has_lives = _column(columns["lives"]) > 0
+                out.game_over[(lengths == 0) & has_lives & ~out.truncated] = False
+        over = out.game_over.nonzero()[0]
+        out.game_stats[over] = self._stats.read_columns(columns, over, self.num_envs)
+
+    def _end_episodes(
+        self, observations: Any, masks: Any, info: Any, ended: np.ndarray
+    ) -> tuple[Any, Any]:
+        """Keeps the final observations, and returns what the policy is to see next."""
+        out, adapter, rows = self.out, self._adapter, ended.nonzero()[0]
+        finals = adapter.final_observations(info)
+        if finals is None and adapter.mode == AutoresetMode.SAME_STEP:
+            # They are lost, and those of a step earlier are the nearest.
+            out.final_observations[rows] = out.observations[rows]
+            return observations, masks
+        last = observations if finals is None else finals
+        self._convert.write_observations(last, out.final_observations, rows)
+        if finals is None and adapter.mode == AutoresetMode.DISABLED:
+            observations, info = adapter.reset_rows(ended)
+            if masks is not None:  # A partial reset may report on its own rows only.
+                fresh = self._masks(info)
+                masks[rows] = True if fresh is None else fresh[rows]
+        return observations, masks
+
+    def _masks(self, info: Any) -> Any:
+        """Returns a copy of any masks that lie outside the observations, as [N, sum(nvec)]."""
+        masks = self._adapter.masks(info) if self.config.spaces.has_action_masks else None
+        return None if masks is None else self._convert.masks(masks, self.num_envs) & True
+
+    def _write_observations(self, observations: Any, masks: Any) -> None:
+        out, spaces = self.out, self.config.spaces
+        self._steps += 1
+        if self._steps.bit_count() == 1:  # Steps 1, 2, 4 and so on, as the first are often blank.
+            first, preprocessor = _first_member(observations), self._convert.preprocessor
+            self.config.warn(*check_observation(preprocessor, first, spaces.wrapper_roles))
+        self._convert.write_observations(observations, out.observations)
+        if spaces.has_action_masks:
+            out.action_masks[:] = True if masks is None else masks
+            in_observation = spaces.observation_mask
+            if in_observation:
+                in_observation.check(observations)
+                out.action_masks[:] &= in_observation.read(out.observations, self._convert.constant)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Runs the environment with its own generators, and turns a fault into `EnvFailure`."""
-        self._calls += 1
-        with self._callers_generators, self._generators, self._alarm.watching():
-            try:
-                yield
-            except (Exception, SystemExit) as error:
-                cause = f"{one_line(error)}\n{traceback.format_exc().rstrip()}"
-                raise EnvFailure(f"the vector environment raised {cause}") from error
-        self._calls += 1
+        calls = self.out.calls
+        calls[0] += 1
+        try:
+            with self._callers_generators, self._generators, self._alarm.watching():
+                try:
+                    with self._adapter.running():
+                        yield
+                except (Exception, SystemExit) as error:
+                    cause = f"{one_line(error)}\n{traceback.format_exc().rstrip()}"
+                    raise EnvFailure(f"the vector environment raised {cause}") from error
+        finally:
+            calls[0] += 1
 
 
-class ExternalVecEnv(CallersVecEnv):
-    """Makes the caller's vector environment, which speaks NumPy, a `VectorEnv` of ours."""
+def _column(values: Any) -> np.ndarray:
+    """Returns [N] for [N] or [N, 1], or [1] for one value that holds for all rows."""
+    return np.ravel(to_arrays(values))
 
-    def __init__(self, vec_spec: VecEnvSpec) -> None:
-        super().__init__(vec_spec)
-        roles = vec_spec.spaces.wrapper_roles
-        self._checker = ObservationChecker(self._preprocessor, vec_spec.warn, roles)
-        self._step, self._adapter = (
-            VecStep.over(vec_spec.layout()),
-            adapter_for(vec_spec.spec.given),
-        )
-        self._is_monitored = is_monitored(vec_spec.spec.given)
-        self._mapper = ActionMapper(vec_spec.spaces.action_space, vec_spec.spec.action_scale)
 
-    def start(self, resume_points: ResumePoints) -> VecStep:
-        out, seed = self._step, self._prepare(resume_points)
-        with self._guarded():
-            self._write_observations(self._adapter.reset(seed))
-        for array in (out.scores, out.lengths, out.terminated, out.truncated, out.game_over):
-            array[:] = 0
-        return out
+def _first_member(batch: Any) -> Any:
+    def first(leaf: Any) -> Any:
+        return leaf[0] if getattr(leaf, "ndim", 0) else leaf
 
-    def step(self, actions: np.ndarray) -> VecStep:
-        out, began = self._step, time.perf_counter()
-        out.scores[out.game_over] = out.lengths[out.game_over] = 0
-        with self._guarded():
-            result = self._adapter.step(actions, self._mapper)
-            self._write_observations(result.observations)
-            for row, observation in result.final_observations.items():
-                out.final_observations[row] = self._preprocessor.preprocess(observation)
-        out.autoreset[:] = result.autoreset
-        out.rewards[:] = np.where(out.autoreset, 0, np.ravel(result.rewards))
-        out.terminated[:], out.truncated[:] = result.terminated, result.truncated
-        rewards = out.rewards
-        if self._wrappers.roles:
-            rewards = np.where(
-                out.autoreset, 0, unscaled_rewards(self._vec_spec.spec.given, rewards)
-            )
-        out.scores[:] += rewards
-        out.lengths[:] += ~out.autoreset
-        out.game_over[:] = result.game_over
-        for row, info in result.final_infos.items():
-            if out.game_over[row]:
-                out.game_stats[row] = self._stats.read(info)
-                score = monitored_score(info, out.lengths.item(row))
-                if self._is_monitored and score is not None:
-                    out.scores[row] = score
-        self._cut_off_at_limit(out)
-        out.busy_seconds[:] = time.perf_counter() - began
-        return out
-
-    def _write_observations(self, observations: Sequence[Any]) -> None:
-        self._checker.see(observations[0])
-        for row, observation in enumerate(observations):
-            self._step.observations[row] = self._preprocessor.preprocess(observation)
-        if self._step.action_masks.size:
-            masks = self._adapter.action_masks()
-            self._step.action_masks[:] = True if masks is None else masks
-            if reader := self._vec_spec.spaces.observation_mask:
-                for observation in observations:
-                    reader.check(observation)
-                self._step.action_masks[:] &= reader.read(self._step.observations)
+    return to_arrays(map_leaves(first, batch))

@@ -10,7 +10,7 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv
 
 from ..errors import EnvSetupError
-from ..spec import core_of, is_vector_env
+from ..wrappers import core_of, is_sb3s, is_vector_env, layers_of
 from .saved import (
     Layer,
     Layers,
@@ -18,7 +18,7 @@ from .saved import (
     normalized,
     part_of,
 )
-from .wrappers import StatefulWrappers, check_has_wrappers, is_sb3s, layers_of
+from .wrappers import StatefulWrappers, check_has_wrappers
 
 # The caller's wrappers that have an agent's state, from training or from loading, and their roles.
 _with_state: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
@@ -146,7 +146,17 @@ def unscaled_rewards(env: Any, rewards: np.ndarray) -> np.ndarray:
     """Returns a vector environment's latest rewards as they were before its normalizers."""
     for wrapper, _ in layers_of(env):
         if "old_reward" in vars(wrapper):  # `VecNormalize`.
-            rewards = wrapper.get_original_reward()
+            rewards = np.array(wrapper.get_original_reward())
         elif isinstance(wrapper, wrappers.vector.NormalizeReward):
             rewards = rewards * np.sqrt(wrapper.return_rms.var + wrapper.epsilon)
     return rewards
+
+
+def hand_back(env: Any, state: WrapperState, tell: Callable[[str], None]) -> None:
+    """Leaves a vector environment, after training, giving the observations that `predict` takes."""
+    CallersWrappers(env).hand_over(state, freeze=False)
+    if state.normalizer:
+        tell(
+            f"The agent applies the statistics of {state.normalizer.name} by itself, so your "
+            "environment now gives raw observations. Wrap it anew before another trainer uses it."
+        )

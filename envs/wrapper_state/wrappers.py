@@ -12,6 +12,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import VectorObservationWrapper, VectorWrapper
 
 from ..errors import EnvSetupError, one_line
+from ..wrappers import is_sb3s, layers_of
 from .saved import (
     OBSERVATIONS,
     OWN,
@@ -178,23 +179,6 @@ def _switch(wrapper: Any, *, is_on: bool) -> None:
 
 def _unchanged(observation: Any) -> Any:
     return observation
-
-
-def layers_of(env: Any) -> Iterator[tuple[Any, Any]]:
-    """Yields each wrapper of either library, outermost first, with what it wraps."""
-    while True:
-        is_gymnasiums = isinstance(env, gym.Wrapper | VectorWrapper)
-        if not (is_gymnasiums or is_sb3s(env, "VecEnvWrapper")):
-            return
-        yield env, (env := env.env if is_gymnasiums else env.venv)
-
-
-def is_sb3s(wrapper: Any, name: str) -> bool:
-    """Tests for a class of Stable-Baselines3 without importing it, which would import torch."""
-    return any(
-        cls.__name__ == name and cls.__module__.startswith("stable_baselines3")
-        for cls in type(wrapper).__mro__
-    )
 
 
 def _parts_of(wrapper: Any, further_out: list[tuple[Any, Any]]) -> list[StatefulWrapper]:

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from a2c.algorithms.a2c import a2c_loss
+import a2c
 from a2c.algorithms.metrics import explained_variance
 from a2c.algorithms.returns import generalized_advantages
 from a2c.networks.distributions import Categorical, Gaussian
 from a2c.networks.heads import CategoricalHead
 from a2c.networks.normalizers import RewardCenterer, RewardNormalizer, RunningMoments
 from a2c.rollouts.actor import push_onto_stacks
-from tests.parts import alone
+from tests.parts import alone, loss_terms, parts
 
 COEFFICIENTS = {"value_loss_coef": 0.3, "entropy_coef": 0.2}
 seeds, sizes, shares = st.integers(0, 10**6), st.integers(1, 7), st.floats(0, 1)
@@ -70,15 +70,21 @@ def test_losses_equal_their_sums(seed, samples, nvec):
 
     logits, actions, values, returns = map(torch.tensor, (logits, actions, values, returns))
     log_probs, entropies = Categorical(logits[:, None]).log_prob_and_entropy(actions[:, None])
-    loss, terms = a2c_loss(log_probs, entropies, values, returns - values, returns, **COEFFICIENTS)
+    steps = {"log_probs": log_probs, "entropies": entropies, "values": values, "returns": returns}
+    loss, terms = loss_terms(a2c.A2C, steps | {"advantages": returns - values}, **COEFFICIENTS)
     assert terms == pytest.approx({"policy_loss": policy, "value_loss": value, "entropy": entropy})
     assert loss.item() == pytest.approx(policy + 0.3 * value - 0.2 * entropy)
 
 
-def test_no_gradient_reaches_the_advantages_or_the_returns():
-    log_probs, values, targets = (torch.ones(3, requires_grad=True) for _ in range(3))
-    a2c_loss(log_probs, torch.ones(3), values, targets, targets, **COEFFICIENTS)[0].backward()
-    assert targets.grad is None and log_probs.grad is not None and values.grad is not None
+@pytest.mark.parametrize("settings", [{}, {"algo": "ppo"}, {"replay_ratio": 2}], ids=str)
+def test_no_gradient_reaches_the_advantages_or_the_returns(settings):
+    seen = []
+    with parts(env_name="CartPole-v1", num_processes=2, num_steps=4, **settings) as run:
+        total_loss = run.algorithm.total_loss
+        run.algorithm.total_loss = lambda steps: seen.append(steps) or total_loss(steps)
+        for update in range(3):
+            run.update(update)
+    assert {tuple(x.requires_grad for x in steps) for steps in seen} == {(True,) * 3 + (False,) * 4}
 
 
 def test_explained_variance_at_known_points():

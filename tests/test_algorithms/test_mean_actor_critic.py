@@ -11,7 +11,7 @@ from torch import nn
 
 import a2c
 from a2c.algorithms.mean_actor_critic import priority_sample
-from a2c.networks.q_critic import QCritic
+from a2c.networks.heads import QCritic
 from tests.parts import parts
 from tests.policies import IMAGES, MAC, REALS, SMALL, UNSCALED, VECTORS
 from tests.running import TOY, saved, train
@@ -19,7 +19,7 @@ from tests.test_algorithms.test_replay import Chain
 
 
 def test_a_histogram_is_a_gaussian_cut_into_bins():
-    critic = QCritic(1, (2,), largest=100)
+    critic = QCritic(1, (2,), max_value=100)
     edges = critic.edges.numpy()
     for value in (-7.0, 0.0, 0.3, 40.0):
         normal = scipy.stats.norm(np.arcsinh(value), 0.75 * (edges[1] - edges[0]))
@@ -55,7 +55,7 @@ def test_old_steps_are_drawn_by_their_errors_and_weighted_against_that():
             buffer.add(run.collector.collect(update)[0])
         stored = torch.arange(800)
         buffer.set_at("errors", stored, (stored // 5 % 2).float() / 10)  # Every other step.
-        places, weights = run.algorithm.draw(500)
+        _, _, places, _, weights = run.algorithm.draw(500)
         is_wrong = buffer.at("errors", places[run.model.num_stack]) > 0
     ratio = (0.11 / 0.01) ** 0.7
     assert (is_wrong.sum() / (~is_wrong).sum()).item() == pytest.approx(ratio, rel=0.1)
@@ -65,7 +65,7 @@ def test_old_steps_are_drawn_by_their_errors_and_weighted_against_that():
 
 
 def test_the_dueling_heads_advantages_average_zero():
-    critic, features = QCritic(4, (3, 3), largest=100), torch.eye(4)
+    critic, features = QCritic(4, (3, 3), max_value=100), torch.eye(4)
     nn.init.normal_(critic.advantage.weight)
     logits = critic(features)
     assert logits.std(-2).mean() > 0.1
@@ -109,8 +109,10 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
             played.append({name: x[:4].clone() for name, x in rollout.arrays().items()})
             if update < 6:  # The seventh supplies only the last observation.
                 algorithm.buffer.add(rollout)
-        places, importance, *shifts = algorithm.draw(2)
-        loss, _ = algorithm.loss_at(places, importance, *shifts)
+        batch = algorithm.draw(2)
+        places, importance = batch.places, batch.weights
+        shifts = [] if batch.shifts is None else [batch.shifts]
+        loss, _ = algorithm.loss_of_old_steps(batch)
         firsts = places[model.num_stack]
         errors = algorithm.buffer.at("errors", firsts)
     history = {name: torch.cat([each[name] for each in played]) for name in played[0]}
@@ -269,21 +271,17 @@ def recipe(config):
 def test_turbo_uses_it_for_atari_and_fits_the_buffer_to_the_images():
     assert recipe(turbo(env_name="ALE/Krull-v5")) == ("mac", "small-impala", 2, False)
     assert (turbo().replay_size, turbo(frame_size=84).replay_size) == (300_000, 75_000)
-    assert turbo(clip_rewards=False).normalize_rewards and not turbo().normalize_rewards
 
 
 @pytest.mark.parametrize(
     ("settings", "network"),
     [
         ({"replay_method": "v-trace"}, "small"),
-        ({"normalize_advantages": True}, "small"),
-        ({"clip_rewards": False, "normalize_rewards": False}, "small"),
-        ({"replay_ratio": 0, "recurrent_policy": True}, "small"),
         ({"obs_type": "ram"}, "mlp"),
     ],
     ids=str,
 )
-def test_turbo_keeps_v_trace_for_an_atari_run_that_cannot_use_it(settings, network):
+def test_turbo_has_its_recipe_for_v_trace_if_asked_and_for_ram(settings, network):
     assert recipe(turbo(**settings)) == ("v-trace", network, 0, True)
 
 

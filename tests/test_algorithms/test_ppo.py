@@ -12,10 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import a2c
 from a2c.algorithms import ppo
-from a2c.algorithms.ppo import ppo_loss
 from a2c.algorithms.returns import standardize
 from tests.own_parts import OWN
-from tests.parts import parts
+from tests.parts import loss_terms, parts
 from tests.policies import IMAGES, POLICIES, REALS, VECTORS
 from tests.running import TOY, rows, same_weights, train
 from tests.toy_envs import Strict
@@ -132,7 +131,11 @@ def test_the_clipped_loss_has_its_known_values_and_gradients():
     log_probs = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
     advantages, zeros = torch.tensor([1.0, -1, 1, -1, 2]), torch.zeros(5)
     coefficients = {"clip_param": 0.2, "value_loss_coef": 0, "entropy_coef": 0}
-    loss, terms = ppo_loss(log_probs, zeros, zeros, zeros, advantages, zeros, **coefficients)
+    loss, terms = loss_terms(
+        a2c.PPO,
+        {"log_probs": log_probs, "advantages": advantages, "values": zeros, "returns": zeros},
+        **coefficients,
+    )
     loss.backward()
     assert -5 * loss.item() == pytest.approx(1.2 - 1.5 + 0.5 - 0.8 + 2.2)
     assert (-5 * log_probs.grad).tolist() == pytest.approx([0, -1.5, 0.5, 0, 2.2])
@@ -237,5 +240,5 @@ def test_a_kl_that_runs_away_is_named_once_and_stays_finite(tmp_path, capsys):
     assert capsys.readouterr().err.count("KL divergence has run away") == 1
     huge, zero = torch.tensor([200.0], requires_grad=True), torch.zeros(1)
     coefs = {"clip_param": 0.2, "value_loss_coef": 0.5, "entropy_coef": 0}
-    loss, _ = ppo_loss(huge, zero, zero, zero, zero - 1, zero, **coefs)
+    loss, _ = loss_terms(a2c.PPO, {"log_probs": huge, "advantages": zero - 1}, **coefs)
     assert loss.isfinite() and torch.autograd.grad(loss, huge)[0].isfinite()

@@ -339,7 +339,7 @@ def test_a_shift_moves_all_images_of_a_sequence_alike_and_pads_them_with_zeros()
     with parts(**IMAGES, replay_ratio=1, random_shift=2) as run:
         for update in range(4):
             play(run, update)
-        places, corners = run.algorithm.draw(100)
+        _, _, places, corners, _ = run.algorithm.draw(100)
         steps = run.algorithm.buffer.sequences(places)[0]
         plain = steps.observations.numpy()
         moved = run.algorithm.with_shifts(steps, corners).observations.numpy()

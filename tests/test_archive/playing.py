@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from a2c.archive.archive import Archive
-from a2c.envs.runner import ResumePoint
-from a2c.envs.vector.choose import open_back_end
-from a2c.envs.vector.protocol import VecEnvSpec
+from a2c.archive.runner import make_offers, take_reports
+from a2c.environments import open_envs
+from a2c.envs.vector.interface import ResumePoint, VecEnvConfig
 from a2c.settings.resolve import resolve
 from tests.running import TOY
 
@@ -20,19 +20,19 @@ WALK, SLIP, BACK = 0, 1, 2
 @contextmanager
 def playing(env=None, **settings):
     """Its `step` is a rollout of one step, in which each environment is given the same action."""
-    config, spec, spaces = resolve(settings, given=env)
+    config, spec, spaces, _ = resolve(settings, given=env)
     size, archive = config.num_processes, Archive(config, spec, spaces)
-    with closing(open_back_end("serial", VecEnvSpec(spec, spaces, size, seed=0), 1)) as envs:
+    with closing(open_envs("serial", VecEnvConfig(spec, spaces, size, seed=0), 1)) as envs:
         envs.start([ResumePoint()] * size)
         run = SimpleNamespace(archive=archive, envs=envs, update=0, moves=[], scores=[])
 
         def step(action):
-            envs.call("offer", archive.offers(run.update))
+            make_offers(envs, archive.offers(run.update))
             out = envs.step(np.broadcast_to(action, size)[:, None])
-            archive.add(reports := envs.call("take_report"))
+            archive.add(reports := take_reports(envs))
             run.update += 1
             run.moves.append(reports[0][0])
-            run.scores += out.scores[out.game_over & (out.lengths > 0)].tolist()
+            run.scores += out.scores[out.game_over & ~out.is_unscored].tolist()
             return out
 
         run.step = step

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import a2c
-from a2c.archive.level import Level
-from a2c.archive.steps import Step
+from a2c.archive.level import Level, Step
 from a2c.errors import UsageError
+from a2c.migrations import migrate_checkpoint
 from tests.own_parts import OWN
 from tests.parts import parts
 from tests.policies import UNSCALED
-from tests.running import TOY, assert_same_run, rows, same_weights, train
+from tests.running import ROOT, TOY, assert_same_run, rows, same_weights, saved, train
 from tests.test_archive.playing import steps_of
 from tests.test_archive.test_search import Masked
 
@@ -182,3 +182,23 @@ def test_nothing_changes_until_there_is_a_success(tmp_path):
 def test_what_cannot_imitate_is_refused_by_name(settings, cause):
     with pytest.raises(UsageError, match=f"self-imitation.* cannot go with {cause}"):
         a2c.resolve(a2c.Config(**ROPE | settings))
+
+
+def test_successes_of_format_1_keep_their_levels_and_allow_every_action():
+    content = saved(ROOT / "tests" / "fixtures" / "0572a1d" / "successes")
+    content["interface"]["has_action_masks"] = True
+    kept = {
+        name: (torch.zeros(len(actions), 2), torch.tensor(actions)[:, None], 7)
+        for name, actions in [("a", [0, 1, 0]), ("b", [1, 1])]
+    }
+    content["training"]["objectives"]["self_imitation._extra_state"] = kept
+    training = migrate_checkpoint(content)["training"]
+    with parts(**ENDLESS, env_wrapper=Masked) as run:
+        archive = run.collector.archive
+        assert archive.load_state_dict(training["collector"]["archive"]) is None
+        run.algorithm.objectives.load_state_dict(training["objectives"])
+    for name, (_, actions, age) in kept.items():
+        level = archive.levels[name]
+        steps = steps_of(level.successes[0])
+        assert [list(step.action) for step in steps] == actions.tolist() and level.age == age
+        assert all(step.mask.tolist() == [True, True] for step in steps)

@@ -5,15 +5,15 @@ import pytest
 
 from a2c.archive.level import (
     BACK_AFTER_WIN,
-    CELLS_BEFORE_FAILURE,
-    MOST_SUCCESSES,
+    MAX_SUCCESSES,
+    MEAN_CELLS_BEFORE_FAILURE,
     RETRY_RATIO,
     UPDATES_TO_LEARN,
+    Frontier,
     Level,
     Place,
-    start_probabilities,
+    Step,
 )
-from a2c.archive.steps import Step
 
 
 def trajectory(length, **last):
@@ -29,9 +29,39 @@ def choices(level, kind):
 
 
 def test_high_scores_and_rarely_visited_places_are_favoured():
-    places = [Place(Step(None, score=score), visits) for score, visits in [(1, 1), (9, 3), (5, 2)]]
-    weights = 1 / np.array([16, 4 * 9, 9 * 4])
-    assert start_probabilities(places) == pytest.approx(weights / weights.sum())
+    cells = [("a", 1, 1), ("b", 9, 3), ("c", 5, 2)]
+    places = {cell: Place(Step(None, score=score), visits) for cell, score, visits in cells}
+    assert Frontier(places).weights() == pytest.approx(1 / np.array([16, 4 * 9, 9 * 4]))
+
+
+def draw_by_sorting(frontier, count, generator):
+    """The slow way to draw cells, which ranks them all anew."""
+    cells, places = list(frontier), list(frontier.values())
+    keys = [(place.step.conflicts, -place.step.score) for place in places]
+    ranks = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+    weights = 1 / ((2 + ranks) * np.array([place.visits for place in places], float)) ** 2
+    return [cells[i] for i in generator.choice(len(cells), count, p=weights / weights.sum())]
+
+
+@pytest.mark.parametrize("keep_shortest", [False, True])
+def test_a_frontier_draws_as_if_it_sorted_its_cells_and_so_does_a_reloaded_one(keep_shortest):
+    frontier, random = Frontier(), np.random.default_rng(0)
+    for seed in range(40):
+        for cell, length, score, conflicts in random.integers([200, 9, 5, 3], size=(20, 4)):
+            step = trajectory(length + 1, score=score, conflicts=conflicts)
+            frontier.add(str(cell), step, keep_shortest=keep_shortest)
+            frontier.count_start(str(score))
+        expected = draw_by_sorting(frontier, 50, np.random.default_rng(seed))
+        assert frontier.draw(50, np.random.default_rng(seed)) == expected
+        assert Frontier(dict(frontier)).draw(50, np.random.default_rng(seed)) == expected
+
+
+def test_choosing_starts_reads_none_of_a_large_frontiers_scores():
+    steps = [Step(None, score=score) for score in range(1000)]
+    level = Level(Frontier({str(step.score): Place(step, 1) for step in steps}))
+    for step in steps:
+        del step.score  # Ranking the cells again would raise an AttributeError.
+    assert len(level.choose(8, np.random.default_rng(0))) == 8
 
 
 def test_a_success_shows_that_its_cells_are_no_dead_ends():
@@ -57,16 +87,17 @@ def test_a_cell_keeps_its_shortest_arrival_if_the_environment_asks_for_that():
     assert level.frontier["a"].step.length == 3
 
 
-def test_stages_that_are_known_by_heart_get_no_practice_and_the_next_mostly_held_actions():
-    level = Level({"a": Place(Step(None), visits=1)}, successes=[trajectory(9)], can_be_won=True)
-    kinds = [choice.kind for choice in level.choose(2000, np.random.default_rng(0), by_heart=True)]
+def test_stages_that_are_memorised_get_no_practice_and_the_next_mostly_held_actions():
+    frontier = Frontier({"a": Place(Step(None), visits=1)})
+    level = Level(frontier, successes=[trajectory(9)], can_be_won=True)
+    kinds = [choice.kind for choice in level.choose(2000, np.random.default_rng(0), memorizes=True)]
     assert set(kinds) == {"exploring", "cell"} and choices(level, "backward")
     assert kinds.count("exploring") / 2000 == pytest.approx(0.9, abs=0.03)
 
 
 @pytest.mark.parametrize("can_be_won", [False, True])
 def test_actions_are_held_only_where_there_is_a_goal_to_look_for(can_be_won):
-    level = Level({"a": Place(Step(None), visits=4)}, can_be_won=can_be_won)
+    level = Level(Frontier({"a": Place(Step(None), visits=4)}), can_be_won=can_be_won)
     assert len(choices(level, "exploring")) / 2000 == pytest.approx(0.3 * can_be_won, abs=0.04)
 
 
@@ -86,7 +117,7 @@ def test_the_latest_successes_follow_the_first():
     level = Level()
     for length in range(1, 41):
         level.succeed(trajectory(length), wins=True)
-    assert [step.length for step in level.successes] == [1, *range(40, 41 - MOST_SUCCESSES, -1)]
+    assert [step.length for step in level.successes] == [1, *range(40, 41 - MAX_SUCCESSES, -1)]
 
 
 def test_one_more_stage_outranks_any_shorter_trajectory_and_moves_the_frontier():
@@ -124,7 +155,7 @@ def test_practice_starts_shortly_before_a_failure():
     level.fail(trajectory(100))
     starts = choices(level, "failure")
     assert max(starts) == 99 and np.mean(starts) == pytest.approx(
-        100 - CELLS_BEFORE_FAILURE, abs=0.5
+        100 - MEAN_CELLS_BEFORE_FAILURE, abs=0.5
     )
 
 
@@ -133,8 +164,7 @@ def test_fewer_conflicts_outrank_a_higher_score_and_fewer_steps():
     for cell, score, conflicts in [("a", 9, 1), ("a", 1, 0), ("a", 9, 1), ("b", 20, 1)]:
         level.visit(cell, Step(None, score=score, conflicts=conflicts))
     assert level.frontier["a"].step.score == 1
-    level.frontier["a"].visits = 1
-    assert start_probabilities(list(level.frontier.values())) == pytest.approx([9 / 13, 4 / 13])
+    assert level.frontier.weights() == pytest.approx([1 / (2 * 3) ** 2, 1 / (3 * 1) ** 2])
     for length, conflicts in [(10, 1), (50, 0), (5, 1)]:
         level.succeed(trajectory(length, conflicts=conflicts), wins=True)
     assert level.successes[0].length == 50

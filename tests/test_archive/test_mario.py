@@ -1,5 +1,7 @@
 """The archive on the real emulator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,10 +24,12 @@ def fly(game, height):
         game._console.write(address, value)
 
 
-def test_turbo_uses_the_frontier_unless_the_emulator_cannot():
+def test_turbo_uses_the_frontier_and_says_what_to_give_if_the_emulator_cannot():
     assert a2c.resolve(a2c.Config(world=1, preset="turbo")).frontier_steps
     on_nes_py = a2c.Config(world=1, preset="turbo", mario_emulator="nes-py")
-    assert not a2c.resolve(on_nes_py).frontier_steps
+    with pytest.raises(a2c.UsageError, match="give --frontier-steps 0"):
+        a2c.resolve(on_nes_py)
+    assert a2c.resolve(replace(on_nes_py, frontier_steps=0)).mario_emulator == "nes-py"
 
 
 def test_turbo_imitates_many_successes_under_noise_or_none_if_asked():
@@ -47,19 +51,11 @@ def test_turbo_learns_noisy_mario_by_the_mean_actor_critic_unless_told_otherwise
     assert recipe(**noise, replay_method="v-trace") == ("v-trace", "small", 4, 20)
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
-        {"mario_emulator": "nes-py"},
-        {"self_imitation_coef": 0.0},
-        {"imitated_successes": 4},
-    ],
-    ids=str,
-)
-def test_turbo_lets_imitation_set_the_rate_only_where_it_learns_by_heart(other):
+def test_turbo_lets_imitation_set_the_rate_and_says_what_to_give_without_it():
     plain = {"world": 1, "preset": "turbo"}
     assert resolve(plain)[0].lr_schedule == "imitation"
-    assert resolve(plain | other)[0].lr_schedule == "inverse"
+    with pytest.raises(a2c.UsageError, match="Give another, such as inverse"):
+        resolve(plain | {"self_imitation_coef": 0.0})
 
 
 def test_with_noise_turbo_lowers_its_rate_over_a_million_steps():
@@ -70,7 +66,9 @@ def test_with_noise_turbo_lowers_its_rate_over_a_million_steps():
 def test_a_run_from_before_self_imitation_resumes_without_it():
     settings = {"preset": "turbo", "env_name": "SuperMarioBros-1-1-v0"}
     assert resolve(settings)[0].self_imitation_coef
-    assert not resolve({}, resumed=migrate_config(settings))[0].self_imitation_coef
+    assert not resolve({}, resumed=migrate_config(settings | {"lr_schedule": "inverse"}))[
+        0
+    ].self_imitation_coef
 
 
 @pytest.mark.parametrize("stages", [None, ["1-1", "2-1"]])
@@ -171,7 +169,7 @@ def test_mario_resumes_exactly_among_frontier_episodes(noise, tmp_path, capsys):
     assert_same_run(unbroken, broken)
 
 
-def test_a_whole_game_from_before_the_count_of_stages_resumes_with_it(tmp_path, monkeypatch):
+def test_a_whole_game_from_before_the_count_of_stages_keeps_its_columns(tmp_path, monkeypatch):
     settings = {"env_name": "SuperMarioBros-v0", "mario_emulator": "retro", "num_processes": 1}
     settings |= {"preset": "fast", "hidden_size": 16, "max_episode_length": 5, "vec_env": "serial"}
     with monkeypatch.context() as patch:
@@ -179,6 +177,6 @@ def test_a_whole_game_from_before_the_count_of_stages_resumes_with_it(tmp_path, 
         patch.setattr(MarioEnv, "metadata", as_before)
         run = train(tmp_path, **settings, num_frames=10)
     a2c.train(a2c.Config(resume=run, num_frames=20))
-    assert (run / "monitor.csv").read_text().splitlines()[1].endswith("flag,stages_cleared")
-    assert [str(game[4]) for game in games(run)] == ["nan", "nan", "0.0", "0.0"]
+    assert (run / "monitor.csv").read_text().splitlines()[1].endswith("distance,flag")
+    assert [len(game) for game in games(run)] == [4] * 4
     assert rows(run)[-1]["mean_stages_cleared"] == 0

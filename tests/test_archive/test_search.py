@@ -14,10 +14,10 @@ import torch
 
 import a2c
 from a2c.archive import states
-from a2c.archive.runner import MOST_STEPS_WITHOUT_A_NEW_CELL, Offer, cell_name
-from a2c.archive.steps import numbered
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import Emulator
+from a2c.archive.level import number_steps
+from a2c.archive.runner import MAX_STEPS_WITHOUT_A_NEW_CELL, Offer, cell_name
+from a2c.envs.emulator import Emulator
+from a2c.envs.vector.interface import ResumePoint
 from a2c.errors import UsageError
 from tests.running import assert_same_run, call, games, rows, same_weights, saved, train
 from tests.test_archive.playing import BACK, ROPE, SEARCH, SLIP, WALK, coin_flips, playing, steps_of
@@ -113,7 +113,8 @@ def test_a_game_that_has_lost_a_life_is_no_success():
     class Lives(Tightrope, Emulator):
         def step(self, action):
             *outcome, info = super().step(action)
-            return *outcome, info | {"game_continues": not info["is_success"]}
+            self.has_next_life = not info["is_success"]
+            return *outcome, info
 
     with playing(partial(Lives, 3), num_processes=1, self_imitation_coef=1.0) as run:
         run.play([SLIP, WALK, WALK, WALK])
@@ -162,29 +163,27 @@ def test_random_play_crosses_a_rope_that_it_would_cross_once_in_a_million_games(
 
 def test_an_episode_that_finds_no_new_cell_is_ended():
     with playing(**SEARCH, env_kwargs={"slip": "stay"}) as run:
-        run.play([SLIP] * MOST_STEPS_WITHOUT_A_NEW_CELL)
+        run.play([SLIP] * MAX_STEPS_WITHOUT_A_NEW_CELL)
     assert [move.ending for move in run.moves[-2:]] == [None, "failed"]
 
 
 def test_a_game_that_repeats_a_success_may_go_longer_without_a_new_cell():
     """A success is joined from episodes, to each of which more cells were new."""
     rope = {"env_kwargs": {"slip": "stay", "length": 3}}
-    wait = [WALK] + [SLIP] * (MOST_STEPS_WITHOUT_A_NEW_CELL + 5)
+    wait = [WALK] + [SLIP] * (MAX_STEPS_WITHOUT_A_NEW_CELL + 5)
     with playing(**SEARCH | rope | {"frontier_steps": 0}) as earlier:
         earlier.play([*wait, WALK, WALK])
     with playing(**SEARCH | rope) as run:
         run.archive.levels = earlier.archive.levels
         run.play([*wait, WALK, WALK, *wait, SLIP, SLIP])
         assert [move.ending for move in run.moves if move.ending] == ["won", "failed"]
-        run.envs.start([ResumePoint()])
+        rebuilt = run.envs.start([ResumePoint(0, np.array(wait)[:, None])])  # It has no offer.
+        assert rebuilt.lengths[0] == len(wait) and not rebuilt.game_over[0]
         runner = run.envs._group._runners[0]
-        for action in wait:  # A resume plays the game again, with no offer.
-            runner.step([action], rebuilding=True)
-        assert runner._length == len(wait)
-        runner.offer(Offer([], {}, is_retracing=True))
+        runner.offer(Offer([], {}, repeats_success=True))
         for action in [WALK, WALK, *wait]:  # The offer is of the game that these first steps win.
             runner.step([action])
-        assert runner._length == 5
+        assert runner._games.length == 5
 
 
 class Fork(Tightrope):
@@ -276,14 +275,14 @@ def test_each_level_has_an_archive_of_its_own():
 
 
 def test_memory_is_bounded_and_the_best_is_kept(monkeypatch):
-    monkeypatch.setattr("a2c.archive.archive.MOST_BYTES", most := 60_000)
+    monkeypatch.setattr("a2c.archive.archive.MAX_BYTES", most := 60_000)
     with playing(**SEARCH | {"num_processes": 4}, env_kwargs={"length": 40, "slip": "stay"}) as run:
         archive, sizes = run.archive, []
         for actions in np.random.default_rng(0).random((1500, 4)) < 0.2:
             run.step(actions.astype(int))
-            kept = [step for level in archive.levels.values() for step in level.by_worth()]
+            kept = [step for level in archive.levels.values() for step in level.trajectories()]
             kept += [game.last for game in archive._games if game.last]
-            sizes.append(sum(step.nbytes for step in numbered(kept)))
+            sizes.append(sum(step.nbytes for step in number_steps(kept)))
     assert most / 2 < max(sizes) <= most
 
 

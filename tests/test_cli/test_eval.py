@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from a2c.evaluation.scoring import Evaluation
+from a2c.evaluation.games import Evaluation
 from a2c.rollouts.stats import GameResult
 from tests.run_logs import write_run
 from tests.running import ROOT, TOY, assert_same_run, call, command, rows, saved, train
@@ -50,7 +50,7 @@ def test_short_games_are_not_favoured(tmp_path, scored):
 
 
 def test_a_stuck_policy_ends_at_a_cap_and_says_so(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("a2c.evaluation.scoring.DEFAULT_CAP", 300)
+    monkeypatch.setattr("a2c.evaluation.games.DEFAULT_CAP", 300)
     run = train(tmp_path, env_name=TOY + "Endless-v0", num_frames=80)
     assert call("eval", run, episodes=2) == 0
     assert "2 of them cut off at the cap of 300 steps" in capsys.readouterr().out

@@ -1,13 +1,17 @@
+import os
+import resource
+import signal
 import tracemalloc
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 from imageio_ffmpeg import read_frames
 
 import a2c
-from a2c.evaluation.displays import Video, is_picture
-from tests.running import TOY, call, train
+from a2c.outputs.displays import Video, is_picture
+from tests.running import COMMAND, TOY, background, call, eventually, train
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +46,29 @@ def test_a_longer_video_needs_no_more_memory(breakout, tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 2e6  # The further pictures are 18 MB.
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_a_whole_video(breakout, tmp_path):
+    with background([*COMMAND, "play", breakout], video=tmp_path / "a.mp4", episodes=1000) as run:
+        eventually(lambda: any(tmp_path.iterdir()))
+        assert not (tmp_path / "a.mp4").exists()
+        os.killpg(run.pid, signal.SIGINT)
+        run.communicate(timeout=60)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.mp4"]
+    assert len(read_video(tmp_path / "a.mp4")[1]) > 0
+
+
+def test_a_video_that_runs_out_of_room_leaves_no_file(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(400, 400, 3), dtype=np.uint8)
+    children = set(psutil.Process().children())
+    video = Video(tmp_path / "a.mp4", 10)
+    video.show(noise)
+    (ffmpeg,) = set(psutil.Process().children()) - children
+    ffmpeg.rlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    with pytest.raises(a2c.RunError, match="cannot write"):
+        video.close()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_window_shows_any_environment_that_renders(tmp_path, monkeypatch, capsys):

@@ -46,7 +46,6 @@ def test_a_printed_command_and_an_index_train_the_same_run(tmp_path, capsys):
 
 def test_jobs_share_the_cores(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("a2c.experiments.sweep_plan.usable_cores", lambda: 6)
-    monkeypatch.setattr("a2c.distributed.communicator.usable_cores", lambda: 6)
     games = ["--vary", "env-name=ALE/Pong-v5,CartPole-v1", "--log-dir", tmp_path]
 
     def shares(**flags):
@@ -55,6 +54,33 @@ def test_jobs_share_the_cores(tmp_path, capsys, monkeypatch):
 
     assert shares(jobs=8) == [("3", "3"), ("1", None)]
     assert shares(jobs=2, num_threads=5)[0] == ("5", "3")
+
+
+def test_a_shared_flag_goes_to_the_runs_that_use_it(tmp_path, capsys):
+    sweep = SMALL | {"vary": "algo=a2c,ppo", "clip_param": 0.3, "ppo_epoch": 2, "num_steps": 32}
+    sweep["log_dir"] = tmp_path
+    a2c, ppo = commands(capsys, **sweep)
+    assert (value_of("--clip-param", a2c), value_of("--ppo-epoch", a2c)) == (None, None)
+    assert (value_of("--clip-param", ppo), value_of("--ppo-epoch", ppo)) == ("0.3", "2")
+    for index in 1, 2:
+        assert call("sweep", index=index, **sweep) == 0
+    assert saved(tmp_path / "algo=ppo,seed=1")["config"]["clip_param"] == 0.3
+    assert call("sweep", **sweep) == 0
+    said = capsys.readouterr().err
+    assert "It goes to 1 of the 2 runs" in said and "Skipping 2" in said
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--vary lr=0.1,0.2 --clip-param 0.3",  # No run uses it.
+        "--vary algo=a2c,ppo --vary clip-param=0.3,0.4",  # The runs of A2C would be the same twice.
+    ],
+)
+def test_a_flag_that_would_change_nothing_is_refused(tmp_path, capsys, line):
+    assert call("sweep", *line.split(), log_dir=tmp_path, env_name="CartPole-v1") == 2
+    assert "--clip-param does nothing without --algo ppo" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
 
 
 def test_every_combination_is_checked_before_any_starts(tmp_path, capsys):

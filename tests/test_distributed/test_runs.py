@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import chdir, nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -16,7 +17,7 @@ import a2c
 from a2c.distributed.communicator import RankInfo
 from a2c.evaluation.policy import InferencePolicy
 from a2c.startup import launch
-from tests.own_parts import OWN
+from tests.own_parts import OWN, Curriculum, Levelled
 from tests.policies import POLICIES, VECTORS
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train
 from tests.test_distributed.jobs import in_process_group, keep, rank
@@ -297,3 +298,14 @@ def test_wrappers_state_is_pooled_over_ranks_and_resumes_on_another_number(on_ra
     alone = train(tmp_path / "alone", **settings, num_frames=140)
     assert saved(alone)["wrappers"] and games(alone) == games(tmp_path / "shared")
     assert str(saved(alone)["wrappers"]) == str(saved(tmp_path / "shared")["wrappers"])
+
+
+def test_a_callbacks_call_reaches_the_environments_of_every_rank(on_ranks, tmp_path):
+    def job():
+        config = a2c.Config(
+            log_dir=tmp_path, num_processes=2, num_steps=1, num_frames=6, log_interval=1
+        )
+        a2c.train(replace(config, eval_episodes=0, no_cuda=True), Levelled, callback=Curriculum())
+
+    on_ranks(job)
+    assert [game[0] for game in games(tmp_path)] == [1, 1, 2, 2, 3, 3]

@@ -9,11 +9,10 @@ from stable_baselines3.common import atari_wrappers as sb3
 from stable_baselines3.common.monitor import Monitor
 
 from a2c.envs.atari import AtariEnv
+from a2c.envs.config import FROM_PYTHON, EnvConfig
 from a2c.envs.errors import EnvSetupError
-from a2c.envs.make import make_env
-from a2c.envs.registry import locate
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import FROM_PYTHON, EnvSpec
+from a2c.envs.make import locate, make_env
+from a2c.envs.vector.interface import ResumePoint
 from benchmarks.atari_frames import differences
 from tests.vec_envs import opened
 
@@ -47,22 +46,23 @@ def assert_alike(ours, theirs):
 @pytest.mark.parametrize(("game", "lives"), [("Pong", 1), ("Breakout", 5), ("SpaceInvaders", 3)])
 def test_a_game_matches_sb3s_wrappers(game, lives):
     name = f"{game}NoFrameskip-v4"
-    ours, (theirs, monitor) = make_env(EnvSpec(name)), sb3_pipeline(name)
+    ours, (theirs, monitor) = make_env(EnvConfig(name)), sb3_pipeline(name)
     assert_alike(ours.reset(seed=0, options={"noops": NOOPS})[0], theirs.reset(seed=0)[0])
-    random, episodes, info = np.random.default_rng(0), 0, {"game_continues": True}
-    while info["game_continues"]:
+    random, episodes, ours.has_next_life = np.random.default_rng(0), 0, True
+    while ours.has_next_life:
         action = random.integers(ours.action_space.n)
-        image, *outcome, info = ours.step(action)
+        image, *outcome, _ = ours.step(action)
         their_image, *their_outcome, _ = theirs.step(action)
         assert outcome == their_outcome
-        if info["game_continues"]:  # After a game's last frame, SB3 shows stale screens.
+        if ours.has_next_life:  # After a game's last frame, SB3 shows stale screens.
             assert_alike(image, their_image)
         episodes += outcome[1]
-        if outcome[1] and info["game_continues"]:
-            assert_alike(ours.reset(options={"continue_game": True})[0], theirs.reset()[0])
+        if outcome[1] and ours.has_next_life:
+            ours.continues_game = True
+            assert_alike(ours.reset()[0], theirs.reset()[0])
         assert ours.ale.lives() == theirs.unwrapped.ale.lives()
     assert episodes == lives
-    assert [info["game_score"]] == monitor.get_episode_rewards()
+    assert [ours.score] == monitor.get_episode_rewards()
 
 
 def test_air_raid_loses_its_colour_as_it_does_under_sb3s_wrappers():
@@ -71,7 +71,7 @@ def test_air_raid_loses_its_colour_as_it_does_under_sb3s_wrappers():
 
 @pytest.mark.parametrize("name", ["PongNoFrameskip-v4", "Pong-v4", "ALE/Pong-v5"])
 def test_every_kind_of_id_skips_four_frames(name):
-    env = make_env(EnvSpec(name))
+    env = make_env(EnvConfig(name))
     env.reset(seed=0)
     before = env.ale.getEpisodeFrameNumber()
     for _ in range(10):
@@ -81,7 +81,7 @@ def test_every_kind_of_id_skips_four_frames(name):
 
 @pytest.mark.parametrize(("name", "expected"), [("Pong-v4", 0), ("ALE/Pong-v5", 0.25)])
 def test_only_v5_repeats_the_previous_action(name, expected):
-    env = make_env(EnvSpec(name))
+    env = make_env(EnvConfig(name))
     env.reset(seed=0)
     played = []
 
@@ -102,7 +102,7 @@ def test_only_v5_repeats_the_previous_action(name, expected):
 
 @pytest.mark.parametrize("game", ["Backgammon", "Freeway", "Skiing", "Pacman", "Carnival"])
 def test_games_with_odd_actions_or_screens_play(game):
-    env = make_env(EnvSpec(f"ALE/{game}-v5"))
+    env = make_env(EnvConfig(f"ALE/{game}-v5"))
     assert env.reset(seed=0)[0] in env.observation_space
     images = [env.step(step % env.action_space.n)[0] for step in range(30)]
     assert all(image in env.observation_space and image.any() for image in images)
@@ -110,7 +110,7 @@ def test_games_with_odd_actions_or_screens_play(game):
 
 @pytest.mark.parametrize("game", ["Seaquest", "YarsRevenge", "Qbert"])
 def test_a_game_does_not_depend_on_the_one_before(game):
-    env = make_env(EnvSpec(f"ALE/{game}-v5"))
+    env = make_env(EnvConfig(f"ALE/{game}-v5"))
 
     def play():
         env.reset(seed=3)
@@ -133,9 +133,9 @@ def test_a_game_that_ends_in_the_moves_after_a_lost_life_is_over():
     def first_ending(**options):
         env = AtariEnv("breakout", **options)
         env.reset(options={"noops": NOOPS})
-        while not (outcome := env.step(0))[2]:
+        while not env.step(0)[2]:
             last_frame = env.ale.getEpisodeFrameNumber()
-        return last_frame + 4, outcome[4]["game_continues"]
+        return last_frame + 4, env.has_next_life
 
     frame_of_lost_life, continues = first_ending()
     assert continues
@@ -143,7 +143,7 @@ def test_a_game_that_ends_in_the_moves_after_a_lost_life_is_over():
 
 
 def test_the_a3c_scripts_ids_name_the_same_game():
-    old, new = (locate(EnvSpec(f"Pong{kind}-v4")) for kind in ("Deterministic", "NoFrameskip"))
+    old, new = (locate(EnvConfig(f"Pong{kind}-v4")) for kind in ("Deterministic", "NoFrameskip"))
     assert old.registration == new.registration
 
 
@@ -171,7 +171,7 @@ def test_info_has_ale_pys_keys_and_values():
 
 @pytest.mark.parametrize("name", ["Pong-ram-v4", "Pong-ramNoFrameskip-v4", "ALE/Pong-ram-v5"])
 def test_the_old_ram_ids_still_show_the_ram(name):
-    assert make_env(EnvSpec(name)).observation_space.shape == (128,)
+    assert make_env(EnvConfig(name)).observation_space.shape == (128,)
 
 
 def test_noop_max_bounds_the_random_start():
@@ -190,31 +190,31 @@ def test_a_bad_switch_is_named(kwargs):
 @pytest.mark.parametrize("kwargs", [{"continuous": True}, {"render_mode": "human"}, {"mod": 1}])
 def test_an_argument_that_the_emulator_lacks_is_refused_by_name(kwargs):
     with pytest.raises(EnvSetupError, match=f"remove {next(iter(kwargs))} from --env-kwargs"):
-        make_env(EnvSpec("ALE/Pong-v5", kwargs))
+        make_env(EnvConfig("ALE/Pong-v5", kwargs))
 
 
 def test_arguments_that_ask_for_what_it_does_anyway_are_accepted():
-    env = make_env(EnvSpec("ALE/Pong-v5", {"render_mode": "rgb_array", "continuous": False}))
+    env = make_env(EnvConfig("ALE/Pong-v5", {"render_mode": "rgb_array", "continuous": False}))
     assert env.render().shape == (210, 160, 3) and env.action_space.n == 6
 
 
-ALE_VECTORS = {
-    "make_vec": partial(gym.make_vec, "ALE/SpaceInvaders-v5", 1),
-    "constructor": partial(AtariVectorEnv, "space_invaders", 1),
-}
+ale_vector = partial(gym.make_vec, "ALE/SpaceInvaders-v5", 1)
 
 
-@pytest.mark.parametrize("how", ALE_VECTORS)
 @pytest.mark.parametrize("argument", ["reward_clipping", "episodic_life"])
-def test_ale_pys_vector_environment_is_refused_if_it_hides_the_score(how, argument):
-    given = ALE_VECTORS[how](**{"reward_clipping": False, argument: True})
-    with pytest.raises(EnvSetupError, match=f"(has|have|with) {argument}"):
+def test_ale_pys_vector_environment_is_refused_if_it_hides_the_score(argument):
+    given = ale_vector(**{"reward_clipping": False, argument: True})
+    with pytest.raises(EnvSetupError, match=f"has {argument}"):
         opened(FROM_PYTHON, given=DictInfoToList(given))
 
 
-@pytest.mark.parametrize("how", ALE_VECTORS)
-def test_ale_pys_vector_environment_otherwise_gives_the_games_score(how):
-    with opened(FROM_PYTHON, given=ALE_VECTORS[how](reward_clipping=False)) as envs:
+def test_ale_pys_vector_environment_is_refused_if_its_arguments_cannot_be_read():
+    with pytest.raises(EnvSetupError, match=r"may have reward_clipping.*make_vec"):
+        opened(FROM_PYTHON, given=AtariVectorEnv("space_invaders", 1, reward_clipping=False))
+
+
+def test_ale_pys_vector_environment_otherwise_gives_the_games_score():
+    with opened(FROM_PYTHON, given=ale_vector(reward_clipping=False)) as envs:
         step = envs.start([ResumePoint()])
         while not step.game_over[0]:
             envs.step(np.ones((1, 1), int))

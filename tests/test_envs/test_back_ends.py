@@ -10,17 +10,17 @@ import numpy as np
 import psutil
 import pytest
 
+from a2c.environments import best_back_end
+from a2c.envs.config import FROM_PYTHON
 from a2c.envs.errors import EnvFailure, EnvInterrupted
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import FROM_PYTHON
 from a2c.envs.vector import watchdog
-from a2c.envs.vector.choose import best_back_end
+from a2c.envs.vector.interface import ResumePoint
 from a2c.envs.vector.watchdog import STOP_SIGNALS, stop_requested
 from tests.toy_envs import Counter, Faulty
-from tests.vec_envs import SB3, SPINNING, every_back_end, opened, vec_spec_of
+from tests.vec_envs import SB3, every_back_end, opened, vec_config_of
 
 TOY = "tests.toy_envs:"
-our_workers = pytest.mark.parametrize("back_end", ["subproc", SPINNING])
+our_workers = pytest.mark.parametrize("back_end", ["subproc"])
 
 
 def zeros(size):
@@ -76,7 +76,7 @@ def test_a_fault_names_the_environment_and_the_cause(back_end, fault, message):
     assert str(failure.value).startswith(f"environment 1 ({TOY}Faulty-v0)")
 
 
-@pytest.mark.parametrize("back_end", ["subproc", SPINNING, SB3])
+@pytest.mark.parametrize("back_end", ["subproc", SB3])
 def test_a_death_names_the_environment(back_end):
     with opened(
         TOY + "Faulty-v0", back_end, 2, workers=1, kwargs={"fault": "die", "at": 3}
@@ -93,7 +93,7 @@ def asked_to_stop(monkeypatch):
     stop_requested.clear()
 
 
-@pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING, SB3, "the caller's"])
+@pytest.mark.parametrize("back_end", ["serial", "subproc", SB3, "the caller's"])
 def test_a_request_to_stop_gives_up_on_a_hung_environment(back_end, asked_to_stop):
     def make():
         return Faulty("hang", at=3)
@@ -220,17 +220,17 @@ def test_the_default_back_end_follows_the_cost_of_a_step():
             return super().play(action)
 
     gym.register("Slow-v0", Slow)
-    assert best_back_end(vec_spec_of("PongNoFrameskip-v4")) == "subproc"
-    assert best_back_end(vec_spec_of("Slow-v0")) == "subproc"
-    assert best_back_end(vec_spec_of(TOY + "Endless-v0")) == "serial"
+    assert best_back_end(vec_config_of("PongNoFrameskip-v4")) == "subproc"
+    assert best_back_end(vec_config_of("Slow-v0")) == "subproc"
+    assert best_back_end(vec_config_of(TOY + "Endless-v0")) == "serial"
 
 
-@pytest.mark.parametrize("back_end", ["serial", "subproc", SPINNING])
+@pytest.mark.parametrize("back_end", ["serial", "subproc"])
 def test_each_row_reports_its_wrappers_state_now_and_at_its_games_start(back_end):
     wrappers = ("tests.toy_envs:Drifting",)
     with opened("tests.toy_envs:Counter-v0", back_end, size=3, wrappers=wrappers) as envs:
         envs.start([ResumePoint(actions=zeros(row)) for row in range(3)])
         envs.step(zeros(3))
         envs.step(zeros(3))
-        steps = [[layers[0].state["steps"] for layers in each] for each in envs.call("snapshot")]
+        steps = [[layers[0].state["steps"] for layers in each] for each in envs.snapshots()]
     assert steps == [[0, 2], [0, 3], [4, 4]]

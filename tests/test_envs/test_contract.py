@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
+from a2c.envs.config import FROM_PYTHON, EnvConfig
 from a2c.envs.env_spaces import probe
 from a2c.envs.errors import EnvSetupError
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import FROM_PYTHON, EnvSpec
+from a2c.envs.vector.interface import ResumePoint
 from tests.toy_envs import Toy
-from tests.vec_envs import every_back_end, opened, vec_spec_of
+from tests.vec_envs import every_back_end, opened, vec_config_of
 
 BYTES = Box(0, 255, (8, 6, 3), np.uint8)
 LARGE = Box(0, 255, (200, 160, 3), np.uint8)
@@ -33,7 +33,7 @@ def showing(space, observation, reward=1.0, blank_steps=0):
 
 
 def tried(factory):
-    return probe(EnvSpec(FROM_PYTHON, given=factory))
+    return probe(EnvConfig(FROM_PYTHON, given=factory))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_suspicious_observation_gets_one_warning(space, observation, words):
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Blackjack-v1", "Taxi-v4", "Pendulum-v1"])
 def test_a_sound_environment_gets_no_warning(name):
-    assert probe(EnvSpec(name)).warnings == ()
+    assert probe(EnvConfig(name)).warnings == ()
 
 
 @every_back_end
@@ -91,7 +91,7 @@ def test_what_only_shows_after_some_steps_is_said_once(back_end, capfd):
 
 def test_a_callers_vector_environment_is_checked_too():
     given = gym.vector.SyncVectorEnv([showing(Box(0, 255, BYTES.shape), DIM)])
-    assert "wholly black" in vec_spec_of(FROM_PYTHON, given=given).spaces.warnings[0]
+    assert "wholly black" in vec_config_of(FROM_PYTHON, given=given).spaces.warnings[0]
 
 
 @pytest.mark.parametrize("reward", [np.array([2.0]), np.array([[2]]), [2], np.float16(2)], ids=repr)
@@ -131,7 +131,7 @@ class FourValues(Toy):
 )
 def test_the_old_gyms_interface_is_named_with_the_fix(game, cause, wrappers):
     with pytest.raises(EnvSetupError, match=f"{cause}.* old Gym's interface. In Gymnasium's"):
-        probe(EnvSpec(FROM_PYTHON, given=game, wrappers=wrappers))
+        probe(EnvConfig(FROM_PYTHON, given=game, wrappers=wrappers))
 
 
 def test_the_old_gyms_spaces_and_registry_are_named():
@@ -140,4 +140,4 @@ def test_the_old_gyms_spaces_and_registry_are_named():
         tried(showing(old_gym.spaces.Discrete(2), 0))
     old_gym.register("Antique-v0", Toy)
     with pytest.raises(EnvSetupError, match=r"registered with the old Gym.*import gymnasium"):
-        probe(EnvSpec("Antique-v0"))
+        probe(EnvConfig("Antique-v0"))

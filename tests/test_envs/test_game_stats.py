@@ -11,9 +11,9 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from a2c.envs.config import FROM_PYTHON
 from a2c.envs.game_stats import MISSING
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import FROM_PYTHON
+from a2c.envs.vector.interface import ResumePoint
 from tests.toy_envs import Counter, Reporter
 from tests.vec_envs import every_back_end, opened
 

@@ -6,14 +6,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from a2c.envs.config import FROM_PYTHON, EnvConfig
 from a2c.envs.global_generators import (
     CallersGenerators,
     GlobalGenerators,
     may_use_global_generators,
 )
-from a2c.envs.registry import locate
-from a2c.envs.runner import ResumePoint, game_seed
-from a2c.envs.spec import FROM_PYTHON, EnvSpec
+from a2c.envs.make import locate
+from a2c.envs.vector.interface import ResumePoint, game_seed
 from tests.toy_envs import Gambler
 from tests.vec_envs import SB3, opened
 
@@ -89,4 +89,4 @@ def test_the_callers_generators_are_left_alone():
     ],
 )
 def test_only_users_code_pays_for_the_swapping(name, wrappers, expected):
-    assert may_use_global_generators(locate(EnvSpec(name, wrappers=wrappers))) == expected
+    assert may_use_global_generators(locate(EnvConfig(name, wrappers=wrappers))) == expected

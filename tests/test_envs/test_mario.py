@@ -6,13 +6,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
 from a2c.envs.mario.game import GroundCovered, frame_reward
 from a2c.envs.mario.ids import STAGES, MarioId
 from a2c.envs.mario.ram import WORLD, Status, read_status
 from a2c.envs.retro.slot import retro_module_name
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import EnvSpec
+from a2c.envs.vector.interface import ResumePoint
 from tests.vec_envs import opened
 
 NEEDS_RETRO = pytest.mark.skipif(not retro_module_name(), reason="stable-retro is not installed")
@@ -25,7 +25,7 @@ TO_THE_FLAG = [4 - i % 2 for i, steps in enumerate(HELD.split()) for _ in range(
 
 
 def mario(name="SuperMarioBros-1-1-v0", emulator="nes-py", **kwargs):
-    return closing(make_env(EnvSpec(name, {"mario_emulator": emulator, **kwargs})))
+    return closing(make_env(EnvConfig(name, {"mario_emulator": emulator, **kwargs})))
 
 
 def play(env, actions):

@@ -123,3 +123,17 @@ def test_a_part_fixes_bits_only_if_it_can_also_leave_them_free(space):
     assert read(Dict(action_mask=space), MultiBinary(3), observation).tolist() == [1, 0, 0, 1, 1, 1]
     with pytest.raises(EnvSetupError, match="2 leaves it free"):
         read(Dict(action_mask=MultiBinary(3)), MultiBinary(3), observation)
+
+
+def test_a_part_may_hold_a_two_only_if_it_fixes_bits():
+    observations = ObsPreprocessor(Dict(action_mask=Dict(a=Box(0, 2, (2,), np.int8))))
+    observation = {"action_mask": {"a": np.int8([2, 1])}}
+    ObservationMask(observations, Dict(a=MultiBinary(2)), MaskPart()).check(observation)
+    with pytest.raises(EnvSetupError, match="the action mask holds 2"):
+        ObservationMask(observations, NAMED, MaskPart()).check(observation)
+
+
+def test_a_list_of_batched_parts_is_refused():
+    flattener = MaskFlattener(Tuple([Discrete(2), Discrete(2)]))
+    with pytest.raises(EnvSetupError, match="for each of the 3 observations"):
+        flattener.batch([np.ones((3, 2)), np.ones((3, 2))], 3)

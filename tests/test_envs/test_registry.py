@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from a2c.envs import registry
+from a2c.envs import make
+from a2c.envs.config import EnvConfig
 from a2c.envs.errors import EnvSetupError
-from a2c.envs.registry import locate
-from a2c.envs.spec import EnvSpec
+from a2c.envs.make import locate
 
 REGISTERS = "import gymnasium\n{}gymnasium.register('{}', 'tests.toy_envs:Counter')\n"
 
@@ -23,19 +23,19 @@ def install(folder, name, source, entry_points=""):
 
 def test_an_id_without_its_module_gets_that_advice_even_if_another_id_is_near():
     with pytest.raises(EnvSetupError, match=r"Did you mean CartPole-v\d\? .* module:Id\.$"):
-        locate(EnvSpec("CartPool-v1"))
+        locate(EnvConfig("CartPool-v1"))
 
 
 def test_a_package_that_registers_through_a_plugin_works(tmp_path, monkeypatch):
     source = REGISTERS.format("def register_all(): ", "Brook-v0")
     install(tmp_path, "gym_brooks", source, "[gymnasium.envs]\nbrooks = gym_brooks:register_all\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert locate(EnvSpec("gym_brooks:Brook-v0")).registration.id == "Brook-v0"
+    assert locate(EnvConfig("gym_brooks:Brook-v0")).registration.id == "Brook-v0"
 
 
 @pytest.mark.parametrize(("is_installed", "advice"), [(True, "Name the"), (False, "pip install")])
 def test_a_well_known_id_names_its_module(is_installed, advice, monkeypatch):
-    monkeypatch.setattr(registry, "find_spec", lambda name: is_installed)
+    monkeypatch.setattr(make, "find_spec", lambda name: is_installed)
     monkeypatch.delitem(sys.modules, "minatar.gym", raising=False)
     with pytest.raises(EnvSetupError, match=f"{advice}.* minatar.gym:MinAtar/Pond-v1$"):
-        locate(EnvSpec("MinAtar/Pond-v1"))
+        locate(EnvConfig("MinAtar/Pond-v1"))

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from ale_py import roms
 
+from a2c.envs.config import EnvConfig
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
 from a2c.envs.retro.catalogue import RetroGame
 from a2c.envs.retro.slot import import_retro
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import EnvSpec
+from a2c.envs.vector.interface import ResumePoint
 from tests.vec_envs import opened
 
 GAME = "Airstriker-Genesis"
@@ -22,7 +22,7 @@ ACTIONS = np.random.default_rng(0).integers(4, size=250).tolist()
 
 
 def game(name=GAME, **kwargs):
-    return closing(make_env(EnvSpec(name, kwargs)))
+    return closing(make_env(EnvConfig(name, kwargs)))
 
 
 def test_a_game_equals_stable_retros_own_environment():

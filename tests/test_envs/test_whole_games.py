@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import a2c
-from a2c.envs.runner import FIRST_EVALUATION_GAME, game_seed
+from a2c.envs.vector.interface import FIRST_EVALUATION_GAME, game_seed
 from tests.running import ROOT, TOY, train
 from tests.test_envs.test_mario import NEEDS_RETRO
 

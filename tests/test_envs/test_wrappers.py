@@ -6,11 +6,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from a2c.envs.config import FROM_PYTHON, EnvConfig
 from a2c.envs.env_spaces import probe
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
-from a2c.envs.runner import ResumePoint
-from a2c.envs.spec import FROM_PYTHON, EnvSpec
+from a2c.envs.vector.interface import ResumePoint
 from tests.toy_envs import Counter
 from tests.vec_envs import every_back_end, opened
 
@@ -42,7 +42,7 @@ def test_classes_from_a_script_or_a_function_reach_the_workers(back_end, monkeyp
 
 def test_a_json_list_becomes_the_tuple_that_a_wrapper_asks_for():
     wrapper = 'gymnasium.wrappers:ResizeObservation{"shape": [12, 20]}'
-    env = make_env(EnvSpec("tests.toy_envs:BrightSide-v0", wrappers=(wrapper,)))
+    env = make_env(EnvConfig("tests.toy_envs:BrightSide-v0", wrappers=(wrapper,)))
     assert env.observation_space.shape == (12, 20, 1)
 
 
@@ -61,7 +61,7 @@ def test_a_json_list_becomes_the_tuple_that_a_wrapper_asks_for():
 )
 def test_a_mistake_names_the_wrapper(wrapper, message):
     with pytest.raises(EnvSetupError, match=message):
-        probe(EnvSpec(COUNTER, wrappers=(wrapper,)))
+        probe(EnvConfig(COUNTER, wrappers=(wrapper,)))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_mistake_names_the_wrapper(wrapper, message):
 )
 def test_atari_says_that_its_preprocessing_is_built_in(wrapper):
     with pytest.raises(EnvSetupError, match=r"drop the wrapper .*Atari.* is built in"):
-        probe(EnvSpec("PongNoFrameskip-v4", wrappers=(wrapper,)))
+        probe(EnvConfig("PongNoFrameskip-v4", wrappers=(wrapper,)))
 
 
 class DropsOptions(gym.Wrapper):
@@ -109,7 +109,7 @@ def test_a_wrapper_that_seeds_in_its_own_way_keeps_its_seed():
 
 def test_a_second_frame_skip_is_pointed_out():
     skip = "gymnasium.wrappers:MaxAndSkipObservation"
-    (warning,) = probe(EnvSpec("PongNoFrameskip-v4", wrappers=(skip,))).warnings
+    (warning,) = probe(EnvConfig("PongNoFrameskip-v4", wrappers=(skip,))).warnings
     assert f"{skip} skips frames a second time" in warning
 
 

@@ -4,7 +4,7 @@ import json
 from unittest.mock import patch
 
 import a2c
-from a2c.evaluation import scoring
+from a2c.evaluation import games
 from tests.toy_envs import Toy
 
 
@@ -25,11 +25,11 @@ class Staged:
         def evaluate(*arguments, **options):
             self.evaluations.append(arguments)
             try:
-                return scoring.evaluate(*arguments, **options)
+                return games.play_games(*arguments, **options)
             finally:
                 self.evaluations.pop()
 
-        with patch("a2c.evaluation.evaluator.evaluate", evaluate):
+        with patch("a2c.evaluation.evaluator.play_games", evaluate):
             return a2c.train(config, self.make)
 
 

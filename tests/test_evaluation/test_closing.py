@@ -111,7 +111,7 @@ def test_a_fault_in_the_closing_games_does_not_lose_the_run(tmp_path, capsys, re
 
 
 def test_games_that_never_end_are_cut_off_and_named_as_the_cause(tmp_path, monkeypatch, capsys):
-    for module in "scoring", "closing":
+    for module in "games", "closing":
         monkeypatch.setattr(f"a2c.evaluation.{module}.DEFAULT_CAP", 30)
 
     def endless(env, action):
@@ -201,9 +201,10 @@ def test_checkpoints_from_before_wrappers_were_saved_get_no_false_score(tmp_path
     wrapper = "gymnasium.wrappers:NormalizeObservation"
     run = train(tmp_path, env_name="CartPole-v1", env_wrapper=wrapper, num_frames=8000)
     for name in ("latest", "best"):
-        del (content := saved(run, name))["wrappers"], content["training"]["collector"]["wrappers"]
+        content = saved(run, name) | {"wrappers": []}  # As the migration leaves it.
+        del content["training"]["collector"]["wrappers"]
         torch.save(content, run / "checkpoints" / f"{name}.pt")
     assert call(resume=run, eval_episodes=2) == 0 and not (run / "result.json").exists()
-    assert "did not save its wrappers' state" in capsys.readouterr().err
+    assert "holds no state for this environment's wrappers" in capsys.readouterr().err
     assert call(resume=run, eval_episodes=10, num_frames=12_000, lr=3.0, entropy_coef=0) == 0
     assert result_of(run)["frames"] <= 8000 and saved(run, "agent")["wrappers"]

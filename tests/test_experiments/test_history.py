@@ -12,9 +12,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 import a2c
 from a2c.envs.description import describe
-from a2c.experiments.groups import curve_settings
+from a2c.runs.folder import RunFolder
+from a2c.runs.history import Change, read_history
 from tests.own_parts import Plain
-from tests.running import TOY, call, train
+from tests.run_logs import write_run
+from tests.running import ROOT, TOY, call, train
 
 SMALL = {"num_processes": 2, "num_frames": 100, "no_cuda": True}
 TASK = SMALL | {"env_name": TOY + "Counter-v0"}
@@ -52,19 +54,49 @@ def test_a_linear_schedule_that_a_resume_stretched_is_another_schedule(tmp_path,
     assert groups(tmp_path)[1,] == {"before_resume": "num_frames=50 until 50"}
 
 
-@pytest.mark.parametrize(
-    ("game", "stretches"),
-    [
-        ({"env_name": "SuperMarioBros-v0"}, True),
-        ({"env_name": TOY + "Tightrope-v0"}, True),
-        ({"env_name": "SuperMarioBros-1-2-v0"}, False),
-        ({"env_name": "SuperMarioBrosRandomStages-v0"}, False),
-        ({"env_name": "SuperMarioBros-v0", "stages": ("1-1", "1-2")}, False),
-    ],
-)
-def test_the_imitation_schedule_stretches_where_a_game_may_have_several_stages(game, stretches):
-    settings = vars(a2c.Config(**game, lr_schedule="imitation"))
-    assert ("num_frames" in curve_settings(settings)) == stretches
+@pytest.mark.parametrize(("schedule", "count"), [("inverse", 1), ("linear", 2), ("imitation", 2)])
+def test_longer_runs_share_a_curve_unless_the_schedule_may_stretch(
+    tmp_path, capsys, schedule, count
+):
+    write_run(tmp_path / "short", [0, 1], seed=1, lr_schedule=schedule)
+    write_run(tmp_path / "long", [0, 1, 2], seed=2, lr_schedule=schedule)
+    assert call("compare", tmp_path, json=True, at=100) == 0
+    assert len(json.loads(capsys.readouterr().out)) == count
+
+
+def test_a_second_resume_at_one_step_replaces_the_first_ones_change(tmp_path):
+    run = train(tmp_path / "run", lr=0.1, **TASK)
+    assert call(resume=run, lr=0.2, log_dir=tmp_path / "a") == 0
+    assert read_history(RunFolder(tmp_path / "a")).earlier == (Change(100, {"lr": 0.1}),)
+    assert call(resume=tmp_path / "a", lr=0.3, log_dir=tmp_path / "b") == 0
+    assert read_history(RunFolder(tmp_path / "b")).earlier == (Change(100, {"lr": 0.1}),)
+    assert call(resume=tmp_path / "b", lr=0.1, log_dir=tmp_path / "c") == 0
+    assert read_history(RunFolder(tmp_path / "c")).earlier == ()
+
+
+def test_a_released_run_and_a_new_seed_with_the_same_past_form_one_group(tmp_path, groups):
+    """The released run started from another run's agent, and a resume then changed its rate."""
+    released = ROOT / "tests" / "fixtures" / "4a6d090"
+    old = released / "branch"
+    history = read_history(RunFolder(old))
+    assert history.earlier == (Change(310, {"lr": 7e-4}),)
+    final = json.loads((old / "config.json").read_text())
+    new = {"seed": 9, "init_from": released / "constant", "log_dir": tmp_path, "trust": True}
+    assert call(config=old / "config.json", lr=7e-4, num_frames=310, **new) == 0
+    assert call(resume=tmp_path, lr=final["lr"], num_frames=final["num_frames"], trust=True) == 0
+    assert groups(old, tmp_path) == {(final["seed"], 9): {}}
+
+
+def test_a_setting_that_a_record_lacks_splits_no_group(tmp_path, groups):
+    """This is how a release that adds a setting finds the records of the releases before it."""
+    parent = train(tmp_path / "parent", **TASK)
+    for seed in 1, 2:
+        run = train(tmp_path / "tuned" / str(seed), seed=seed, init_from=parent, **TASK)
+    config, history = (json.loads((run / f).read_text()) for f in ("config.json", "history.json"))
+    del config["weight_decay"], history["init_from"]["settings"]["weight_decay"]
+    (run / "config.json").write_text(json.dumps(config))
+    (run / "history.json").write_text(json.dumps(history))
+    assert groups(tmp_path / "tuned") == {(1, 2): {}}
 
 
 def test_the_history_follows_the_checkpoint(tmp_path, groups):

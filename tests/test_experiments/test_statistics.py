@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from ale_py import roms
 
-from a2c.envs.registry import locate
-from a2c.envs.spec import EnvSpec
+from a2c.envs.config import EnvConfig
+from a2c.envs.make import locate
 from a2c.experiments.statistics import (
     interquartile_mean,
     interquartile_mean_interval,
@@ -63,4 +63,4 @@ def test_atari_5_gives_its_authors_estimate_for_rainbow():
 def test_each_suite_has_its_number_of_real_games():
     sizes = {"atari-5": 5, "atari-26": 26, "atari-57": 57, "mario": 32}
     assert {name: len(set(ids)) for name, ids in SUITES.items()} == sizes
-    assert all(locate(EnvSpec(name)).registration for ids in SUITES.values() for name in ids)
+    assert all(locate(EnvConfig(name)).registration for ids in SUITES.values() for name in ids)

@@ -32,6 +32,18 @@ def test_names_stay_text_and_replace_nothing_of_ours(tmp_path, capsys):
     assert a2c.evaluate(agent)["mean_info_score"] == 777
 
 
+@pytest.mark.parametrize("stats", [["score", "r", "value"], ["r"], []])
+def test_a_resumed_monitor_file_keeps_its_columns(tmp_path, monkeypatch, stats):
+    monkeypatch.setattr(Boastful, "metadata", {"game_stats": ["value", "r"]})
+    a2c.train(a2c.Config(log_dir=tmp_path, num_frames=80, eval_episodes=0), Boastful)
+    monkeypatch.setattr(Boastful, "metadata", {"game_stats": stats})
+    a2c.train(a2c.Config(resume=tmp_path, num_frames=160), Boastful)
+    header, *games = csv.reader((tmp_path / "monitor.csv").read_text().splitlines()[1:])
+    assert header[3:] == ["info_value", "info_r"] and games[0][3:] == ["5.0", "6.0"]
+    assert games[-1][3:] == [f"{STATS[x]:.1f}" if x in stats else "nan" for x in ("value", "r")]
+    assert all(f"mean_info_{name}" in rows(tmp_path)[-1] for name in stats)
+
+
 @pytest.mark.parametrize(
     ("score", "text"),
     [(0.02, "0.02"), (-0.000123456, "-0.000123"), (0, "0.0"), (0.5, "0.5"), (-20.25, "-20.2")],

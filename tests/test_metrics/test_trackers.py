@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import psutil
@@ -163,6 +164,8 @@ def test_a_wandb_run_that_the_user_opened_gets_the_rows_and_stays_open(tmp_path)
         assert (run.config["lr"], run.config["env_name"]) == (0.25, "CartPole-v1")
     finally:
         wandb.teardown()
+    log("wandb", tmp_path / "next", [10])  # The teardown has left a dead run in `wandb.run`.
+    assert wandb_run(tmp_path / "next").run_id != run.id
 
 
 @pytest.mark.slow
@@ -264,10 +267,24 @@ def test_mlflow_finds_a_run_that_was_killed_before_its_id_was_saved(tmp_path, mo
 
 
 @pytest.mark.slow
-def test_mlflow_leaves_the_global_generator_alone(tmp_path):
-    log("mlflow", tmp_path / "run", [10])
-    state, client = random.getstate(), mlflow_client()
-    client.create_run(client.create_experiment("other"))  # MLflow draws a name for this run.
+def test_mlflows_retries_leave_the_global_generator_alone(tmp_path, monkeypatch, capsys):
+    requests = []
+
+    class Overloaded(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(503)
+
+    with HTTPServer(("127.0.0.1", 0), Overloaded) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+        state = random.getstate()
+        log("mlflow", tmp_path / "run", [10])
+        server.shutdown()
+    assert len(requests) > 3 and "nothing more is logged to mlflow" in capsys.readouterr().err
     assert random.getstate() == state
 
 
@@ -301,15 +318,15 @@ def test_a_run_without_a_tracker_imports_neither(tmp_path):
 def fake_wandb(monkeypatch):
     """Replaces the calls to wandb. `faults` holds a function to run in place of any of them."""
     fake = SimpleNamespace(faults={}, opened=[], release=threading.Event())
-    fake.faults["_open"] = lambda: fake.opened.append(1)
-    for call in ("_open", "_log", "_finish"):
+    fake.faults["open"] = lambda: fake.opened.append(1)
+    for call in ("open", "log", "finish"):
         method = lambda *_, call=call: fake.faults.get(call, str)()  # noqa: E731
         monkeypatch.setattr(trackers._Wandb, call, method)
     yield fake
     fake.release.set()
 
 
-@pytest.mark.parametrize("call", ["_open", "_log", "_finish"])
+@pytest.mark.parametrize("call", ["open", "log", "finish"])
 @pytest.mark.parametrize("message", ["ZeroDivisionError", "SystemExit", "did not finish"])
 def test_a_failure_is_reported_once(call, message, fake_wandb, tmp_path, monkeypatch, capsys):
     faults = {"ZeroDivisionError": lambda: 1 / 0, "SystemExit": sys.exit}
@@ -323,12 +340,12 @@ def test_a_failure_is_reported_once(call, message, fake_wandb, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("limit", "message"), [("SECONDS_TO_ANSWER", "not answered"), ("MOST_WAITING_ROWS", "keep up")]
+    ("limit", "message"), [("SECONDS_TO_ANSWER", "not answered"), ("MAX_WAITING_ROWS", "keep up")]
 )
 def test_a_hang_is_reported_while_the_run_goes_on(
     limit, message, fake_wandb, tmp_path, monkeypatch, capsys
 ):
-    fake_wandb.faults["_open"] = fake_wandb.release.wait
+    fake_wandb.faults["open"] = fake_wandb.release.wait
     monkeypatch.setattr(trackers, limit, 0)
     with open_tracker("wandb", tmp_path) as tracker:
         eventually(lambda: tracker.write(1, {"entropy": 1}) or message in capsys.readouterr().err)

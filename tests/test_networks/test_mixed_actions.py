@@ -10,7 +10,7 @@ from a2c.networks import heads
 @pytest.fixture(params=["padded", "grouped"])
 def head(request, monkeypatch):
     if request.param == "grouped":
-        monkeypatch.setattr(heads, "MOST_PADDING", 0)
+        monkeypatch.setattr(heads, "MAX_PADDING", 0)
     torch.manual_seed(0)
     head = heads.MixedHead(
         4, ActionMapper(Tuple([MultiDiscrete([3, 2, 4]), Box(-1e9, 1e9, (2,))]), "auto")

@@ -6,7 +6,7 @@ from torch import nn
 from a2c import Config
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.networks import layers
-from a2c.networks.cores import Lstm
+from a2c.networks.actor_critic import Lstm
 from a2c.networks.encoders import ConvEncoder
 from a2c.networks.factory import build_model
 from a2c.networks.layers import tanh

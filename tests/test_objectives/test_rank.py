@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from a2c.objectives.rank import PENALTIES, singular_values
-from a2c.settings.resolve import resolve
+from a2c.objectives.rank import PENALTIES, RankRegularizer, singular_values
+from tests.parts import alone
 from tests.running import TOY, call, rows, train
 
 
@@ -48,5 +48,5 @@ def test_training_with_either_narrows_the_spectrum(tmp_path):
 
 
 def test_each_penalty_has_its_own_default_weight():
-    configs = [resolve({"env_name": "CartPole-v1", "rank_reg_type": kind})[0] for kind in PENALTIES]
-    assert [config.rank_reg_coef for config in configs] == [1e-4, 1e-6]
+    weights = [RankRegularizer(kind, None, alone(1))._coefficient for kind in PENALTIES]
+    assert weights == [1e-4, 1e-6]

@@ -66,7 +66,6 @@ def take_steps(model, optimizer, steps):
 def test_steps_equal_those_of_torch(name, with_private_ops, monkeypatch):
     if not with_private_ops:
         monkeypatch.setattr("a2c.runtime.cpu.fused_adam", None)
-        monkeypatch.setattr("a2c.runtime.cpu.foreach_copy", None)
     (model, ours), expected = start(name), Awkward()
     theirs = THEIRS[name](expected.parameters(), lr=0.01, eps=1e-5)
     for step in range(12):

@@ -9,8 +9,7 @@ from torch import nn
 
 from a2c import UsageError
 from a2c.optim.flat import FlatParameters
-from a2c.optim.kfac import Kfac, check_kfac_can_train
-from a2c.optim.kfac_layer import MOST_PATCHES, sample_turns
+from a2c.optim.kfac import MAX_PATCHES, Kfac, check_kfac_can_train, sample_turns
 from tests.parts import alone, step_at
 
 BATCH = 6
@@ -102,14 +101,14 @@ def test_a_weight_that_is_used_without_its_layer_is_refused_by_name():
 
 @pytest.mark.parametrize(("steps", "envs"), [(20, 32), (20, 16), (5, 16), (64, 12), (20, 7)])
 def test_patches_come_evenly_from_all_environments_and_from_all_samples_in_turn(steps, envs):
-    stride = -(-steps * envs * 400 // MOST_PATCHES)
+    stride = -(-steps * envs * 400 // MAX_PATCHES)
     chosen = np.array([sample_turns(steps, envs, 400) == update for update in range(stride)])
     assert (chosen.sum(0) == 1).all()
     assert np.ptp(chosen.sum(1), axis=1).max() <= 1
 
 
 def test_turns_of_different_sizes_each_give_the_mean_over_their_own_patches(monkeypatch):
-    monkeypatch.setattr("a2c.optim.kfac_layer.MOST_PATCHES", 7)  # Of 24, so there are 4 turns.
+    monkeypatch.setattr("a2c.optim.kfac.MAX_PATCHES", 7)  # Of 24, so there are 4 turns.
     monkeypatch.setattr("a2c.optim.kfac.STATISTICS_DECAY", 0)
     model = nn.Sequential(nn.Conv2d(2, 3, 1))
     kfac, images = kfac_for(model), torch.randn(BATCH, 2, 2, 2)

@@ -331,14 +331,15 @@ def test_a_vector_environments_agent_is_scored_in_one_that_is_named_or_given(tmp
             [
                 "probability 0.25",
                 "up to 7 frames",
-                "full, 18 actions",
-                "20 steps or 108,000 frames",
+                "18 actions",
+                '"full_action_space": true',
+                '"max_num_frames_per_episode": 108000',
             ],
         ),
         (
             {"world": 1, "action_type": "right"},
             {"sticky_actions": 0.5},
-            ["probability 0.5", "start: none", "`right`, 5 actions", "20 steps", "`mario`"],
+            ["probability 0.5", "start: none", "5 actions", '"action_type": "right", ', "`mario`"],
         ),
     ],
 )
@@ -347,8 +348,19 @@ def test_an_emulators_card_gives_the_protocol_as_played(tmp_path, capsys, settin
     run = train(tmp_path / "run", **small, **settings, max_episode_length=20)
     assert call("export", run, out=tmp_path / "out", episodes=1, **changes) == 0
     text = card_of(tmp_path / "out").text
-    assert [line for line in [*lines, "One game gives no interval"] if line not in text] == []
+    assert [
+        line for line in [*lines, "20 steps", "One game gives no interval"] if line not in text
+    ] == []
     assert len(run_the_cards_code(tmp_path / "out", capsys)) == 2
+
+
+@pytest.mark.slow
+def test_an_emulators_text_argument_stays_out_of_the_card(tmp_path):
+    small = SMALL | {"num_frames": 5, "num_processes": 1, "frame_size": 36, "vec_env": "serial"}
+    game = {"world": 1, "env_kwargs": {"action_type": "right"}, "max_episode_length": 5}
+    a2c.export(train(tmp_path / "run", **small, **game), tmp_path / "out", episodes=1)
+    text = card_of(tmp_path / "out").text
+    assert "5 actions" in text and "right" not in text
 
 
 def test_a_wrong_keyword_is_a_usage_error(run, tmp_path):

@@ -297,7 +297,7 @@ def test_a_long_game_of_wide_actions_keeps_checkpoints_small(tmp_path, monkeypat
     class Wide(Toy):
         action_space = Box(-1, 1, (100,))
 
-    monkeypatch.setattr("a2c.rollouts.action_log.MOST_BYTES_PER_ENV", 40_000)
+    monkeypatch.setattr("a2c.rollouts.action_log.MAX_BYTES_PER_ENV", 40_000)
     config = a2c.Config(
         log_dir=tmp_path, num_processes=1, num_steps=50, save_interval=2, num_frames=150
     )

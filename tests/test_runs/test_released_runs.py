@@ -14,7 +14,6 @@ import tests.action_envs
 import tests.ordinary_envs
 import tests.toy_envs
 from a2c.envs.description import describe
-from a2c.migrations import migrate_history
 from a2c.runs.folder import RunFolder
 from a2c.runs.history import read_history
 from tests.policies import UNSCALED
@@ -66,7 +65,7 @@ def test_a_later_releases_config_json_is_refused_as_such(tmp_path, capsys):
     assert call(config=file) == 2 and "Upgrade the trainer" in capsys.readouterr().err
 
 
-def test_an_environment_from_python_keeps_its_description():
+def test_an_environment_from_python_keeps_its_description(tmp_path):
     class Table(tests.ordinary_envs.Quiz):
         def __init__(self, columns, name, options, rows, size):
             vars(self).update(columns=columns, name=name, options=options, rows=rows, size=size)
@@ -74,7 +73,9 @@ def test_an_environment_from_python_keeps_its_description():
     now = describe(Table(("a", "b"), "x, y=(z)", {"k": "v"}, [1, 2], 3))
     then = 'Table(columns=["a", "b"], name="x, y=(z)", options={"k": "v"}, rows=[1, 2], size=3) '
     history = {"python_env": then + now.split()[-1], "init_from": None, "earlier": []}
-    assert migrate_history(history)["python_env"] == now
+    run = shutil.copytree(FIXTURES / "4a6d090" / "constant", tmp_path / "run")
+    (run / "history.json").write_text(json.dumps(history))
+    assert read_history(RunFolder(run)).python_env == now
 
 
 def test_a_success_from_before_the_archive_is_still_imitated(tmp_path, capsys):
@@ -128,9 +129,11 @@ def test_a_best_pt_that_holds_a_replay_buffer_resumes_with_it(tmp_path, capsys):
     assert kept["steps_added"] == best["collector"]["replay"]["steps_added"] + 5
 
 
-def test_a_sweep_goes_on_with_runs_from_before_the_scaling_defaults(tmp_path, capsys):
+def test_a_sweep_from_before_the_scaling_defaults_goes_on_with_those_flags(tmp_path, capsys):
     sweep = ["sweep", "--env-name", "CartPole-v1", "--log-dir", tmp_path, "--num-frames", 160]
     as_before = flags(**UNSCALED, normalizer="classic", action_scale="bounds")
     assert call(*sweep, "--seeds", 1, *as_before) == 0
-    assert call(*sweep, "--seeds", 1) == 0
-    assert call(*sweep, "--seeds", 2) == 2 and "--normalizer classic" in capsys.readouterr().err
+    for seed in 1, 2:
+        assert call(*sweep, "--seeds", seed) == 2
+        assert "--normalizer classic" in capsys.readouterr().err
+    assert call(*sweep, "--seeds", 1, *as_before) == 0

@@ -176,7 +176,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(unbroken, tmp_pat
     ],
 )
 def test_fresh_episodes_are_announced(env, change, reason, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(action_log, "MOST_STEPS", 20 if env == "Endless-v0" else 1000)
+    monkeypatch.setattr(action_log, "MAX_STEPS", 20 if env == "Endless-v0" else 1000)
     train(tmp_path, env_name=TOY + env, num_processes=2, num_frames=300, normalize_rewards=True)
     resume(tmp_path, num_frames=600, **change)
     notes = capsys.readouterr().err

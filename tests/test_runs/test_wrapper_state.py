@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 import a2c
 from a2c.envs.wrapper_state.saved import OWN, Layer, plain_copy
 from a2c.runs import torch_file
-from a2c.runs.wrapper_entries import layers_from_entry, layers_to_entry
+from a2c.runs.checkpoint import layers_from_entry, layers_to_entry
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train
 from tests.toy_envs import Drifting, Strict, Thermostat
 from tests.vec_envs import SB3
@@ -138,8 +138,8 @@ def test_init_from_takes_the_statistics_or_is_refused(run, tmp_path):
 
 
 def test_a_file_from_before_the_entry_opens_with_a_warning(run, tmp_path, capsys):
-    old = saved(run)
-    del old["wrappers"], old["training"]["collector"]["wrappers"]
+    old = saved(run) | {"wrappers": []}  # As the migration leaves it.
+    del old["training"]["collector"]["wrappers"]
     torch.save(old, tmp_path / "old.pt")
     assert len(a2c.evaluate(tmp_path / "old.pt", 2)["scores"]) == 2
     assert "no saved statistics" in capsys.readouterr().err
@@ -310,7 +310,7 @@ def test_plain_data_comes_back_from_a_file_with_its_types(tmp_path):
 
 
 def test_a_run_without_such_wrappers_never_asks_for_their_state(tmp_path, monkeypatch):
-    monkeypatch.setattr("a2c.envs.vector.serial.SerialVecEnv.call", pytest.fail)
+    monkeypatch.setattr("a2c.envs.vector.pool.Pool.snapshots", pytest.fail)
     config = a2c.Config(log_dir=tmp_path, num_frames=80, vec_env="serial")
     a2c.train(config, lambda: gym.wrappers.TimeLimit(Thermostat(), 3))
     assert saved(tmp_path)["wrappers"] == []

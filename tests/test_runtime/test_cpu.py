@@ -45,10 +45,10 @@ def test_derivatives_through_dense_equal_those_through_linear(derivative, monkey
 
 @pytest.mark.slow
 def test_one_variable_turns_every_private_function_off():
-    script = "from a2c.runtime.cpu import *; print(fused_adam, foreach_copy, onednn_linear)"
+    script = "from a2c.runtime.cpu import *; print(fused_adam, onednn_linear)"
     environment = os.environ | {"A2C_PUBLIC_OPS_ONLY": "1"}
     said = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
-    assert said.split() == [b"None"] * 3
+    assert said.split() == [b"None"] * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only GNU's runtime ends its idle threads")

@@ -150,11 +150,11 @@ def test_a_simulators_rollout_stays_on_its_device(mode, on_meta):
                 device.waits.clear()
                 device.uploads.clear()
                 rollout, _ = run.collector.collect(update)
-            assert rollout.observations.is_meta and not device.uploads
-            return device.waits
+            assert rollout.observations.is_meta
+            return device
 
-    # Only which rows ended, and whether all is finite, are asked at each step.
-    assert (crossings(8) - crossings(4)).keys() <= {"nonzero", *READS}
+    # No observation or mask crosses, but only rewards, flags and the numbers of rows.
+    assert {shape for _, shape in crossings(8).uploads} <= {(8, 6), *((n,) for n in range(1, 7))}
 
 
 def test_only_the_newest_image_is_uploaded_and_as_bytes(on_meta):

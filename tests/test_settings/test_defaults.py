@@ -34,10 +34,7 @@ def scaling(config):
         ({"env_name": "CartPole-v1"}, NEW),
         ({"env_name": TOY + "Nested-v0"}, NEW),
         ({"env_name": TOY + "BrightSide-v0"}, NEW),
-        (
-            {"env_name": TOY + "BrightSide-v0", "network": "tests.own_parts:Plain"},
-            (False, *NEW[1:]),
-        ),
+        ({"env_name": TOY + "BrightSide-v0", "network": "tests.own_parts:Plain"}, NEW),
         ({}, OLD),
         ({"obs_type": "ram"}, OLD),
         ({"preset": "fast"}, (True, *OLD[1:])),

@@ -10,8 +10,8 @@ import pytest
 import a2c
 from a2c import UsageError
 from a2c.cli.flags import parse_training_flags
+from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
-from a2c.envs.spec import EnvSpec
 from a2c.migrations import migrate_config
 from a2c.settings.config import chosen_settings, saved_settings
 from a2c.settings.protocols import describe_atari
@@ -31,7 +31,7 @@ def protocol_of(line):
 
 
 def test_machado_without_its_stickiness_plays_as_ale_pys_bare_game():
-    config, spec, _ = resolved(
+    config, spec, *_ = resolved(
         "--env-name ALE/Breakout-v5 --protocol machado --sticky-actions 0 --obs-type ram"
     )
     bare = {"obs_type": "ram", "full_action_space": True, "repeat_action_probability": 0}
@@ -120,7 +120,7 @@ def test_noise_that_cannot_apply_is_refused(line, message):
 @pytest.mark.parametrize("name", ["SuperMarioBros-1-1-v0", "Airstriker-Genesis"])
 def test_sticky_consoles_follow_their_seed(name):
     def screens(probability, seeds, actions):
-        with closing(make_env(EnvSpec(name, {"repeat_action_probability": probability}))) as env:
+        with closing(make_env(EnvConfig(name, {"repeat_action_probability": probability}))) as env:
             for seed in seeds:
                 env.reset(seed=seed)
                 yield b"".join(env.step(action)[0].tobytes() for action in actions)
@@ -140,7 +140,7 @@ def test_mario_has_no_ops_only_if_they_are_given():
 
 
 def test_no_ops_never_start_mario_dead():
-    with closing(make_env(EnvSpec("SuperMarioBros-1-2-v0", {"noop_max": 1000}))) as env:
+    with closing(make_env(EnvConfig("SuperMarioBros-1-2-v0", {"noop_max": 1000}))) as env:
         env.reset(seed=0)  # It draws 851, and a Goomba arrives sooner.
         assert not env.step(0)[2]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from a2c import Config, UsageError
-from a2c.cli.flags import manual_page, parse_training_flags
+from a2c.cli.flags import parse_training_flags
+from a2c.cli.manual import manual_page
 from a2c.settings.config import SETTINGS, chosen_settings
 from a2c.settings.files import read_settings_file
 from a2c.settings.resolve import resolve
@@ -140,7 +141,7 @@ def test_lists_take_commas_and_repeats():
 
 def test_the_atari_protocol_reaches_the_emulator():
     flags = "--obs-type ram --no-terminal-on-life-loss --noop-max 0 --no-fire-reset --preset fast"
-    config, spec, spaces = resolve(chosen_settings(parse_training_flags(flags.split(), "a2c")))
+    config, spec, spaces, _ = resolve(chosen_settings(parse_training_flags(flags.split(), "a2c")))
     assert (config.network, config.clip_rewards, spaces.observations.shape) == ("mlp", True, (128,))
     switches = {"terminal_on_life_loss": False, "noop_max": 0, "fire_reset": False}
     assert spec.kwargs == {"obs_type": "ram", **switches}

@@ -94,7 +94,7 @@ def test_it_trains_resumes_and_is_scored(tmp_path, capsys, kind, settings):
     train(tmp_path, env := KINDS[kind](), num_frames=64, **settings)
     assert "The agent is" in capsys.readouterr().err
     agent = a2c.train(a2c.Config(resume=tmp_path, num_frames=128), env)
-    assert "a simulator cannot rebuild its games" in capsys.readouterr().err
+    assert "from Python cannot rebuild its games" in capsys.readouterr().err
     assert rows(tmp_path)[-1]["frames"] == 128 and set(games(tmp_path)) == GAMES
     assert a2c.evaluate(agent, 6, env=env)["scores"] == [6, 9, 12, 15, 6, 9]
     capped = a2c.evaluate(tmp_path, 4, env=env, max_episode_length=3)

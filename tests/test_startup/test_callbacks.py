@@ -1,8 +1,12 @@
+import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import a2c
+from tests.own_parts import Curriculum, Levelled
 from tests.running import assert_same_run, games, rows, saved, train
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_frames": 2400, "eval_interval": 10, "eval_episodes": 2}
@@ -81,3 +85,34 @@ def test_a_callable_is_called_even_if_it_also_has_on_step(tmp_path):
 
     run(tmp_path, [watcher := Watcher()])
     assert [row["update"] for row in watcher] == [row["update"] for row in rows(tmp_path)]
+
+
+LEVELLED = {
+    "serial": lambda: (lambda: gym.wrappers.TimeLimit(Levelled(), 9), {"num_processes": 2}),
+    "subproc": lambda: (Levelled, {"num_processes": 2, "vec_env": "subproc"}),
+    "gymnasium": lambda: (SyncVectorEnv([Levelled] * 2, autoreset_mode="SameStep"), {}),
+    "sb3": lambda: (DummyVecEnv([Levelled] * 2), {}),
+}
+
+
+@pytest.mark.parametrize("kind", LEVELLED)
+def test_a_callback_calls_a_method_of_every_environment(tmp_path, kind):
+    env, settings = LEVELLED[kind]()
+    settings |= {"num_steps": 1, "num_frames": 6, "log_interval": 1, "eval_episodes": 0}
+    a2c.train(a2c.Config(log_dir=tmp_path, **settings), env, callback=(callback := Curriculum()))
+    assert callback.answers == [1, 1]
+    assert [game[0] for game in games(tmp_path)] == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("kind", LEVELLED)
+def test_a_call_that_fails_raises_in_the_callback_and_training_can_go_on(tmp_path, kind):
+    class Misspelt(a2c.Callback):
+        def on_start(self):
+            with pytest.raises(a2c.RunError, match="set_levl"):
+                self.envs.call("set_levl", 1)
+            self.envs.call("set_level", 4)
+
+    env, settings = LEVELLED[kind]()
+    config = a2c.Config(log_dir=tmp_path, num_frames=10, eval_episodes=0, **settings)
+    a2c.train(config, env, callback=Misspelt())
+    assert {game[0] for game in games(tmp_path)} == {4}

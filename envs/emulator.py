@@ -1,0 +1,92 @@
+"""What our emulated games have in common. To add a family, subclass `Emulator` and `Family`."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec as Registration
+
+from .errors import EnvSetupError, suggestion
+
+DEFAULT_FRAME_SIZE = 84
+# Arguments of the emulators' own packages: the values that change nothing here, and advice.
+UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "render_mode": ((None, "rgb_array"), "To watch an agent, use the play command."),
+    "continuous": ((False,), "Its actions are discrete."),
+    "sound_obs": ((False,), "It gives no sound."),
+    "frameskip": ((), "Emulators always skip 4 frames."),
+    "frame_size": ((), "Use --frame-size."),
+}
+
+
+class Emulator(gym.Env):
+    """An emulated game. It talks to the trainer through these attributes, and not through `info`.
+
+    A game must depend only on the seed of its `reset` and on its actions, because a resume
+    rebuilds it from those. `metadata["game_stats"]` names any keys of `info` to log for each game.
+    """
+
+    # The emulator sets these two.
+    score: float | None = None  # The score so far, if that is not the sum of the rewards.
+    has_next_life = False  # The latest step has ended at most a life, and the game can go on.
+
+    # The trainer sets these two before it calls `reset`.
+    continues_game = False  # The reset is to begin the next life, and not a new game.
+    turn = 0  # The number of earlier games, for an emulator that plays several levels in turn.
+
+    def is_next_life(self) -> bool:
+        """Returns, to `reset`, whether to begin the next life. A second reset begins a game."""
+        continues_game, self.continues_game = self.continues_game, False
+        return continues_game
+
+
+class Family(ABC):
+    """The games of one emulator: which ids name them, and how they are made."""
+
+    name: ClassVar[str]  # As in recipes.toml, and in the `families` of a setting.
+    emulator: ClassVar[type[Emulator]]  # Its constructor takes `frame_size`.
+
+    @abstractmethod
+    def registration(self, env_id: str) -> Registration | None:
+        """Returns the id's registration with its keyword arguments, or None for another's id."""
+
+    def make(self, **arguments: Any) -> gym.Env:
+        """Makes one environment."""
+        return self.emulator(**arguments)
+
+    def defaults(self) -> dict[str, Any]:
+        """Returns each argument that `make` takes, with its default."""
+        return {name: x.default for name, x in inspect.signature(self.emulator).parameters.items()}
+
+    def kind(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """Returns the words, apart from `name`, by which this game's recipe is chosen."""
+        return ("image",)
+
+    def count_levels(self, arguments: Mapping[str, Any]) -> int:
+        """Returns how many levels the games go through in turn."""
+        return 1
+
+    def why_own_process(self, arguments: Mapping[str, Any]) -> str | None:
+        """Returns why two such games cannot share a process, as words to follow the game's name."""
+        return None
+
+    def advice(self, arguments: Mapping[str, Any]) -> str | None:
+        """Returns any sentence that a new run should print at its start."""
+        return None
+
+    def arguments(
+        self, of_id: Mapping[str, Any], of_user: Mapping[str, Any], frame_size: int | None
+    ) -> dict[str, Any]:
+        """Returns all arguments for `make`, and refuses any that it does not take."""
+        defaults = self.defaults()
+        known = defaults.keys() - {"frame_size"}
+        asked = {**of_id, **of_user}
+        for name in sorted(asked.keys() - known):
+            harmless, advice = UNSUPPORTED.get(name, ((), ""))
+            if asked[name] not in harmless:
+                advice = advice or f"It takes {', '.join(sorted(known))}.{suggestion(name, known)}"
+                raise EnvSetupError(f"remove {name} from --env-kwargs for this emulator. {advice}")
+        given = {name: value for name, value in asked.items() if name in known}
+        return defaults | given | {"frame_size": frame_size or DEFAULT_FRAME_SIZE}
