@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from a2c.agent import Agent
     from a2c.evaluation.policy import InferencePolicy
 
+    AnyEnv = Callable[..., Env] | VectorEnv | VecEnv
+
 EPISODES = Setting("episodes", int, 10, "", "", minimum=1, maximum=1_000_000)
 ObjectiveSpec = type | str | tuple[type, dict[str, Any]]
 AnyCallback = Callback | Callable[[dict[str, Any]], object]
@@ -47,12 +49,12 @@ AnyCallback = Callback | Callable[[dict[str, Any]], object]
 
 def train(
     config: Config,
-    env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    env: "AnyEnv | None" = None,
     *,
     callback: AnyCallback | Sequence[AnyCallback] | None = None,
     network: type | str | None = None,
     objectives: Sequence[ObjectiveSpec] = (),
-    eval_env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    eval_env: "AnyEnv | None" = None,
     trust: bool = False,
 ) -> "Agent":
     """Trains as the command does, and returns the agent.
@@ -77,11 +79,11 @@ def train(
 
 def resolve(
     config: Config,
-    env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    env: "AnyEnv | None" = None,
     *,
     network: type | str | None = None,
     objectives: Sequence[ObjectiveSpec] = (),
-    eval_env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    eval_env: "AnyEnv | None" = None,
     trust: bool = False,
 ) -> Config:
     """Returns the settings that `train` would really use, with every default and preset applied.
@@ -99,7 +101,7 @@ def evaluate(
     *,
     deterministic: bool = False,
     seed: int = 0,
-    env: "Callable[..., Env] | VectorEnv | VecEnv | None" = None,
+    env: "AnyEnv | None" = None,
     network: type | str | None = None,
     network_kwargs: Mapping[str, Any] | None = None,
     trust: bool = False,

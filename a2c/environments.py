@@ -12,7 +12,7 @@ from a2c.archive.runner import Archiving
 from a2c.envs.config import EnvConfig
 from a2c.envs.env_spaces import EnvSpaces, probe
 from a2c.envs.errors import EnvFailure, EnvSetupError
-from a2c.envs.make import locate
+from a2c.envs.make import FAMILIES, locate
 from a2c.envs.matching import match_spaces
 from a2c.envs.tensors import device_of
 from a2c.envs.vector.adapters import adapter_for
@@ -47,14 +47,13 @@ def env_config_of(config: Config, given: Any = None) -> EnvConfig:
             runner=archiving if restores or imitates else None,
         )
     )
-    family = located.family.name if located.family else None
-    of_family = recipe_for([family] if family else [])
-    arguments = {}
+    family = located.family.name if located.family else "gymnasium"
+    of_family, arguments = recipe_for([family]), {}
     for name, setting in SETTINGS.items():
         value = getattr(config, name)
         is_changed = value != setting.default
-        if is_changed and setting.families and family not in setting.families:
-            families = " and ".join(setting.families)
+        if is_changed and not applies_to(family, name):
+            families = " and ".join(each.name for each in FAMILIES if applies_to(each.name, name))
             raise UsageError(
                 f"{setting.flag} is for {families} games only, not for {config.env_name}."
             )
@@ -62,6 +61,14 @@ def env_config_of(config: Config, given: Any = None) -> EnvConfig:
         if setting.argument and (is_changed or (name in of_family and value is not None)):
             arguments[setting.argument] = value
     return replace(located, kwargs=arguments | dict(config.env_kwargs))
+
+
+def applies_to(family: str, name: str) -> bool:
+    """Returns whether a family can have a setting. An emulator must take its argument, if any."""
+    setting = SETTINGS[name]
+    if setting.argument:
+        return any(x.name == family and setting.argument in x.defaults() for x in FAMILIES)
+    return family in setting.families or not setting.families
 
 
 def probe_env(config: EnvConfig, timeout: float | None = None) -> EnvSpaces:

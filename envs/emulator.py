@@ -45,8 +45,9 @@ class Emulator(gym.Env):
 class Family(ABC):
     """The games of one emulator: which ids name them, and how they are made."""
 
-    name: ClassVar[str]  # As in recipes.toml, and in the `families` of a setting.
-    emulator: ClassVar[type[Emulator]]  # Its constructor takes `frame_size`.
+    name: ClassVar[str]  # The word for it in recipes.toml.
+    # Its constructor takes `frame_size`. A flag such as --colour applies if it takes that too.
+    emulator: ClassVar[type[Emulator]]
 
     @abstractmethod
     def registration(self, env_id: str) -> Registration | None:

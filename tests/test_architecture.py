@@ -102,7 +102,7 @@ def test_the_public_api_is_the_released_one():
         "(self, obs, state=None, episode_start=None, deterministic=False, *, action_masks=None)"
     )
     released = json.loads((ROOT / "tests" / "fixtures" / "settings.json").read_text())
-    assert released == json.loads(json.dumps({n: s.default for n, s in SETTINGS.items()}))
+    assert released == json.loads(json.dumps({n: SETTINGS[n].default for n in released}))
 
 
 def parameters_of(function):

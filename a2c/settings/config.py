@@ -114,35 +114,35 @@ class Config:
         minimum=8, maximum=512, fixed=True)
     colour: bool = _setting(
         False, ENV, "keep an emulator's frames in colour", aliases=("color",), fixed=True,
-        families=("atari", "mario", "retro"), argument="colour")
+        argument="colour")
     crop: bool = _setting(
         False, ENV, "keep only the middle 160 rows of an Atari screen", fixed=True,
-        families=("atari",), argument="crop")
+        argument="crop")
     obs_type: str | None = _setting(
         None, ENV, "ram observes an Atari console's 128 bytes in place of its screen",
-        choices=("ram",), fixed=True, families=("atari",), argument="obs_type")
+        choices=("ram",), fixed=True, argument="obs_type")
     protocol: str | None = _setting(
         None, ENV, "the settings of a published protocol for Atari", choices=tuple(PROTOCOLS),
         fixed=True, families=("atari",))
     sticky_actions: float | None = _setting(
         None, ENV, "the chance that an emulator's frame keeps the last one's buttons; as the id "
         "says if left out", minimum=0, maximum=1, metavar="P", fixed=True,
-        families=("atari", "mario", "retro"), argument="repeat_action_probability")
+        argument="repeat_action_probability")
     full_action_space: bool = _setting(
         False, ENV, "give an Atari game all 18 actions, and not only those that it uses",
-        fixed=True, families=("atari",), argument="full_action_space")
+        fixed=True, argument="full_action_space")
     terminal_on_life_loss: bool = _setting(
         True, ENV, "end a learning episode at each life lost in an Atari game", fixed=True,
-        families=("atari",), argument="terminal_on_life_loss")
+        argument="terminal_on_life_loss")
     noop_max: int = _setting(
         30, ENV, "the most no-op frames at the start of a game of Atari or Mario", minimum=0,
-        maximum=10_000, fixed=True, families=("atari", "mario"), argument="noop_max")
+        maximum=10_000, fixed=True, argument="noop_max")
     fire_reset: bool = _setting(
         True, ENV, "press FIRE at the start of an episode, in Atari games that wait for it",
-        fixed=True, families=("atari",), argument="fire_reset")
+        fixed=True, argument="fire_reset")
     button_combos: tuple[str, ...] = _setting(
         (), ENV, "a stable-retro game's actions, such as NOOP,LEFT,DOWN+B", metavar="LIST",
-        fixed=True, families=("retro",), argument="button_combos")
+        fixed=True, argument="button_combos")
     max_episode_length: int | None = _setting(
         None, ENV, "steps at which a game is cut off, in place of its registered limit", minimum=1)
     clip_rewards: bool = _setting(
@@ -170,15 +170,14 @@ class Config:
         None, MARIO, "play this stage of the world", minimum=1, maximum=4, saved=False)
     stages: tuple[str, ...] = _setting(
         (), MARIO, "play these stages in turn with one agent, such as 1-1,1-2 or all",
-        metavar="LIST", is_list=True, fixed=True, families=("mario",),
+        metavar="LIST", is_list=True, fixed=True,
         pattern=(r"[1-8]-[1-4]|all", "stages from 1-1 to 8-4, or all"), argument="stages")
     action_type: str | None = _setting(
         None, MARIO, "Mario's set of actions, with 5, 7, 8 or 12 of them",
-        choices=("right", "simple", "simple-down", "complex"), fixed=True, families=("mario",),
-        argument="action_type")
+        choices=("right", "simple", "simple-down", "complex"), fixed=True, argument="action_type")
     mario_emulator: str | None = _setting(
         None, MARIO, "the emulator; retro is several times as fast as nes-py",
-        choices=("nes-py", "retro"), fixed=True, families=("mario",), argument="mario_emulator")
+        choices=("nes-py", "retro"), fixed=True, argument="mario_emulator")
     load_from_previous_stage: bool = _setting(
         False, MARIO, "start from the weights of the previous stage's latest run", fixed=True,
         families=("mario",))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from a2c.environments import env_config_of, probe_env
+from a2c.environments import applies_to, env_config_of, probe_env
 from a2c.envs.classes import ClassName, split_arguments
 from a2c.envs.config import FROM_PYTHON, EnvConfig
 from a2c.envs.contract import check_not_pettingzoos
@@ -133,7 +133,7 @@ def _merge_sources(
     chosen = protocol_settings(chosen) | chosen
     if inherited:
         family = env_config_of(Config(**chosen), given).family
-        chosen = _for_family(inherited, family.name if family else None) | chosen
+        chosen = _for_family(inherited, family.name if family else "gymnasium") | chosen
     return chosen
 
 
@@ -166,14 +166,12 @@ def _with_acktr_as_preset(chosen: Settings) -> Settings:
     return chosen | {"algo": "a2c", "preset": "acktr"}
 
 
-def _for_family(inherited: Settings, family: str | None) -> Settings:
+def _for_family(inherited: Settings, family: str) -> Settings:
     """Drops the settings that are for other families. An emulator's recipe scales its rewards."""
-    return {
-        name: value
-        for name, value in inherited.items()
-        if (family in SETTINGS[name].families or not SETTINGS[name].families)
-        and not (family and name == "normalize_rewards")
-    }
+    kept = {name: value for name, value in inherited.items() if applies_to(family, name)}
+    if family != "gymnasium":
+        kept.pop("normalize_rewards", None)
+    return kept
 
 
 def _check_can_change(chosen: Settings, resumed: Settings) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 import a2c
 from a2c.cli.manual import KINDS
+from a2c.envs.make import FAMILIES
 from a2c.settings.config import SETTINGS, saved_settings
 from a2c.settings.recipes import PRESETS, TABLES, recipe_for
 from a2c.settings.resolve import resolve
@@ -70,7 +71,12 @@ def test_turbo_trains_without_replay(tmp_path):
 
 def test_every_table_holds_valid_settings_under_known_words():
     others = "no-preset a2c ppo mac recurrent masked tiny uneven stacked loose"
-    known = {*PRESETS, *others.split(), *" ".join(KINDS.values()).split()}
+    known = {
+        *PRESETS,
+        *(family.name for family in FAMILIES),
+        *others.split(),
+        *" ".join(KINDS.values()).split(),
+    }
     for name, table in TABLES.items():
         assert known.issuperset(name.split()), name
         assert {key: SETTINGS[key].read(value) for key, value in table.items()} == table
