@@ -25,7 +25,7 @@ from .retro.family import RetroFamily
 gym.register_envs(ale_py)
 
 # The emulators, whose games have preprocessing and defaults of their own.
-FAMILIES = (MarioFamily(), AtariFamily(), RetroFamily())
+FAMILIES = (AtariFamily(), MarioFamily(), RetroFamily())
 
 # The ids of well-known packages, the module that registers them, and the name to install.
 _PACKAGES = (
