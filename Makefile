@@ -8,10 +8,13 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist workste
 PYTHON_3_13 ?= $(shell for python in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python; \
 	do $$python -c '' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train test test-slow lint pytest install test-3.13 test-oldest test-packages
+.PHONY: train docs test test-slow lint pytest install test-3.13 test-oldest test-packages
 
 train: install
 	$(BIN)/python run_a2c.py --env-name PongNoFrameskip-v4 --num-processes 16 $(ARGS)
+
+docs: install
+	$(BIN)/python -m a2c.cli.manual > docs/settings.md
 
 test: install
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest

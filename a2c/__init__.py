@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from a2c.algorithms.ppo import PPO
     from a2c.api import evaluate, export, make_env, play, resolve, train
     from a2c.callbacks import Callback
-    from a2c.objectives.objective import Contribution, Objective
+    from a2c.objectives import Contribution, Objective
     from a2c.settings.config import Config
 
 __version__ = "0.1.0"
@@ -38,7 +38,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Agent", "load"), "agent"),
     **dict.fromkeys(("evaluate", "export", "make_env", "play", "resolve", "train"), "api"),
-    **dict.fromkeys(("Contribution", "Objective"), "objectives.objective"),
+    **dict.fromkeys(("Contribution", "Objective"), "objectives"),
     "A2C": "algorithms.a2c",
     "PPO": "algorithms.ppo",
     "Callback": "callbacks",

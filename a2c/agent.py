@@ -12,26 +12,19 @@ from a2c.envs.actions import ActionMapper
 from a2c.envs.atari import CROPPED_PART
 from a2c.envs.frames import part_of
 from a2c.envs.masks import MaskFlattener
+from a2c.envs.nesting import device_of, to_arrays, to_tensors
 from a2c.envs.observations import ObsPreprocessor, resize
-from a2c.envs.tensors import device_of, to_arrays, to_tensors
-from a2c.envs.wrapper_state.callers import ObservationIntake, restore_callers
+from a2c.envs.wrapper_state import WHOLE, Layer, handed_over, normalized, restore_callers
 from a2c.errors import UsageError, as_our_errors
 from a2c.evaluation.policy import InferencePolicy, StackNormalizer
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
-from a2c.networks.distributions import Gaussian
+from a2c.networks.heads import Gaussian
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import Config, PathLike
 
 State = tuple[np.ndarray, ...]
 Env = TypeVar("Env")
-
-
-class _Observations(NamedTuple):
-    """What the caller gave as `obs`, preprocessed."""
-
-    batch: np.ndarray  # Its members are single observations, or whole stacks.
-    is_batch: bool  # The caller gave a batch.
-    masks: np.ndarray | None  # The action masks that the observations hold.
+CALLS_TO_JUDGE = 50  # After so many, it decides whether observations are normalized already.
 
 
 class _Inputs(NamedTuple):
@@ -40,8 +33,8 @@ class _Inputs(NamedTuple):
     stacks: Tensor
     core_state: Tensor
     starts: Tensor
-    is_batch: bool
-    masks: np.ndarray | None
+    is_batch: bool  # The caller gave a batch.
+    masks: np.ndarray | None  # The action masks that the observations hold.
     has_state: bool  # The next call needs the stacks or the LSTM's state.
 
 
@@ -57,11 +50,9 @@ class Agent:
         self._observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
         self._actions = ActionMapper(spaces.action_space, policy.config.action_scale)
         self._masks = MaskFlattener(spaces.action_space)
-        self._intake = ObservationIntake(
-            policy.wrapper_state, lambda warning: log_info(f"Warning: {warning}")
-        )
+        self._warnings: set[str] = set()
         self._last_call_lacked_state = False
-        self._has_warned = False
+        self._calls, self._sizes = 0, np.zeros(2)  # See `_normalized`.
 
     @property
     def config(self) -> Config:
@@ -94,7 +85,6 @@ class Agent:
 
         The actions of a Dict or a Tuple space are a dict or a tuple, which for a batch holds
         arrays [B, ...]. If `obs` holds torch tensors, the actions are tensors on the same device.
-
         An agent that was trained under `NormalizeObservation` or `VecNormalize` applies the saved
         statistics itself, so it takes raw observations. See `restore_wrappers` for other wrappers.
         """
@@ -106,7 +96,15 @@ class Agent:
         )
         next_state = None
         if inputs.has_state:
-            self._warn_if_state_is_dropped(state, episode_start)
+            # Only an episode's first call has no state, so two such calls in a row are a mistake.
+            lacks_state = state is None and not inputs.starts.all()
+            if lacks_state and self._last_call_lacked_state:
+                self._warn_once(
+                    "this agent remembers earlier observations, and without its state it takes "
+                    "each for an episode's first. Pass the state on: "
+                    "action, state = agent.predict(obs, state)"
+                )
+            self._last_call_lacked_state = lacks_state
             next_state = (core_state.numpy(force=True), inputs.stacks.numpy(force=True))
 
         if inputs.is_batch:
@@ -182,17 +180,10 @@ class Agent:
             restore_callers(env, self._policy.wrapper_state)
         return env
 
-    def _warn_if_state_is_dropped(self, state: State | None, episode_start: Any) -> None:
-        """Only an episode's first call has no state, so two such calls in a row show a mistake."""
-        lacks_state = state is None and not np.all(to_arrays(episode_start))
-        if lacks_state and self._last_call_lacked_state and not self._has_warned:
-            self._has_warned = True
-            log_info(
-                "Warning: this agent remembers earlier observations, and without its state it "
-                "takes each for an episode's first. Pass the state on: "
-                "action, state = agent.predict(obs, state)"
-            )
-        self._last_call_lacked_state = lacks_state
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log_info(f"Warning: {warning}")
 
     def _allowed(self, inputs: _Inputs, action_masks: Any) -> np.ndarray | None:
         """Returns the flat masks [B, sum(nvec)] of what both the caller and `obs` allow."""
@@ -223,18 +214,33 @@ class Agent:
         return output
 
     def _inputs(self, obs: Any, state: State | None, episode_start: np.ndarray | None) -> _Inputs:
-        if device_of((obs, episode_start)) is not None:
-            obs, episode_start = to_arrays((obs, episode_start))
-        batch, is_batch, masks = self._read(obs)
-        policy = self._policy
+        obs, episode_start = to_arrays((obs, episode_start))
+        policy, spaces = self._policy, self._policy.spaces
+        members = self._observations.preprocess_batch(obs)
+        batch, is_batch = members or self._read_stacks_or_screens(obs)
+        masks = None
+        if spaces.observation_mask:
+            masks = spaces.observation_mask.read(batch[..., -spaces.observations.shape[-1] :])
+        for layer in policy.wrapper_state.needed_in_env():
+            if layer.role not in handed_over.values():
+                self._warn_once(
+                    f"The agent needs the saved state of the wrapper {layer.name}. Wrap the "
+                    "environment as in training, and call agent.restore_wrappers(env)."
+                )
+        normalizer = policy.wrapper_state.normalizer
+        if normalizer and members:  # The wrapper came before any resizing.
+            obs = self._normalized(obs, normalizer)
+            batch, _ = self._observations.preprocess_batch(obs) or members
+        elif normalizer:
+            batch = StackNormalizer(policy, normalizer)(policy.tensor(batch)).numpy(force=True)
+
         count = len(batch)
         if state and len(state[0]) != count:
             raise UsageError(f"state is of {len(state[0])} environments, and obs is of {count}.")
-        is_start = False if episode_start is None else np.asarray(episode_start, bool)
-        starts = policy.tensor(np.broadcast_to(is_start, count))
+        starts = policy.tensor(np.broadcast_to(np.asarray(episode_start, bool), count))
         core_state = policy.tensor(state[0]) if state else policy.model.initial_state(count)
 
-        needs_stacking = batch.shape[1:] == policy.spaces.observations.shape
+        needs_stacking = batch.shape[1:] == spaces.observations.shape
         if needs_stacking:
             earlier_stacks = policy.tensor(state[1]) if state else None
             stacks = policy.stack(earlier_stacks, batch, starts)
@@ -243,45 +249,38 @@ class Agent:
         has_state = self.config.recurrent_policy or (needs_stacking and self.config.num_stack > 1)
         return _Inputs(stacks, core_state, starts, is_batch, masks, has_state)
 
-    def _read(self, obs: Any) -> _Observations:
-        """Preprocesses `obs`, reads any masks in it, and applies the saved normalizer."""
-        spaces = self._policy.spaces
-        wrapper_state = self._policy.wrapper_state
-        members = self._observations.preprocess_batch(obs)
-        batch, is_batch = members or self._read_stacks_or_screens(obs)
-        masks = None
-        if spaces.observation_mask:
-            newest = batch[..., -spaces.observations.shape[-1] :]
-            masks = spaces.observation_mask.read(newest)
-        if members and wrapper_state.layers:
-            batch, is_batch = self._observations.preprocess_batch(self._intake(obs)) or members
-        elif wrapper_state.normalizer:
-            normalizer = StackNormalizer(self._policy, wrapper_state.normalizer)
-            batch = normalizer(self._policy.tensor(batch)).numpy(force=True)
-        return _Observations(batch, is_batch, masks)
+    def _normalized(self, obs: Any, normalizer: Layer) -> Any:
+        """Applies the saved normalizer, and warns if that makes numbers of size 1 far larger."""
+        self._calls += 1
+        if self._calls <= CALLS_TO_JUDGE:
+            unclipped = normalized(obs, normalizer.state | {"clip": np.inf})
+            key = next(iter(normalizer.state["moments"]))
+            parts = (obs, unclipped) if key == WHOLE else (obs[key], unclipped[key])
+            self._sizes += [np.abs(part).mean() / CALLS_TO_JUDGE for part in parts]
+        size_before, size_after = self._sizes
+        if self._calls == CALLS_TO_JUDGE and 0.3 < size_before < 1.5 and size_after > 3:
+            self._warn_once(
+                "These observations look normalized already, and the agent applies its own "
+                f"{normalizer.name}. Drop that wrapper, or call agent.restore_wrappers(env)."
+            )
+        return normalized(obs, normalizer.state)
 
     def _read_stacks_or_screens(self, obs: Any) -> tuple[np.ndarray, bool]:
-        """Reads what is no member of the observation space: stacks, or images of another size.
-
-        Returns a batch, and whether `obs` was a batch.
-        """
-        spaces = self._policy.spaces
-        single = spaces.observations
+        """Reads stacks, or images of another size. It also returns whether `obs` was a batch."""
+        single = self._observations.format
         stack_shape = single.stacked_shape(self.config.num_stack)
         if isinstance(obs, np.ndarray):
-            array = np.asarray(obs, single.dtype)
+            is_batch = obs.ndim > len(stack_shape)
+            batch = np.asarray(obs if is_batch else obs[None], single.dtype)
             if self._observations.rescale != 1:
-                array = array * self._observations.rescale
-            is_batch = array.ndim > len(stack_shape)
-            batch = array if is_batch else array[None]
+                batch = batch * self._observations.rescale
             if single.is_image and batch.ndim == 4:
                 batch = self._fit_images(batch, channels=(single.shape[-1], stack_shape[-1]))
-                if batch.shape[1:] == single.shape:
-                    return batch, is_batch
-            if batch.shape[1:] == stack_shape:
+            is_screen = single.is_image and batch.shape[1:] == single.shape
+            if is_screen or batch.shape[1:] == stack_shape:
                 return batch, is_batch
         raise UsageError(
-            f"the agent takes members of {spaces.observation_space}, or stacks of shape "
+            f"the agent takes members of {self._observations.space}, or stacks of shape "
             f"{stack_shape}, one or a batch. It was given "
             f"{getattr(obs, 'shape', type(obs).__name__)}."
         )

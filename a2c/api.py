@@ -14,7 +14,7 @@ from a2c.distributed.communicator import Communicator
 from a2c.envs.config import FROM_PYTHON
 from a2c.envs.global_generators import global_random_kept
 from a2c.envs.vector.interface import VecEnvConfig
-from a2c.envs.wrapper_state.saved import WrapperState
+from a2c.envs.wrapper_state import WrapperState
 from a2c.errors import UsageError, as_our_errors
 from a2c.runs.folder import as_path
 from a2c.runtime.process import StopRequest
@@ -185,20 +185,21 @@ def play(
 
     It prints and returns their scores. The other arguments are as in `evaluate`.
     """
-    from a2c.outputs import playing
+    from a2c.outputs.video import play as play_policies
+    from a2c.outputs.video import policies_in
 
     episodes, seed = EPISODES.read(episodes), Config(seed=seed).seed
     if not isinstance(video, str | os.PathLike | None):
         raise UsageError(f"video must be the path of an .mp4 or a .gif, not {video!r}.")
     policies: Iterable[tuple[str | None, InferencePolicy]]
     if isinstance(agent_or_run, str | os.PathLike) and env is None:
-        policies = playing.policies_in(
+        policies = policies_in(
             os.fspath(agent_or_run), network=network, network_kwargs=network_kwargs, trust=trust
         )
     else:
         policies = [(None, _policy_of(agent_or_run, env, network, network_kwargs, trust))]
     with _callers_state_kept():
-        return playing.play(
+        return play_policies(
             policies,
             video,
             lambda: False,
@@ -225,13 +226,13 @@ def export(
     A folder's games take `episodes`, `deterministic`, `seed` and the changes of `evaluate`. A
     folder and ONNX hold only those text arguments that `publish_args` names.
     """
-    from a2c.outputs import exporting
+    from a2c.outputs.export import export as export_policy
 
     for setting in (EPISODES, SETTINGS["seed"]):
         if setting.name in options:
             options[setting.name] = setting.read(options[setting.name])
     with _callers_state_kept():
-        exporting.export(
+        export_policy(
             lambda: _policy_of(agent_or_run, env, network, network_kwargs, trust),
             out,
             lambda: False,

@@ -8,7 +8,7 @@ import numpy as np
 
 from a2c.distributed.communicator import Communicator
 from a2c.errors import UsageError, as_our_errors
-from a2c.metrics.writers import Row
+from a2c.metrics.logger import Row
 
 if TYPE_CHECKING:
     from a2c.agent import Agent

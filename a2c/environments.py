@@ -10,11 +10,10 @@ import numpy as np
 
 from a2c.archive.runner import Archiving
 from a2c.envs.config import EnvConfig
-from a2c.envs.env_spaces import EnvSpaces, probe
+from a2c.envs.env_spaces import EnvSpaces, match_spaces, probe
 from a2c.envs.errors import EnvFailure, EnvSetupError
 from a2c.envs.make import FAMILIES, locate
-from a2c.envs.matching import match_spaces
-from a2c.envs.tensors import device_of
+from a2c.envs.nesting import device_of
 from a2c.envs.vector.adapters import adapter_for
 from a2c.envs.vector.external import ExternalVecEnv, check_can_be_used, probe_external, trial_reset
 from a2c.envs.vector.interface import ResumePoint, VecEnv, VecEnvConfig
@@ -77,7 +76,7 @@ def probe_env(config: EnvConfig, timeout: float | None = None) -> EnvSpaces:
         return probe(config, timeout)
     check_can_be_used(config.given)
     if _may_be_simulator(config.given):
-        from a2c.simulators.simulator import SimulatorAdapter  # Imports torch.
+        from a2c.simulators import SimulatorAdapter  # Imports torch.
 
         simulator = SimulatorAdapter(config.given)
         first = trial_reset(simulator)
@@ -102,7 +101,7 @@ def spaces_for(
 def open_envs(back_end: str | None, config: VecEnvConfig, num_workers: int) -> VecEnv:
     """Opens the caller's vector environment, or else a pool of the kind that --vec-env names."""
     if config.spaces.simulator_device:
-        from a2c.simulators.simulator import SimulatorAdapter
+        from a2c.simulators import SimulatorAdapter
 
         simulator = SimulatorAdapter(config.env.given, config.spaces.simulator_device)
         return ExternalVecEnv(config, simulator)

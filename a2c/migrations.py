@@ -8,11 +8,8 @@ format, and never follow today's defaults. docs/runs.md describes today's format
 """
 
 import hashlib
-import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from a2c.envs.mario.ids import MarioId
@@ -113,39 +110,27 @@ def migrate_config(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_history(
-    content: dict[str, Any] | None,
-    settings: Mapping[str, Any],
-    folder: Path,
-    diff: Diff,
-    children: tuple[Path, ...] = (),
+    content: dict[str, Any], settings: Mapping[str, Any], diff: Diff
 ) -> dict[str, Any]:
-    """Returns the history of the run in `folder` in today's format.
-
-    `content` is its history.json, or None if it has none. `settings` are in today's format already.
-    `children` are the runs whose search for their ancestors has led here.
-    """
-    if content is None:
-        content = {"python_env": None, "init_from": None, "earlier": []}
+    """Returns a run's history.json in today's format. Its `settings` are in that format already."""
     if version_of(content) > 1:
         return content
-    parent = content["init_from"] or _find_parent(settings, folder, children)
+    parent = content["init_from"]
     if parent is not None:
-        path, parent_settings = Path(parent["path"]), migrate_config(parent["settings"])
-        history = migrate_history(parent["history"], parent_settings, path, diff, (*children, path))
+        parent_settings = migrate_config(parent["settings"])
+        history = migrate_history(parent["history"], parent_settings, diff)
         parent = parent | {"settings": parent_settings, "history": history}
-    return {
-        "python_env": _hashed(content["python_env"]),
-        "init_from": parent,
-        "earlier": _resumes_to_2(content, settings, diff),
-    }
-
-
-def is_left_over(ended_at: int, logged_steps: int) -> bool:
-    """Returns whether a result.json or target.json from step `ended_at` is out of date.
-
-    A resume replaces these files, but a resume by a release from before them left them in place.
-    """
-    return ended_at < logged_steps
+    # Format 1 kept all settings from before each resume, and not only the changed ones.
+    python_env = _hashed(content["python_env"])
+    earlier = []
+    after = dict(settings) | {"python_env": python_env}
+    for resume in reversed(content["earlier"]):
+        before = _settings_to_2(resume["settings"]) | {"python_env": _hashed(resume["python_env"])}
+        changed = diff(before, after)
+        if changed:
+            earlier.append({"frames": resume["frames"], "settings": changed})
+        after = before
+    return {"python_env": python_env, "init_from": parent, "earlier": earlier[::-1]}
 
 
 def migrate_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
@@ -172,43 +157,6 @@ def _settings_to_2(saved: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("rank_reg_coef") == usual:
         settings["rank_reg_coef"] = None
     return settings
-
-
-def _find_parent(
-    settings: Mapping[str, Any], folder: Path, children: tuple[Path, ...]
-) -> dict[str, Any] | None:
-    """The first releases did not record the run of --init-from, so this looks for it on disk."""
-    if not settings.get("init_from"):
-        return None
-    given = os.path.expanduser(settings["init_from"])
-    # A relative path was given in some folder above the run, or else in the current folder.
-    candidates = [base / given for base in (*folder.parents, Path.cwd())]
-    path = next((each.resolve() for each in candidates if os.path.exists(each)), None)
-    if path is None or path in children:
-        return None
-    run = path.parent.parent if path.parent.name == "checkpoints" else path
-    history_file = run / "history.json"
-    try:
-        config = dict(json.loads((run / "config.json").read_bytes()))
-        history = dict(json.loads(history_file.read_bytes())) if history_file.exists() else None
-    except (OSError, ValueError, TypeError):
-        return None
-    return {"path": str(path), "sha256": None, "settings": config, "history": history}
-
-
-def _resumes_to_2(
-    history: dict[str, Any], settings: Mapping[str, Any], diff: Diff
-) -> list[dict[str, Any]]:
-    """Format 1 kept all settings from before each resume, and not only the changed ones."""
-    changes = []
-    after = dict(settings) | {"python_env": _hashed(history["python_env"])}
-    for resume in reversed(history["earlier"]):
-        before = _settings_to_2(resume["settings"]) | {"python_env": _hashed(resume["python_env"])}
-        changed = diff(before, after)
-        if changed:
-            changes.append({"frames": resume["frames"], "settings": changed})
-        after = before
-    return changes[::-1]
 
 
 def _hashed(description: str | None) -> str | None:

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from a2c.algorithms.algorithm import Algorithm
-from a2c.algorithms.metrics import UpdateMetrics
+from a2c.algorithms.algorithm import Algorithm, UpdateMetrics
 from a2c.distributed.shard import Shard
 from a2c.envs.errors import EnvFailure
 from a2c.errors import RunError
@@ -17,11 +16,9 @@ from a2c.evaluation.evaluator import Evaluator
 from a2c.evaluation.targets import TargetChecks
 from a2c.metrics.episodes import EpisodeTracker, saved_mean_score
 from a2c.metrics.logger import Logger
-from a2c.metrics.progress import Progress
-from a2c.metrics.timer import Timer
+from a2c.metrics.timing import Progress, Timer
 from a2c.rollouts.collector import Collector
-from a2c.runs.checkpoint import Checkpoint, reading
-from a2c.runs.checkpointer import Checkpointer
+from a2c.runs.checkpoint import Checkpoint, Checkpointer, reading
 from a2c.runtime.terminal import counted
 
 # An objective's own metrics may be NaN. If its loss is, so is the gradient's norm.

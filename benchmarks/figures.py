@@ -12,9 +12,7 @@ from a2c.cli.main import main as a2c
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.saved_env import vec_config_for
 from a2c.experiments.suites import ATARI_5, atari_5
-from a2c.outputs.displays import Video
-from a2c.outputs.playing import Camera
-from a2c.runtime.devices import using_threads
+from a2c.outputs.video import Camera, Video
 from benchmarks.atari_5 import RECIPES, final_scores, runs_in
 from benchmarks.measure import ROOT
 from benchmarks.record import rows_of
@@ -79,10 +77,16 @@ def draw_atari_5(out: Path) -> None:
 def film_ending(agent: Path, out: Path) -> None:
     """Films the last steps of one whole game."""
     policy = InferencePolicy.load(agent, None)
-    with closing(Camera(policy, vec_config_for(policy, 1, {}))) as camera, using_threads(1):
-        ending = deque(camera.film(1, deterministic=False), maxlen=FILM_STEPS)
+    ending = deque(maxlen=FILM_STEPS)
+
+    def keep(picture, games) -> bool:
+        ending.append(picture)
+        return True
+
+    with closing(Camera(policy, vec_config_for(policy, 1, {}))) as camera:
+        camera.film(1, keep, deterministic=False)
     with closing(Video(out, camera.fps)) as video:
-        for picture, _ in ending:
+        for picture in ending:
             video.show(picture)
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from a2c.distributed.communicator import RankInfo
-from a2c.distributed.process_group import join_process_group
-from a2c.optim.flat import FlatParameters
+from a2c.distributed.shard import join_process_group
+from a2c.optim.optimizers import FlatParameters
 from a2c.optim.soap import Soap
 from a2c.runs.torch_file import to_cpu
 from a2c.runtime.devices import using_device, using_threads

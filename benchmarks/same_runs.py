@@ -6,7 +6,7 @@ checksums of its weights and its logs. Record before the change, and check after
     python -m benchmarks.same_runs record before.json
     python -m benchmarks.same_runs check before.json
 
-Rounding differs between processors, so do both on one machine. It takes about two minutes.
+Rounding differs between processors, so do both on one machine. It takes about a minute.
 """
 
 import argparse

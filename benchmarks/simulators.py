@@ -23,9 +23,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 import a2c
 from a2c.networks.actor_critic import ActorCritic
-from a2c.networks.distributions import Gaussian
-from a2c.optim.flat import FlatParameters
-from a2c.optim.optimizers import Adam, RmsProp
+from a2c.networks.heads import Gaussian
+from a2c.optim.optimizers import Adam, FlatParameters, RmsProp
 from benchmarks.measure import hardware
 
 NUM_ENVS, EPISODE = 4096, 30

@@ -18,7 +18,6 @@ from .emulator import Emulator, Family
 from .errors import EnvSetupError
 from .frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
 
-NOOP_MAX = 30
 # The rows that the A3C scripts keep: Pong's court, without its score.
 CROPPED_ROWS = slice(34, 194)
 CROPPED_PART = (CROPPED_ROWS.start / 210, CROPPED_ROWS.stop / 210)  # Of the usual screen.
@@ -40,7 +39,7 @@ class AtariEnv(Emulator):
 
     metadata = RENDER_METADATA
     render_mode = "rgb_array"
-    # In ale-py it does. The trainer seeds every game, and keeps counting through them.
+    # In ale-py a seed does. The trainer seeds every game, and keeps counting through them.
     seed_restarts_frame_number = False
 
     def __init__(
@@ -52,7 +51,7 @@ class AtariEnv(Emulator):
         crop: bool = False,
         obs_type: str = "image",
         terminal_on_life_loss: bool = True,
-        noop_max: int = NOOP_MAX,
+        noop_max: int = 30,
         fire_reset: bool = True,
         repeat_action_probability: float = 0.0,
         full_action_space: bool = False,
@@ -62,15 +61,11 @@ class AtariEnv(Emulator):
     ) -> None:
         self._noise = Noise(noop_max, repeat_action_probability)
         if obs_type not in ("image", "ram"):
-            raise EnvSetupError(
-                f"obs_type must be image or ram, not {obs_type!r}. "
-                "Images are grey without --colour."
+            raise EnvSetupError(f"obs_type must be image or ram, not {obs_type!r}. See --colour.")
+        if not {terminal_on_life_loss, fire_reset, full_action_space} <= {True, False}:
+            raise EnvSetupError(  # The text "false" would count as true.
+                "terminal_on_life_loss, full_action_space and fire_reset must be true or false."
             )
-        _check_switches(
-            terminal_on_life_loss=terminal_on_life_loss,
-            fire_reset=fire_reset,
-            full_action_space=full_action_space,
-        )
         if obs_type == "ram" and (colour or crop):
             raise EnvSetupError("--colour and --crop are for images, and obs_type is ram.")
         ALEInterface.setLoggerMode(LoggerMode.Error)
@@ -134,11 +129,9 @@ class AtariEnv(Emulator):
         return observation, reward, terminated, truncated, self._info()
 
     def render(self) -> Any:
-        """Returns the whole screen, in RGB."""
         return self.ale.getScreenRGB()
 
     def get_action_meanings(self) -> list[str]:
-        """Returns the name of each action, such as FIRE."""
         return [action.name for action in self._actions]
 
     def _new_game(self, noops: int) -> None:
@@ -202,9 +195,3 @@ class AtariFamily(Family):
 
     def kind(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return ("vector",) if arguments["obs_type"] == "ram" else ("image",)
-
-
-def _check_switches(**switches: object) -> None:
-    for name, value in switches.items():
-        if value not in (True, False):  # The text "false" would count as true.
-            raise EnvSetupError(f"{name} must be true or false, not {value!r}.")

@@ -59,19 +59,25 @@ class ClassSpec:
         """Reads a subclass of `base`, or its `module:Class` with an optional JSON object after it.
 
         `noun` says in messages what the class is for, and `first_argument` what it will be given
-        before its keywords. `kwargs` are added to the JSON's. Raises `EnvSetupError` if the class,
-        the JSON or the names of the arguments are wrong.
+        before its keywords. `kwargs` are added to the JSON's.
         """
         text = name_of(given) if isinstance(given, type) else given
         name, arguments = split_arguments(text)
-        found = find_class(
-            ClassName(name, text.cls) if isinstance(text, ClassName) else name, base, noun
-        )
-        title = f"the {noun} {name}"
-        keywords = _read_json(name, title, arguments) | dict(kwargs or {})
+        found = find_class(text if isinstance(text, ClassName) else name, base, noun)
+        try:
+            keywords = {**json.loads(arguments or "{}"), **(kwargs or {})}
+        except (ValueError, TypeError, RecursionError):
+            raise EnvSetupError(
+                f"the arguments of the {noun} {name}, {arguments:.80}, are not JSON of the right "
+                f"""form. Write them as in '{name} {{"key": 1}}'."""
+            ) from None
         signature = inspect.signature(found.__init__)  # type: ignore[misc]
-        _check_arguments(title, signature, first_argument, keywords)
-        return cls(name, found, _with_tuples(signature, keywords))
+        _check_arguments(f"the {noun} {name}", signature, first_argument, keywords)
+        for key, each in signature.parameters.items():  # JSON has no tuples.
+            takes_tuple = "tuple" in str(each.annotation).lower() or isinstance(each.default, tuple)
+            if takes_tuple and isinstance(keywords.get(key), list):
+                keywords[key] = tuple(keywords[key])
+        return cls(name, found, keywords)
 
 
 def name_of(cls: type) -> ClassName:
@@ -80,11 +86,7 @@ def name_of(cls: type) -> ClassName:
 
 
 def find_class(name: str, base: type, noun: str) -> type:
-    """Returns the subclass of `base` that `name` stands for, importing its module if need be.
-
-    `noun` says in messages what the class is for, such as "wrapper". Names come from checkpoints
-    too, so anything that is not a subclass of `base` is refused with `EnvSetupError`.
-    """
+    """Imports the class `name`. Names come from checkpoints too, so it must subclass `base`."""
     found = name.cls if isinstance(name, ClassName) else _look_up(name, noun)
     if not (isinstance(found, type) and issubclass(found, base)):
         package = base.__module__.partition(".")[0]
@@ -151,23 +153,9 @@ def split_arguments(text: str) -> tuple[str, str]:
     return name, arguments.strip()
 
 
-def _read_json(name: str, title: str, arguments: str) -> dict[str, Any]:
-    advice = f"""Write them as in '{name} {{"key": 1}}'."""
-    try:
-        kwargs = json.loads(arguments or "{}")
-    except (ValueError, RecursionError) as error:
-        raise EnvSetupError(
-            f"the arguments of {title}, {arguments:.80}, are not JSON: {error}. {advice}"
-        ) from None
-    if not isinstance(kwargs, dict):
-        raise EnvSetupError(f"the arguments of {title} are not a JSON object. {advice}")
-    return kwargs
-
-
 def _check_arguments(
     title: str, signature: inspect.Signature, first_argument: str | None, kwargs: dict[str, Any]
 ) -> None:
-    """Refuses arguments that the constructor with this signature would not take."""
     leading = ["self", first_argument] if first_argument else ["self"]
     try:
         signature.bind_partial(*leading)
@@ -179,16 +167,3 @@ def _check_arguments(
     except TypeError as error:
         takes = ", ".join(list(signature.parameters)[len(leading) :]) or "no arguments"
         raise EnvSetupError(f"{title} takes {takes}: {error}.") from None
-
-
-def _with_tuples(signature: inspect.Signature, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Turns lists into tuples where the constructor asks for them, since JSON has no tuples."""
-    tuples = {
-        parameter.name
-        for parameter in signature.parameters.values()
-        if "tuple" in str(parameter.annotation).lower() or isinstance(parameter.default, tuple)
-    }
-    return {
-        key: tuple(value) if key in tuples and isinstance(value, list) else value
-        for key, value in kwargs.items()
-    }

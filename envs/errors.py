@@ -24,15 +24,6 @@ class EnvInterrupted(EnvFailure):
     """A long call to an environment was given up, because the run has been asked to stop."""
 
 
-def check_is_gymnasiums(space: object) -> None:
-    """Refuses a space of the old Gym, whose classes have the same names as Gymnasium's."""
-    if type(space).__module__.startswith("gym."):
-        raise EnvSetupError(
-            f"the space {type(space).__name__} is the old Gym's. In the environment's module, "
-            "write `import gymnasium as gym` and `from gymnasium import spaces`."
-        )
-
-
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """Returns ` Did you mean X?` for the nearest known name, or nothing if none is near."""
     by_lower_case = {name.lower(): name for name in known}

@@ -85,8 +85,11 @@ class _Shrinker:
         self._down = _overlaps(height, size[0])
         self._across = _overlaps(self._width, size[1]).T.copy()
         self._area = np.float32(self._down[0].sum() * self._across[:, 0].sum())
+        # The second product is split into the fewest equal shares that are too small for threads.
         rows = size[0] * self._width // len(self._across)
-        self._num_products = _num_products(rows, self._across.size)
+        counts = (count for count in range(1, rows) if rows % count == 0)
+        small = (n for n in counts if rows // n * self._across.size < MAX_MULTIPLICATIONS)
+        self._num_products = next(small, rows)
 
     def __call__(self, screen: np.ndarray) -> np.ndarray:
         bands = screen.astype(np.float32).reshape(-1, self._down.shape[1], self._width)
@@ -100,19 +103,10 @@ class _Shrinker:
 _shrinker = cache(_Shrinker)  # Some consoles change their resolution in mid-game.
 
 
-def _num_products(rows: int, multiplications_per_row: int) -> int:
-    """Returns the fewest equal shares of a matrix product that are each too small for threads."""
-    for count in range(1, rows):
-        if rows % count == 0 and rows // count * multiplications_per_row < MAX_MULTIPLICATIONS:
-            return count
-    return rows
-
-
 def _overlaps(inputs: int, outputs: int) -> np.ndarray:
     """Returns [outputs, inputs] for one repeat: the length that each pair of pixels shares."""
     repeats = gcd(inputs, outputs)
-    inputs //= repeats
-    outputs //= repeats
+    inputs, outputs = inputs // repeats, outputs // repeats
     output_pixel, input_pixel = np.ogrid[:outputs, :inputs]
     ends = np.minimum((output_pixel + 1) * inputs, (input_pixel + 1) * outputs)
     starts = np.maximum(output_pixel * inputs, input_pixel * outputs)

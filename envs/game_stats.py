@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .tensors import to_arrays
+from .nesting import to_arrays
 
 # Stands for a key that a game's info lacks. NaN stands for one that holds no finite number.
 MISSING = -math.inf

@@ -12,9 +12,9 @@ import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.utils import seeding
 
-from .contract import reward_as_float
 from .emulator import Emulator
-from .tensors import in_arrays
+from .env_spaces import reward_as_float
+from .nesting import in_arrays
 from .wrappers import core_of, is_sb3s, layers_of
 
 ResetResult = tuple[Any, dict[str, Any]]

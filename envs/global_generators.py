@@ -72,8 +72,9 @@ class CallersGenerators:
 
 
 # Copying out either state takes longer than a cheap environment's step. So the two classes below
-# first find out whether anything was drawn. Both libraries make normal numbers in pairs, and
-# handing out the spare one is a change that does not show in the Mersenne Twister.
+# first find out whether anything was drawn. For NumPy that means reading the generator's memory
+# through ctypes, which takes 3 us a step against 56 us for `get_state`. Both libraries make normal
+# numbers in pairs, and handing out the spare one does not show in the Mersenne Twister.
 
 
 class _PythonState:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from ctypes.util import find_library
 from dataclasses import replace
 from importlib import metadata
-from importlib.util import find_spec
 from typing import Self
 
 import ale_py
@@ -18,9 +17,9 @@ from .atari import AtariFamily
 from .classes import ClassName, ClassSpec, import_named_module, name_of
 from .config import FROM_PYTHON, EnvConfig
 from .errors import EnvSetupError, one_line, suggestion
-from .mario.family import MarioFamily
+from .mario.game import MarioFamily
 from .mario.ids import KNOWN_IDS
-from .retro.family import RetroFamily
+from .retro import RetroFamily
 
 gym.register_envs(ale_py)
 
@@ -34,48 +33,28 @@ _PACKAGES = (
     (r"Vizdoom", "vizdoom.gymnasium_wrapper", "vizdoom"),
     (r"(highway|merge|roundabout|parking|intersection|racetrack)-", "highway_env", "highway-env"),
 )
-# These take a bare Atari emulator, and ours is not one.
-_ATARI_PREPROCESSING = {
-    ("stable_baselines3", "AtariWrapper"),
-    ("stable_baselines3", "EpisodicLifeEnv"),
-    ("stable_baselines3", "WarpFrame"),
-    ("gymnasium", "AtariPreprocessing"),
-}
-_FRAME_SKIPS = {("stable_baselines3", "MaxAndSkipEnv"), ("gymnasium", "MaxAndSkipObservation")}
+# These wrappers of the libraries take a bare Atari emulator, and ours is not one.
+_ATARI_PREPROCESSING = (
+    r"(stable_baselines3|gymnasium)\..*:(AtariWrapper|AtariPreprocessing|EpisodicLifeEnv|WarpFrame)"
+)
 
 
 class WrapperSpec(ClassSpec):
-    """A subclass of `gymnasium.Wrapper`, with the keyword arguments to build it with."""
-
     @classmethod
     def parse(cls, wrapper: str | type) -> Self:
-        """Reads a class, or `module:Class` with an optional JSON object after it."""
         return cls.read(wrapper, gym.Wrapper, "wrapper", first_argument="the environment")
 
-    def wrap(self, env: gym.Env) -> gym.Env:
-        """Returns `env` inside this wrapper."""
+    def wrap(self, env: gym.Env, config: EnvConfig) -> gym.Env:
+        is_atari = isinstance(config.family, AtariFamily)
+        if is_atari and re.fullmatch(_ATARI_PREPROCESSING, name_of(self.cls)):
+            raise EnvSetupError(f"drop the wrapper {self.name}: Atari's preprocessing is built in.")
         try:
             wrapped: gym.Env = self.cls(env, **self.kwargs)
         except Exception as error:
-            given = f" with {self.kwargs}" if self.kwargs else ""
             raise EnvSetupError(
-                f"the wrapper {self.name} cannot be built{given}: {one_line(error)}"
+                f"the wrapper {self.name} cannot be built with {self.kwargs}: {one_line(error)}"
             ) from error
         return wrapped
-
-    @property
-    def preprocesses_atari(self) -> bool:
-        """Whether this is a library's version of the preprocessing that our Atari games have."""
-        return self._is_one_of(_ATARI_PREPROCESSING)
-
-    @property
-    def skips_frames(self) -> bool:
-        """Whether this is a library's frame skip."""
-        return self._is_one_of(_FRAME_SKIPS)
-
-    def _is_one_of(self, classes: set[tuple[str, str]]) -> bool:
-        names = {(base.__module__.partition(".")[0], base.__name__) for base in self.cls.__mro__}
-        return bool(names & classes)
 
 
 def locate(config: EnvConfig) -> EnvConfig:
@@ -83,7 +62,9 @@ def locate(config: EnvConfig) -> EnvConfig:
 
     This imports the modules that it names, and raises `EnvSetupError` for a wrong name.
     """
-    config = replace(config, wrappers=tuple(map(_with_class_attached, config.wrappers)))
+    names = [name_of(each) if isinstance(each, type) else each for each in config.wrappers]
+    wrappers = tuple(ClassName(str(name), WrapperSpec.parse(name).cls) for name in names)
+    config = replace(config, wrappers=wrappers)
     if config.given is not None:
         return config
     if config.name == FROM_PYTHON:
@@ -103,8 +84,23 @@ def locate(config: EnvConfig) -> EnvConfig:
     if module and env_id not in gym.registry:
         _run_plugins(module.partition(".")[0])
     if env_id not in gym.registry:
-        raise EnvSetupError(f"unknown environment {env_id!r}.{_hint_for(env_id, module)}")
+        raise EnvSetupError(f"unknown environment {env_id!r}.{_hint_for(env_id)}")
     return replace(config, registration=gym.registry[env_id])
+
+
+def _run_plugins(package: str) -> None:
+    """Registers the ids of a package, such as MinAtar, that waits for Gymnasium 0.x to ask."""
+    for plugin in metadata.entry_points(group="gymnasium.envs"):
+        if plugin.module.partition(".")[0] == package and callable(plugin.load()):
+            plugin.load()()
+
+
+def _hint_for(env_id: str) -> str:
+    for pattern, module, package in _PACKAGES:
+        if re.match(pattern, env_id) and module not in sys.modules:
+            return f" Install {package}, and give {module}:{env_id}"
+    nearest = suggestion(env_id, [*gym.registry, *KNOWN_IDS])
+    return f"{nearest} For an id that a module registers with Gymnasium, give module:Id."
 
 
 def family_name(env_name: str) -> str:
@@ -116,21 +112,25 @@ def family_name(env_name: str) -> str:
 def make_env(config: EnvConfig) -> gym.Env:
     """Returns a new environment inside its wrappers, of which the first is the innermost."""
     config = locate(config)
-    wrappers = [WrapperSpec.parse(wrapper) for wrapper in config.wrappers]
     if config.kwargs.get("render_mode") == "rgb_array":
         _prepare_headless_mujoco(config)
     if config.given is not None:
         env: gym.Env = config.given(**config.kwargs)
     elif config.family:
-        _check_not_preprocessed_twice(config.family.name, wrappers)
         env = config.family.make(**config.emulator_arguments)
     else:
-        env = _make_registered(config)
+        assert config.registration is not None
+        registration = replace(config.registration, order_enforce=False, disable_env_checker=True)
+        kwargs = dict(config.kwargs)
+        if config.max_episode_length is not None:  # We apply that, and it may be the longer limit.
+            registration = replace(registration, max_episode_steps=None)
+            kwargs.pop("max_episode_steps", None)
+        env = gym.make(registration, **kwargs)
     try:
         if config.runner:
             env = config.runner.wrap(env)
-        for wrapper in wrappers:
-            env = wrapper.wrap(env)
+        for wrapper in config.wrappers:
+            env = WrapperSpec.parse(wrapper).wrap(env, config)
         return config.restore(env) if config.restore else env
     except EnvSetupError:
         with suppress(Exception):
@@ -157,81 +157,7 @@ def with_render_mode(config: EnvConfig, mode: str | None) -> EnvConfig:
 
 def _prepare_headless_mujoco(config: EnvConfig) -> None:
     """Makes MuJoCo draw off screen where there is no display, unless the user has chosen."""
-    if sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
-        return
     uses_mujoco = "mujoco" in sys.modules or "mujoco" in str(config.registration)
-    if uses_mujoco and "MUJOCO_GL" not in os.environ:
+    is_settled = os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"}
+    if uses_mujoco and sys.platform == "linux" and not is_settled:
         os.environ["MUJOCO_GL"] = "osmesa" if find_library("OSMesa") else "egl"
-
-
-def _check_not_preprocessed_twice(family: str, wrappers: list[WrapperSpec]) -> None:
-    for wrapper in wrappers:
-        if family == "atari" and wrapper.preprocesses_atari:
-            raise EnvSetupError(
-                f"drop the wrapper {wrapper.name}: Atari's preprocessing (no-ops, frame skip, "
-                "episodic lives, FIRE and grey 84x84 images) is built in. See "
-                "docs/environments.md for its switches."
-            )
-
-
-def _make_registered(config: EnvConfig) -> gym.Env:
-    assert config.registration is not None
-    registration = replace(config.registration, order_enforce=False, disable_env_checker=True)
-    kwargs = dict(config.kwargs)
-    if config.max_episode_length is not None:
-        # `EnvRunner` applies the user's limit, which may be longer than the registered one.
-        registration = replace(registration, max_episode_steps=None)
-        kwargs.pop("max_episode_steps", None)
-    return gym.make(registration, **kwargs)
-
-
-def _run_plugins(package: str) -> None:
-    """Registers the ids of a package, such as MinAtar, that waits for Gymnasium 0.x to ask."""
-    for plugin in metadata.entry_points(group="gymnasium.envs"):
-        if plugin.module.partition(".")[0] == package:
-            register = plugin.load()
-            if callable(register):
-                register()
-
-
-def _with_class_attached(wrapper: str | type) -> ClassName:
-    """Checks a wrapper, and returns its text with its class, which can then travel to workers."""
-    cls = WrapperSpec.parse(wrapper).cls
-    return name_of(cls) if isinstance(wrapper, type) else ClassName(str(wrapper), cls)
-
-
-def _hint_for(env_id: str, module: str) -> str:
-    """Returns a sentence of advice, after a space. `module` is the one that the user named."""
-    nearest = suggestion(env_id, [*gym.registry, *KNOWN_IDS])
-    general = " For an id that a module registers, give module:Id."
-    if module:
-        likeliest = nearest or _known_package(env_id) or general
-    else:  # A near id may be chance, where the user has only left out the module.
-        likeliest = _known_package(env_id) or nearest + general
-    return _registered_with_old_gym(env_id) or _newest_version(env_id) or likeliest
-
-
-def _registered_with_old_gym(env_id: str) -> str:
-    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
-    found = getattr(registry, "env_specs", registry).get(env_id)  # A dict only since Gym 0.24.
-    if found is None or str(found.entry_point).startswith("gym.envs."):
-        return ""
-    return (
-        " It is registered with the old Gym, and not with Gymnasium. In its module, write "
-        "`import gymnasium as gym`, and return Gymnasium's values from reset and step."
-    )
-
-
-def _newest_version(env_id: str) -> str:
-    stem = env_id.rpartition("-v")[0] or env_id
-    versions = [known for known in gym.registry if known.lower().startswith(f"{stem.lower()}-v")]
-    return f" Did you mean {max(versions)}?" if versions else ""
-
-
-def _known_package(env_id: str) -> str:
-    for pattern, module, package in _PACKAGES:
-        if re.match(pattern, env_id) and module not in sys.modules:
-            if find_spec(module.partition(".")[0]):
-                return f" Name the module that registers it: {module}:{env_id}"
-            return f" Run `pip install {package}`, and then give {module}:{env_id}"
-    return ""

@@ -16,16 +16,12 @@ from .nesting import Path, flat_size, is_empty, leaves, path_name
 # Larger images of bytes shrink to the usual size, or the first dense layer would dwarf the network.
 MAX_UNRESIZED_SIDE = 128
 USUAL_SIDE = 84
-# For comparison, a 4K colour picture takes 25 MB.
-MAX_OBSERVATION_BYTES = 2**26
+MAX_OBSERVATION_BYTES = 2**26  # A 4K colour picture takes 25 MB.
 
 
 @dataclass(frozen=True)
 class ObsFormat:
-    """Describes a preprocessed observation: an image [H, W, C] or a vector [D].
-
-    Successive observations stack along the last axis.
-    """
+    """A preprocessed observation: an image [H, W, C] or a vector [D]. The last axis stacks."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
@@ -34,7 +30,6 @@ class ObsFormat:
 
     @property
     def is_image(self) -> bool:
-        """Whether the shape is [H, W, C]."""
         return len(self.shape) == 3
 
     @property
@@ -43,7 +38,6 @@ class ObsFormat:
         return 1 / 255 if self.dtype == "uint8" else 1.0
 
     def stacked_shape(self, num_stack: int) -> tuple[int, ...]:
-        """Returns the shape of a stack of `num_stack` observations."""
         return (*self.shape[:-1], self.shape[-1] * num_stack)
 
 
@@ -80,31 +74,27 @@ class ImageConverter:
     """
 
     def __init__(self, space: spaces.Box, frame_size: int | None) -> None:
-        self._declared_shape = space.shape
+        self._shape = space.shape
         shape = (*space.shape, 1) if len(space.shape) == 2 else space.shape
         # A stack of frames counts as channels first, and its frames become channels.
         self.channels_first = len(shape) == 4 or _has_channels_first(*shape)
-        height, width = shape[1:3] if self.channels_first else shape[:2]
-        channels = prod(shape) // (height * width)
-        self.size = (height, width)
-
-        is_bytes = _holds_bytes(space)
-        self.resize = resize
-        side = frame_size
+        self.size = shape[1:3] if self.channels_first else shape[:2]
+        self.resize, side, is_bytes = resize, frame_size, _holds_bytes(space)
         if isinstance(space, ResampledBox):
-            self.resize = resample
-            side = space.side
+            self.resize, side = resample, space.side
         elif not side and is_bytes and max(self.size) > MAX_UNRESIZED_SIDE:
             side = USUAL_SIDE
         self.resize_to = (side, side) if side and self.size != (side, side) else None
         self.rescale = 1 / 255 if space.high.max() == 255 and not is_bytes else 1.0
-        new_size = self.resize_to or self.size
-        self.format = ObsFormat((*new_size, channels), "uint8" if is_bytes else "float32")
+        new_shape = (*(self.resize_to or self.size), prod(shape) // prod(self.size))
+        self.format = ObsFormat(new_shape, "uint8" if is_bytes else "float32")
 
     def __call__(self, observation: Any) -> np.ndarray:
         image = np.asarray(observation, self.format.dtype)
-        if image.shape != self._declared_shape:
-            image = self._fit(image)
+        if image.shape != self._shape:  # Only axes of length 1 may differ, or pixels would move.
+            if image.squeeze().shape != tuple(length for length in self._shape if length != 1):
+                raise ValueError(f"an image has the shape {image.shape}, and not {self._shape}")
+            image = image.reshape(self._shape)
         image = self.with_channels_last(image)
         if self.resize_to:
             image = self.resize(image, self.resize_to)
@@ -113,60 +103,28 @@ class ImageConverter:
         return image.reshape(self.format.shape)
 
     def with_channels_last(self, image: np.ndarray) -> np.ndarray:
-        """Moves the channels of an image of this space to the end."""
         if not self.channels_first:
             return image
-        return np.moveaxis(image, 0, 2).reshape(*image.shape[1:3], -1)
+        return np.moveaxis(image, 0, 2).reshape(*self.size, -1)
 
     def describe(self) -> str:
-        """Says in a few words how the image is read."""
         height, width, channels = self.format.shape
         text = f"an image of {self.size[0]}x{self.size[1]} with {channels} "
         text += "channel" if channels == 1 else "channels"
-        if self.channels_first:
-            text += " first"
-        if self.resize_to:
-            text += f", resized to {height}x{width}"
-        return text
-
-    def _fit(self, image: np.ndarray) -> np.ndarray:
-        """Accepts an image of an undeclared shape only if its pixels stay in their places."""
-        declared = [length for length in self._declared_shape if length != 1]
-        seen = [length for length in image.shape if length != 1]
-        if seen in (declared, [prod(declared)]):
-            return image.reshape(self._declared_shape)
-        if self.resize_to and len(seen) == len(declared):
-            channel_axis = 0 if self.channels_first else -1
-            if len(seen) == 2 or seen[channel_axis] == declared[channel_axis]:
-                return image
-        raise EnvSetupError(
-            f"the observation space declares images of shape {self._declared_shape}, and the "
-            f"environment gave one of shape {image.shape}. Make the two agree."
-        )
+        text += " first" if self.channels_first else ""
+        return f"{text}, resized to {height}x{width}" if self.resize_to else text
 
 
-@dataclass(frozen=True)
 class Part:
-    """One leaf of the observation space, with the converter of its members."""
+    """A leaf of the observation space. `convert` turns each of its members into `size` numbers."""
 
-    path: Path
-    space: spaces.Space
-    convert: ImageConverter | VectorConverter
-
-    @property
-    def name(self) -> str:
-        """What messages call this part, such as `observation['image']`."""
-        return path_name("observation", self.path)
-
-    @property
-    def size(self) -> int:
-        """How many numbers this part becomes."""
-        return prod(self.convert.format.shape)
-
-    @property
-    def is_divided(self) -> bool:
-        """Whether its numbers are divided by 255, either here or by the network."""
-        return self.convert.rescale != 1 or self.convert.format.scale != 1
+    def __init__(self, path: Path, space: Any, frame_size: int | None) -> None:
+        self.path, self.space, self.name = path, space, path_name("observation", path)
+        is_image = _is_image(space)
+        self.convert = ImageConverter(space, frame_size) if is_image else VectorConverter(space)
+        self.size = prod(self.convert.format.shape)
+        # Its numbers are divided by 255, either here or by the network.
+        self.is_divided = self.convert.rescale != 1 or self.convert.format.scale != 1
 
     def pick(self, observation: Any) -> Any:
         """Returns this part of a whole observation."""
@@ -183,21 +141,15 @@ class ObsPreprocessor:
     """
 
     def __init__(self, space: spaces.Space, frame_size: int | None = None) -> None:
-        parts = [
-            Part(path, leaf, _converter(leaf, frame_size))
-            for path, leaf in leaves(space)
-            if not is_empty(leaf)
-        ]
+        found = leaves(space, "observation")
+        parts = [Part(path, leaf, frame_size) for path, leaf in found if not is_empty(leaf)]
         if not parts:
             raise EnvSetupError(f"the observation space {space} is empty.")
         self.space = space
         self.parts = sorted(parts, key=lambda part: not part.convert.format.is_image)
-        self._is_nested = bool(parts[0].path)
         self._images = [part.convert for part in parts if isinstance(part.convert, ImageConverter)]
-        if len(parts) == 1:
-            self.format = parts[0].convert.format
-            self.rescale = parts[0].convert.rescale
-        else:
+        self.format, self.rescale = parts[0].convert.format, parts[0].convert.rescale
+        if len(parts) > 1:
             image_shapes = tuple(image.format.shape for image in self._images)
             self.format = ObsFormat((sum(part.size for part in parts),), "float32", image_shapes)
             self.rescale = 1.0
@@ -205,15 +157,12 @@ class ObsPreprocessor:
 
     def preprocess(self, observation: Any) -> np.ndarray:
         """Returns the array for one member of the space."""
-        if self._is_nested:
+        if self.parts[0].path:
             return self._join([part.pick(observation) for part in self.parts])
         return self.parts[0].convert(observation)
 
     def preprocess_batch(self, observations: Any) -> tuple[np.ndarray, bool] | None:
-        """Returns [B, ...] for a batch or for one member, and whether it was a batch.
-
-        Returns None if `observations` is neither.
-        """
+        """Returns [B, ...] and whether it was given a batch, or None if it was given no members."""
         try:
             values = [part.pick(observations) for part in self.parts]
         except (LookupError, TypeError):
@@ -244,10 +193,7 @@ class ObsPreprocessor:
 
     def integers_and_images(self) -> np.ndarray:
         """Returns which elements of a vector [D] come from an image or from a space of integers."""
-        flags = [
-            part.convert.format.is_image or np.dtype(part.space.dtype).kind != "f"
-            for part in self.parts
-        ]
+        flags = [x.convert.format.is_image or x.space.dtype.kind != "f" for x in self.parts]
         return np.repeat(flags, [part.size for part in self.parts])
 
     def _join(self, values: Sequence[Any]) -> np.ndarray:
@@ -259,7 +205,6 @@ class ObsPreprocessor:
 
 
 def check_observation_size(num_bytes: int) -> None:
-    """Refuses an observation of more than `MAX_OBSERVATION_BYTES`."""
     if num_bytes > MAX_OBSERVATION_BYTES:
         raise EnvSetupError(
             f"one observation would take {num_bytes:,} bytes, and the limit is "
@@ -269,9 +214,8 @@ def check_observation_size(num_bytes: int) -> None:
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Resizes an image [H, W] or [H, W, C] to [*size, C], so that every row and column counts."""
-    # If one side shrinks and the other grows, shrink first.
     shrunk = tuple(map(min, image.shape[:2], size))
-    if shrunk not in (image.shape[:2], tuple(size)):
+    if shrunk not in (image.shape[:2], tuple(size)):  # One side shrinks, and the other grows.
         image = resample(image, shrunk)
     return resample(image, size)
 
@@ -285,22 +229,11 @@ def resample(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return np.dstack([resample(plane, size) for plane in np.moveaxis(image, 2, 0)])
 
 
-def _converter(space: spaces.Space, frame_size: int | None) -> ImageConverter | VectorConverter:
-    if isinstance(space, spaces.Box) and _is_image(space):
-        return ImageConverter(space, frame_size)
-    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return VectorConverter(space)
-    raise EnvSetupError(
-        f"{type(space).__name__} observations are not supported. "
-        "Remove or encode them with --env-wrapper."
-    )
-
-
-def _is_image(box: spaces.Box) -> bool:
-    """An image has three axes, or is bytes with two axes, or is a stack of images of bytes."""
-    axes = len(box.shape)
-    is_stack = axes == 4 and box.shape[-1] in (1, 3)  # FrameStackObservation makes these.
-    return axes == 3 or ((axes == 2 or is_stack) and _holds_bytes(box))
+def _is_image(leaf: Any) -> bool:
+    """An image is a Box with three axes, or bytes with two axes, or a stack of images of bytes."""
+    axes = len(leaf.shape) if isinstance(leaf, spaces.Box) else 0
+    is_stack = axes == 4 and leaf.shape[-1] in (1, 3)  # FrameStackObservation makes these.
+    return axes == 3 or ((axes == 2 or is_stack) and _holds_bytes(leaf))
 
 
 def _has_channels_first(first: int, second: int, third: int) -> bool:

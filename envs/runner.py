@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .actions import ActionMapper
-from .contract import ObservationChecker
+from .env_spaces import ObservationChecker
 from .game_stats import GameStatsReader
 from .games import Games, Outcome, ResetResult
 from .global_generators import GlobalGenerators
@@ -15,8 +15,7 @@ from .make import make_env
 from .masks import MaskFlattener
 from .observations import ObsPreprocessor
 from .vector.interface import FIRST_EVALUATION_GAME, ResumePoint, VecEnvConfig, VecStep, game_seed
-from .wrapper_state.saved import Layers, Snapshot
-from .wrapper_state.wrappers import StatefulWrappers
+from .wrapper_state import Layers, Snapshot, StatefulWrappers
 
 
 class EnvRunner:

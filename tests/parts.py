@@ -11,9 +11,9 @@ from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
 from a2c.environments import open_envs
 from a2c.envs.vector.interface import VecEnvConfig
-from a2c.envs.wrapper_state.saved import WrapperState
-from a2c.metrics.timer import Timer
-from a2c.networks.factory import build_model
+from a2c.envs.wrapper_state import WrapperState
+from a2c.metrics.timing import Timer
+from a2c.networks.actor_critic import build_model
 from a2c.settings.resolve import resolve
 from a2c.startup.build import build_algorithm, build_collector
 

@@ -130,7 +130,7 @@ def test_a_ready_stack_gets_the_action_of_its_frames(tmp_path, space):
 def test_a_whole_screen_is_cropped_as_in_training(tmp_path):
     agent = a2c.load(train(tmp_path, preset="a3c-atari", num_processes=1, num_frames=20))
     own, whole = AtariEnv("pong", frame_size=42, crop=True), AtariEnv("pong")
-    seen = agent._read(whole.reset(seed=0)[0]).batch[0]
+    seen = agent._read_stacks_or_screens(whole.reset(seed=0)[0])[0][0]
     assert np.abs(seen.astype(int) - own.reset(seed=0)[0]).mean() < 2  # Uncropped, it is 20.
 
 

@@ -5,8 +5,7 @@ import shlex
 
 import pytest
 
-from a2c.cli.commands import COMMANDS, parse_command
-from a2c.cli.flags import parse_training_flags
+from a2c.cli.commands import COMMANDS, parse_command, parse_training_flags
 from tests.running import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "results" / "README.md"]

@@ -15,9 +15,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from a2c.algorithms.algorithm import Algorithm
-from a2c.algorithms.metrics import BatchMetrics
-from a2c.objectives.objective import Contribution
+from a2c.algorithms.algorithm import Algorithm, BatchMetrics
+from a2c.objectives import Contribution
 from a2c.rollouts.buffer import Rollout
 
 

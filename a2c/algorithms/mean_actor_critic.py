@@ -21,12 +21,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from a2c.algorithms.metrics import BatchMetrics
+from a2c.algorithms.algorithm import BatchMetrics
 from a2c.algorithms.replay import ReplayA2C, ReplayBatch, kl_estimate
 from a2c.algorithms.returns import generalized_advantages
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.networks.heads import QCritic
-from a2c.objectives.objective import Contribution
+from a2c.objectives import Contribution
 from a2c.rollouts.buffer import Rollout
 from a2c.runtime.devices import on_device
 

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from a2c.algorithms.a2c import A2C, Steps
-from a2c.algorithms.metrics import BatchMetrics, UpdateMetrics
-from a2c.objectives.objective import NO_CONTRIBUTION
+from a2c.algorithms.algorithm import BatchMetrics, UpdateMetrics
+from a2c.objectives import NO_CONTRIBUTION
 from a2c.rollouts.buffer import PER_ENV, Rollout
 from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from a2c.algorithms.a2c import A2C, Steps
-from a2c.algorithms.metrics import BatchMetrics
+from a2c.algorithms.algorithm import BatchMetrics
 from a2c.algorithms.returns import vtrace_advantages
 from a2c.rollouts.buffer import Rollout, allocate_raw_observations
 from a2c.rollouts.replay_buffer import ReplayBuffer, shifted

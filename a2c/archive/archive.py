@@ -7,10 +7,10 @@ reports and draws the same numbers, so all ranks hold the same archive.
 The package's docstring defines the terms.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, zip_longest
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,11 +50,6 @@ class _Game:
         self.is_followed = False
 
 
-class _OfferedStart(NamedTuple):
-    level: str
-    choice: Choice
-
-
 class _SuccessIndex:
     """Looks up the steps of a level's best success."""
 
@@ -84,7 +79,7 @@ class Archive:
         self.levels: dict[str, Level] = {}
         self._success_indexes: dict[str, _SuccessIndex] = {}
         self._games = [_Game() for _ in range(config.num_processes)]
-        self._offered: list[list[_OfferedStart]] = []  # To each environment, for this rollout.
+        self._offered: list[list[tuple[str, Choice]]] = []  # To each environment, for this rollout.
         self._bytes = 0  # An upper bound on the steps' memory, which `_make_room` makes exact.
 
     def offers(self, update: int) -> list[Offer]:
@@ -95,8 +90,10 @@ class Archive:
         dead_ends = {name: each.dead_ends for name, each in self.levels.items() if each.dead_ends}
         offers = []
         for offered, game in zip(self._offered, self._games, strict=True):
-            starts = [_start_of(each.choice) for each in offered]
-            offers.append(Offer(starts, dead_ends, self._is_repeating_success(game)))
+            starts = [_start_of(choice) for _, choice in offered]
+            success = self._success_index(game.level) if self._memorizes and game.last else None
+            repeats_success = success is not None and game.last in success.step_after
+            offers.append(Offer(starts, dead_ends, repeats_success))
         return offers
 
     def add(self, reports: list[Report]) -> None:
@@ -118,7 +115,8 @@ class Archive:
         While the search keeps adding stages, the agent seldom clears even the first. So the run's
         last steps go to learning what has been found, and the factor falls linearly from 1 to 0.
         """
-        has_stages = any(level.has_several_stages for level in self.levels.values())
+        with_successes = [level for level in self.levels.values() if level.successes]
+        has_stages = any(not each.is_won or each.successes[0].stage for each in with_successes)
         if progress_remaining >= ANNEALING_SHARE or not has_stages:
             return 1.0
         for level in self.levels.values():
@@ -133,7 +131,7 @@ class Archive:
         """Records that every environment has begun a new game at the true start."""
         self._games = [_Game() for _ in self._games]
 
-    def _draw_starts(self, update: int) -> list[_OfferedStart]:
+    def _draw_starts(self, update: int) -> list[tuple[str, Choice]]:
         """Returns starts in random order, shared evenly among the levels that are due some."""
         due = {name: level for name, level in self.levels.items() if level.steps_due > 0}
         if not due:
@@ -144,7 +142,7 @@ class Archive:
         drawn = []
         for (name, level), count in zip(due.items(), counts, strict=True):
             for choice in level.choose(count, generator, memorizes=self._memorizes):
-                drawn.append(_OfferedStart(name, choice))
+                drawn.append((name, choice))
         return [drawn[index] for index in generator.permutation(len(drawn))]
 
     def _new_game(self, env: int, event: NewGame) -> _Game:
@@ -172,11 +170,10 @@ class Archive:
             level.steps_due -= 1
         elif move.ending == "failed" and game.is_followed and level.has_states:
             level.steps_due += max(self._frontier_steps, STEPS_PER_FAILED_STEP * game.length)
-        if game.is_followed:
-            self._extend_trajectory(game, level, move)
+        if not game.is_followed:
+            return
 
-    def _extend_trajectory(self, game: _Game, level: Level, move: Move) -> None:
-        step = self._repeated_step(game, level, move) or self._new_step(game, level, move)
+        step = self._repeated_step(game, move) or self._new_step(game, level, move)
         game.last = step
         if move.ending == "failed" and self._frontier_steps:
             level.fail(step, is_dead_end=move.is_dead_end and self._marks_dead_ends)
@@ -187,13 +184,7 @@ class Archive:
         if (move.ending and self._imitates) or step.length >= self._max_length:
             game.stop_following()
 
-    def _is_repeating_success(self, game: _Game) -> bool:
-        """Returns whether the game has so far been the same as the success that is memorised."""
-        if not self._memorizes or game.last is None:
-            return False
-        return game.last in self._success_index(game.level).step_after
-
-    def _repeated_step(self, game: _Game, level: Level, move: Move) -> Step | None:
+    def _repeated_step(self, game: _Game, move: Move) -> Step | None:
         """Returns the step of the memorised success that this move repeats, if there is one.
 
         The game then shares that step. Copies of a long success would fill the archive's memory.
@@ -201,21 +192,15 @@ class Archive:
         if not self._memorizes:
             return None
         known = self._success_index(game.level).step_after.get(game.last)
-        if known is None or not _are_equal(known.observation, move.observation):
+        if known is None or not np.all(known.observation == move.observation):
             return None
-        if not _are_equal(known.mask, move.mask):
+        if not np.all(known.mask == move.mask):
             return None
         if known.action != move.action:
             if game.start is None:
                 known.error = 1.0  # The policy has forgotten this step, so imitate it more.
             return None
-        if move.ending or known.stages_cleared != move.stages_cleared:
-            return None
-        if move.place and not known.state:  # A resume could not load the state that it had.
-            _, known.state = move.place
-            level.has_states = True
-            self._bytes += len(known.state)
-        return known
+        return None if move.ending or known.stages_cleared != move.stages_cleared else known
 
     def _new_step(self, game: _Game, level: Level, move: Move) -> Step:
         cell, state = move.place or (None, None)
@@ -282,12 +267,20 @@ class Archive:
         trajectories += [game.start.step for game in self._games if game.start]
         trajectories += [game.last for game in self._games if game.last]
         numbers = number_steps(trajectories)
-        return {
-            "steps": _save_steps(numbers),
-            "levels": {name: _save_level(level, numbers) for name, level in self.levels.items()},
-            "games": [_save_game(game, numbers) for game in self._games],
-            "size": self._bytes,
-        }
+        levels, games = {}, []
+        for name, level in self.levels.items():
+            places = level.frontier.items()
+            levels[name] = vars(level) | {
+                "frontier": {cell: (numbers[step], visits) for cell, (step, visits) in places},
+                "successes": [numbers[step] for step in level.successes],
+                "failures": [numbers[step] for step in level.failures],
+                "dead_ends": sorted(level.dead_ends),
+            }
+        for game in self._games:
+            start = game.start and (numbers[game.start.step], game.start.kind, game.start.cell)
+            games.append(vars(game) | {"start": start, "last": game.last and numbers[game.last]})
+        steps = _save_steps(numbers)
+        return {"steps": steps, "levels": levels, "games": games, "size": self._bytes}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> str | None:
         """Restores the archive. If the games in progress cannot go on, this returns the reason.
@@ -296,8 +289,7 @@ class Archive:
         """
         self._games = [_Game(is_followed=False) for _ in self._games]
         problem = self._load(state) if state else None
-        knows_games = bool(state and state["games"])
-        if self._frontier_steps and not knows_games:
+        if self._frontier_steps and not (state and state["games"]):
             return "the games in progress are from before the archive was saved"
         return problem
 
@@ -305,11 +297,20 @@ class Archive:
         steps = _load_steps(state["steps"])
         self._bytes = state["size"]
         for name, saved in state["levels"].items():
-            self.levels[name] = _load_level(saved, steps)
-            if not self._marks_dead_ends:
-                self.levels[name].dead_ends.clear()
+            level = self.levels[name] = Level(**saved)
+            places = saved["frontier"].items()
+            level.frontier = Frontier({cell: Place(steps[n], count) for cell, (n, count) in places})
+            level.successes = [steps[number] for number in saved["successes"]]
+            level.failures = [steps[number] for number in saved["failures"]]
+            level.dead_ends = set(saved["dead_ends"] if self._marks_dead_ends else ())
         if len(state["games"]) == len(self._games):
-            self._games = [_load_game(saved, steps) for saved in state["games"]]
+            for env, saved in enumerate(state["games"]):
+                game = self._games[env] = _Game(**saved)
+                if saved["start"] is not None:
+                    number, kind, cell = saved["start"]
+                    game.start = Choice(steps[number], kind, cell)
+                if saved["last"] is not None:
+                    game.last = steps[saved["last"]]
         try:
             for step in steps:
                 if step.state:
@@ -317,30 +318,18 @@ class Archive:
         except MemoryError:
             raise
         except Exception as error:  # Any error can come from a user's class that has changed.
-            self._drop_states(steps)
+            for step in steps:  # The successes can still be imitated without their states.
+                step.state = None
+            for level in self.levels.values():
+                level.frontier, level.failures = Frontier(), []
+                level.has_states, level.steps_due = False, 0
             return f"the archive's states cannot be loaded: {error}"
         return None
-
-    def _drop_states(self, steps: list[Step]) -> None:
-        """Forgets every saved state of the environment. The successes can still be imitated."""
-        for step in steps:
-            step.state = None
-        for level in self.levels.values():
-            level.frontier = Frontier()
-            level.failures = []
-            level.has_states = False
-            level.steps_due = 0
 
 
 def _start_of(choice: Choice) -> Start:
     assert choice.step.state is not None
     return Start(choice.step.state, explores=choice.kind == "exploring")
-
-
-def _are_equal(first: np.ndarray | None, second: np.ndarray | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return np.array_equal(first, second)
 
 
 def _save_steps(numbers: dict[Step, int]) -> dict[str, Any]:
@@ -351,11 +340,8 @@ def _save_steps(numbers: dict[Step, int]) -> dict[str, Any]:
     table["state_sizes"] = [len(step.state or b"") for step in steps]
     joined_states = bytearray().join(step.state or b"" for step in steps)
     table["states"] = torch.from_numpy(np.frombuffer(joined_states, np.uint8))
-    if steps and steps[0].observation is not None:
-        names = ["observation", "action"]
-        if steps[0].mask is not None:
-            names.append("mask")
-        for name in names:
+    for name in ("observation", "action", "mask"):
+        if steps and steps[0].observation is not None and getattr(steps[0], name) is not None:
             table[name] = torch.from_numpy(np.array([getattr(step, name) for step in steps]))
     return table
 
@@ -380,44 +366,3 @@ def _load_steps(table: dict[str, Any]) -> list[Step]:
         steps.append(step)
         offset += size
     return steps
-
-
-def _save_level(level: Level, numbers: dict[Step, int]) -> dict[str, Any]:
-    places = level.frontier.items()
-    return vars(level) | {
-        "frontier": {cell: (numbers[place.step], place.visits) for cell, place in places},
-        "successes": [numbers[step] for step in level.successes],
-        "failures": [numbers[step] for step in level.failures],
-        "dead_ends": sorted(level.dead_ends),
-    }
-
-
-def _load_level(saved: dict[str, Any], steps: list[Step]) -> Level:
-    places = {
-        cell: Place(steps[number], visits) for cell, (number, visits) in saved["frontier"].items()
-    }
-    return replace(
-        Level(**saved),
-        frontier=Frontier(places),
-        successes=[steps[number] for number in saved["successes"]],
-        failures=[steps[number] for number in saved["failures"]],
-        dead_ends=set(saved["dead_ends"]),
-    )
-
-
-def _save_game(game: _Game, numbers: dict[Step, int]) -> dict[str, Any]:
-    start = game.start
-    return vars(game) | {
-        "start": (numbers[start.step], start.kind, start.cell) if start else None,
-        "last": numbers[game.last] if game.last else None,
-    }
-
-
-def _load_game(saved: dict[str, Any], steps: list[Step]) -> _Game:
-    game = _Game(**saved)
-    if saved["start"] is not None:
-        number, kind, cell = saved["start"]
-        game.start = Choice(steps[number], kind, cell)
-    if saved["last"] is not None:
-        game.last = steps[saved["last"]]
-    return game

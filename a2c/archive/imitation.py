@@ -20,7 +20,7 @@ from a2c.archive.archive import Archive
 from a2c.archive.level import Step, number_steps
 from a2c.distributed.shard import Shard
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
-from a2c.objectives.objective import AddOn, Contribution
+from a2c.objectives import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
 from a2c.runtime.devices import on_device, upload
 
@@ -51,11 +51,8 @@ class SelfImitation(AddOn):
     ) -> None:
         super().__init__()
         self._model = (model,)  # In a tuple, or torch would save the policy as a submodule.
-        self._archive = archive
-        self._coef = coef
-        self._count = count
-        self._shard = shard
-        self._generator = generator
+        self._archive, self._shard, self._generator = archive, shard, generator
+        self._coef, self._count = coef, count
         self._successes: list[Step] = []  # The successes that are imitated.
         self._steps: list[Step] = []  # Their steps. A step that several share is here once.
         self._drawn: list[Step] = []  # The steps of the current batch.

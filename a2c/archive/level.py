@@ -75,7 +75,6 @@ class Step:
 
     @property
     def nbytes(self) -> int:
-        """The memory of this step alone."""
         arrays = (each.nbytes for each in (self.observation, self.mask) if each is not None)
         return BYTES_PER_STEP + sum(arrays) + len(self.state or b"") + len(self.cell or "")
 
@@ -250,11 +249,6 @@ class Level:
         return self.successes[0].stages_cleared if self.successes else 0
 
     @property
-    def has_several_stages(self) -> bool:
-        """Whether a trajectory has cleared a stage that did not win the level."""
-        return bool(self.successes) and (not self.is_won or self.successes[0].stage > 0)
-
-    @property
     def is_retrying(self) -> bool:
         """Whether the best success has a conflict in its last stage, which is searched again."""
         if not self.successes or not self.successes[0].conflicts or not self.retry_steps:
@@ -264,7 +258,6 @@ class Level:
         return best.conflicts > next(before_last_stage, 0)
 
     def count_step(self) -> None:
-        """Counts one step of any episode."""
         self.steps_played += 1
         if self.retry_steps == 1 and self.is_retrying:  # The search around the conflict gives up.
             self.frontier = Frontier()
@@ -284,8 +277,13 @@ class Level:
         """Records a trajectory that has just won the level, or cleared one more of its stages."""
         progress = (wins, step.stages_cleared)
         record = (self.is_won, self.stages_cleared)
-        if progress > record:
-            self._set_record(step, wins=wins)
+        if progress > record:  # The level starts over from this success.
+            self.successes, self.is_won, self.age = [step], wins, 0
+            self.frontier = Frontier()
+            self.retry_steps = min(RETRY_RATIO * self.steps_played, MAX_RETRY_STEPS)
+            self.backward_steps = BACK_AFTER_WIN
+            if wins:
+                self.steps_due = 0
         elif progress == record:
             self._add_success(step)
         if self.dead_ends:
@@ -320,14 +318,22 @@ class Level:
     ) -> list[Choice]:
         """Returns up to `count` starts. There are fewer where a trajectory has no saved state."""
         is_retrying = self.is_retrying
-        if is_retrying and not self.frontier:
-            self.frontier = self._frontier_before_conflict()
+        if is_retrying and not self.frontier:  # Search again from the best success's own states.
+            steps = [x for x in self.successes[0].back() if x.state and self._avoids_conflict(x)]
+            self.frontier = Frontier({f"step {step.length}": Place(step, 1) for step in steps})
         # Stages that are memorised need no practice.
         needs_practice = is_retrying or (bool(self.successes) and not memorizes)
         searches = 0
         if self.frontier:
             searches = generator.binomial(count, SEARCH_SHARE if needs_practice else 1)
-        choices = self._search_starts(searches, generator, memorizes=memorizes) if searches else []
+        choices = []
+        for cell in self.frontier.draw(searches, generator) if searches else ():
+            step, visits = self.frontier[cell]
+            share = EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
+            if memorizes and self.successes:
+                share = EXPLORING_SHARE_WHEN_MEMORIZED
+            explores = self.can_be_won and generator.random() < share
+            choices.append(Choice(step, "exploring" if explores else "cell", cell))
         if self.successes:
             practice = [self._practice_start(generator) for _ in range(count - searches)]
             choices += [choice for choice in practice if choice]
@@ -339,23 +345,11 @@ class Level:
         return [*best, *self.frontier.trajectories(), *self.failures, *others]
 
     def keep_only(self, kept: Container[Step]) -> None:
-        """Forgets the trajectories that are not in `kept`."""
         places = self.frontier.items()
         self.frontier = Frontier({cell: place for cell, place in places if place.step in kept})
         self.successes = [step for step in self.successes if step in kept]
         self.failures = [step for step in self.failures if step in kept]
         self.is_won &= bool(self.successes)
-
-    def _set_record(self, success: Step, *, wins: bool) -> None:
-        """Starts over from a success that goes further than any before it."""
-        self.successes = [success]
-        self.is_won = wins
-        self.age = 0
-        self.frontier = Frontier()
-        self.retry_steps = min(RETRY_RATIO * self.steps_played, MAX_RETRY_STEPS)
-        self.backward_steps = BACK_AFTER_WIN
-        if wins:
-            self.steps_due = 0
 
     def _add_success(self, success: Step) -> None:
         """Adds a success that goes exactly as far as the best one."""
@@ -378,25 +372,6 @@ class Level:
         """Returns whether `step` is in the best success's last stage, with fewer conflicts."""
         best = self.successes[0]
         return step.conflicts < best.conflicts and step.stage == best.stage
-
-    def _frontier_before_conflict(self) -> Frontier:
-        """Returns a frontier of the best success's own states, from which to search again."""
-        steps = [step for step in self.successes[0].back() if self._avoids_conflict(step)]
-        return Frontier({f"step {step.length}": Place(step, 1) for step in steps if step.state})
-
-    def _search_starts(
-        self, count: int, generator: np.random.Generator, *, memorizes: bool
-    ) -> list[Choice]:
-        choices = []
-        for cell in self.frontier.draw(count, generator):
-            step, visits = self.frontier[cell]
-            if memorizes and self.successes:
-                share = EXPLORING_SHARE_WHEN_MEMORIZED
-            else:
-                share = EXPLORING_SHARE * visits / (visits + VISITS_TO_EXPLORE)
-            explores = self.can_be_won and generator.random() < share
-            choices.append(Choice(step, "exploring" if explores else "cell", cell))
-        return choices
 
     def _practice_start(self, generator: np.random.Generator) -> Choice | None:
         if not self.failures or generator.random() < BACKWARD_SHARE:

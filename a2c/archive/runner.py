@@ -1,15 +1,13 @@
 """The environments' half of the archive: they start where it says, and report where they go."""
 
-from collections.abc import Hashable
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from a2c.archive import states
-from a2c.envs.actions import ActionFormat
 from a2c.envs.errors import EnvSetupError, one_line
 from a2c.envs.games import Outcome
 from a2c.envs.runner import EnvRunner
@@ -35,9 +33,7 @@ class Offer(NamedTuple):
 
     starts: list[Start]  # The coming games use them in turn. Without any, they use the true one.
     dead_ends: dict[str, set[str]]  # Each level's cells that end a game from a saved state.
-    repeats_success: bool = (
-        False  # Its game repeats a success, so it may go long without a new cell.
-    )
+    repeats_success: bool = False  # Such a game may go long without a new cell.
 
 
 class NewGame(NamedTuple):
@@ -66,31 +62,17 @@ class Move(NamedTuple):
 Report = list[NewGame | Move]
 
 
-@runtime_checkable
-class Restorable(Protocol):
-    """An environment that can go to a state that it, or another of its kind, has been in."""
-
-    def cell(self) -> Hashable | None:
-        """Names the place where the agent is, or returns None if no episode should start here."""
-
-    def clone_state(self) -> Any:
-        """Returns a copy of the game's state."""
-
-    def restore_state(self, state: Any) -> None:
-        """Goes to a state from `clone_state`."""
-
-
 class SavedStates(gym.Wrapper):
     """Lies inside the user's wrappers, so that they see a restored state as an ordinary reset."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        if not isinstance(env.unwrapped, Restorable):
+        self.game: Any = env.unwrapped
+        if not all(hasattr(self.game, name) for name in ("cell", "clone_state", "restore_state")):
             raise EnvSetupError(
                 "--frontier-steps needs an environment with the methods cell, clone_state and "
                 "restore_state, such as Super Mario Bros. See docs/add-ons.md."
             )
-        self.game = env.unwrapped
         self.start: bytes | None = None  # A reset goes to this state.
         self.has_moved = self._is_checked = False
         self.stops_at_dead_ends = True
@@ -162,16 +144,14 @@ class ArchiveRunner(EnvRunner):
         self._archiving = archiving
         layers = (self.env, *(inner for _, inner in layers_of(self.env)))
         self._saved = next((each for each in layers if isinstance(each, SavedStates)), None)
-        self._actions: ActionFormat = self._spaces.actions
+        self._actions = self._spaces.actions
         self._offer = Offer([], {})
         self._report: Report = []
 
     def offer(self, offer: Offer) -> None:
-        """Takes the offer for the coming rollout."""
         self._offer, self._starts_taken = offer, 0
 
     def take_report(self) -> Report:
-        """Returns what has happened since the last call."""
         report, self._report = self._report, []
         return report
 
@@ -228,21 +208,20 @@ class ArchiveRunner(EnvRunner):
         if outcome.terminated or outcome.truncated:
             failure = "failed" if outcome.terminated else "cut off"
             ending = "won" if info.get("is_success") else failure
-        self._report.append(
-            Move(
-                observation=observation,
-                mask=mask if imitates else None,
-                action=tuple(action) if imitates else (),
-                reward=earned,
-                level=str(info["level"]) if "level" in info else None,
-                stages_cleared=int(info.get("stages_cleared", 0)),
-                can_win="is_success" in info,
-                keep_shortest=bool(info.get("keep_shortest")),
-                is_dead_end=bool(info.get("dead_end")),
-                place=place,
-                ending=ending,
-            )
+        move = Move(
+            observation=observation,
+            mask=mask if imitates else None,
+            action=tuple(action) if imitates else (),
+            reward=earned,
+            level=str(info["level"]) if "level" in info else None,
+            stages_cleared=int(info.get("stages_cleared", 0)),
+            can_win="is_success" in info,
+            keep_shortest=bool(info.get("keep_shortest")),
+            is_dead_end=bool(info.get("dead_end")),
+            place=place,
+            ending=ending,
         )
+        self._report.append(move)
         return outcome
 
     def _follow_cells(
@@ -269,12 +248,10 @@ class ArchiveRunner(EnvRunner):
         paid = max(0.0, self._unpaid) if cell is not None or info.get("is_success") else 0.0
         self._unpaid -= paid
         has_stalled = self._stalled_steps >= MAX_STEPS_WITHOUT_A_NEW_CELL
-        is_over = is_dead_end or (
-            has_stalled and not (self._offer.repeats_success or self._is_rebuilding)
-        )
+        may_stall = self._offer.repeats_success or self._is_rebuilding
         if self._start or is_dead_end or not outcome.terminated:
             outcome = outcome._replace(info={**info, "dead_end": is_dead_end}, has_next_life=False)
-        terminated = outcome.terminated or is_over
+        terminated = outcome.terminated or is_dead_end or (has_stalled and not may_stall)
         return outcome._replace(reward=paid + penalty, terminated=terminated), place
 
     def _exploring(self, chosen: list[Any], mask: np.ndarray | None) -> list[Any]:
@@ -284,7 +261,8 @@ class ArchiveRunner(EnvRunner):
             is_held = generator.random() < HELD_SHARE
             ranking = 1 - generator.random(sum(self._actions.nvec)) if is_held else None
             self._held = [ranking] * int(generator.integers(1, MAX_STRETCH + 1))
-        if (ranking := self._held.pop()) is None:
+        ranking = self._held.pop()
+        if ranking is None:
             return chosen
         return self._actions.first_allowed(ranking if mask is None else ranking * mask)
 

@@ -10,37 +10,27 @@ from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.saved_env import score_policy
 from a2c.experiments.run_logs import runs_in
-from a2c.outputs.exporting import export
-from a2c.outputs.playing import play, policies_in
+from a2c.outputs.export import export
+from a2c.outputs.video import play, policies_in
 from a2c.runs.output_files import stdout_to_stderr
 from a2c.runtime.process import StopRequest
 from a2c.runtime.terminal import log_info
 
+LOADING = ("network", "network_kwargs", "trust")
+PLAYING = ("episodes", "deterministic", "seed")
 
-def eval_command(
-    stop: StopRequest,
-    run: str,
-    *,
-    episodes: int,
-    deterministic: bool,
-    seed: int,
-    json: bool,
-    **changes: Any,
-) -> None:
-    """Plays `episodes` games and prints their scores. `changes` replace the run's settings.
 
-    If `run` is a folder of runs, such as a sweep's, each of them is scored.
-    """
-    runs, results, problems, loading = runs_in(run), [], [], _take_loading(changes)
+def eval_command(stop: StopRequest, run: str, *, json: bool, **flags: Any) -> None:
+    """Prints the score of a run, or of each run in a folder such as a sweep's."""
+    loading, playing = _take(flags, LOADING), _take(flags, PLAYING)
+    runs, results, problems = runs_in(run), [], []
     is_one_run = runs == [run]
     for each in runs:
         result = None
         try:
             with stdout_to_stderr(), suppress(EnvInterrupted), as_our_errors():
                 policy = InferencePolicy.load(each, **loading)
-                result = score_policy(
-                    policy, episodes, seed, changes, stop.requested, deterministic=deterministic
-                )
+                result = score_policy(policy, changes=flags, should_stop=stop.requested, **playing)
         except (UsageError, RunError) as error:
             if is_one_run:
                 raise
@@ -63,41 +53,17 @@ def eval_command(
 
 
 def export_command(
-    stop: StopRequest, run: str, *, out: str, publish_args: tuple[str, ...], **options: Any
+    stop: StopRequest, run: str, *, out: str, publish_args: tuple[str, ...], **flags: Any
 ) -> None:
-    """Writes the agent of `run` to the file or the folder `out`."""
-    load = partial(InferencePolicy.load, run, **_take_loading(options))
-    export(load, out, stop.requested, options, publish_args)
+    load = partial(InferencePolicy.load, run, **_take(flags, LOADING))
+    export(load, out, stop.requested, flags, publish_args)
 
 
-def play_command(
-    stop: StopRequest,
-    run: str,
-    *,
-    video: str | None,
-    episodes: int,
-    deterministic: bool,
-    seed: int,
-    **changes: Any,
-) -> None:
-    """Plays `episodes` games and prints each score. `changes` replace the run's settings.
-
-    If `run` is a folder of runs, such as a sweep's, each of them plays in turn.
-    """
-    policies = policies_in(run, **_take_loading(changes))
-    play(
-        policies,
-        video,
-        stop.requested,
-        changes,
-        episodes=episodes,
-        deterministic=deterministic,
-        seed=seed,
-    )
+def play_command(stop: StopRequest, run: str, *, video: str | None, **flags: Any) -> None:
+    loading, playing = _take(flags, LOADING), _take(flags, PLAYING)
+    play(policies_in(run, **loading), video, stop.requested, flags, **playing)
 
 
-def _take_loading(flags: dict[str, Any]) -> dict[str, Any]:
-    """Removes and returns the flags that say how to load the agent."""
-    return {
-        name: flags.pop(name) for name in ("network", "network_kwargs", "trust") if name in flags
-    }
+def _take(flags: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Removes and returns these flags. Those that are left replace the run's settings."""
+    return {name: flags.pop(name) for name in names if name in flags}

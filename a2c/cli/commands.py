@@ -1,22 +1,36 @@
-"""The commands other than training: their flags, and the functions that carry them out."""
+"""The flags of training and of the other commands: their table, parsing and writing them out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import argparse
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from a2c.cli.parser import Parser
 from a2c.errors import UsageError
 from a2c.experiments.suites import SUITES
-from a2c.settings.config import PUBLISH_ARGS, SETTINGS
-from a2c.settings.unknown import OUR_NAMES, explain, nearest_name
-from a2c.settings.values import Setting, flag_of
+from a2c.runs.folder import as_path
+from a2c.runs.trust import check_imports, marked
+from a2c.runtime.terminal import log_info, shell_words
+from a2c.settings.allow_list import without_arguments_of
+from a2c.settings.config import PUBLISH_ARGS, SETTINGS, Config, chosen_settings
+from a2c.settings.files import read_settings_file
+from a2c.settings.protocols import PROTOCOLS
+from a2c.settings.recipes import Settings, describe_defaults, in_words, recipe_for
+from a2c.settings.values import Setting, flag_of, unknown_settings
 
 RUN_HELP = "a run folder, which stands for its agent, a folder from export, or one checkpoint file"
 RUNS_HELP = "run folders, or folders with runs anywhere below them"
+BAND_HELP = "shade the 95% interval of the mean, or the range of the seeds"
+EPILOG = """\
+Counts accept 10e6 and 1_000_000. Every flag also takes underscores.
+A switch such as --clip-rewards is turned off by --no-clip-rewards.
+After each default come those of other kinds of run, of which the last that fits counts:
+gymnasium is any environment but an emulator, and vector, image and dict are observations.
+docs/settings.md has the values of every kind and preset."""
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     """Describes one subcommand, without importing the module that carries it out."""
 
     function: str  # As module:name. It takes a `StopRequest`, and then the arguments by name.
@@ -24,96 +38,61 @@ class Command:
     positional: str | None  # "run" for one run, or "runs" for several.
     flags: tuple[Setting, ...]
     overrides: tuple[Setting, ...] = ()  # Passed on only where they are given.
-    required: tuple[str, ...] = ()
+    needs_out: bool = False
 
 
-def _flag(name: str, kind: type, default: Any, help: str, **rules: Any) -> Setting:
-    return Setting(name, kind, default, help, group="", **rules)
+def _flag(name: str, kind: type, help: str, default: Any = None, **rules: Any) -> Setting:
+    return Setting(name, kind, False if kind is bool else default, help, group="", **rules)
 
 
-def _out(help: str) -> Setting:
-    return _flag("out", str, None, help, metavar="FILE")
+def _text(name: str, metavar: str, help: str, default: str | None = None) -> Setting:
+    return _flag(name, str, help, default, metavar=metavar)
+
+
+def _texts(name: str, metavar: str, help: str, *aliases: str) -> Setting:
+    return _flag(name, tuple, help, (), metavar=metavar, aliases=aliases)
 
 
 def _episode_flags(episodes: int) -> tuple[Setting, ...]:
     return (
-        _flag("episodes", int, episodes, "whole games to play", minimum=1, maximum=1_000_000),
-        _flag("deterministic", bool, False, "take the likeliest action, and not a sampled one"),
-        _flag("seed", int, 0, "seeds the games and the actions", minimum=0, maximum=2**63 - 1),
+        _flag("episodes", int, "whole games to play", episodes, minimum=1, maximum=1_000_000),
+        _flag("deterministic", bool, "take the likeliest action, and not a sampled one"),
+        _flag("seed", int, "seeds the games and the actions", 0, minimum=0, maximum=2**63 - 1),
     )
 
 
-def _training_flags(*names: str) -> tuple[Setting, ...]:
-    return tuple(SETTINGS[name] for name in names)
-
-
-TRAINING_FLAGS = {
-    "config": _flag(
-        "config", str, None, "settings from a TOML file or a run's config.json", metavar="FILE"
-    ),
-    **SETTINGS,
-}
-_METRIC = _flag(
-    "metric",
-    str,
-    "mean_score",
-    "a key of progress.jsonl, or eval/mean for the evaluations",
-    metavar="KEY",
-)
+_CONFIG = _text("config", "FILE", "settings from a TOML file or a run's config.json")
+TRAINING_FLAGS = {"config": _CONFIG, **SETTINGS}
 _FIGURE_FLAGS = (
-    _flag("x", str, "steps", "the figure's horizontal axis", choices=("steps", "time")),
-    _flag(
-        "band",
-        str,
-        "interval",
-        "shade the 95% interval of the mean, or the range of the seeds",
-        choices=("interval", "range"),
-    ),
-    _flag("title", str, None, "words above the figure", metavar="TEXT"),
+    _text("metric", "KEY", "a key of progress.jsonl, or eval/mean for evaluations", "mean_score"),
+    _flag("x", str, "the figure's horizontal axis", "steps", choices=("steps", "time")),
+    _flag("band", str, BAND_HELP, "interval", choices=("interval", "range")),
+    _text("title", "TEXT", "words above the figure"),
 )
 _GAME = ("env_name", "env_kwargs", "env_wrapper", "world", "stage", "stages", "mario_emulator")
-_NETWORK = _flag(
-    "network", str, None, "where the run's own encoder class is now", metavar="module:Class"
-)
+_IMAGES = ("preset", "frame_size", "colour", "crop", "network")
+_MACHINE = ("seed", "device", "no_cuda", "num_threads", "trust")
 _PLAY_OVERRIDES = (
-    *_training_flags(*_GAME, "sticky_actions", "noop_max", "max_episode_length"),
-    _NETWORK,
-    _flag(
-        "network_kwargs", dict, {}, "any of its arguments that were not published", metavar="JSON"
-    ),
+    *(SETTINGS[name] for name in (*_GAME, "sticky_actions", "noop_max", "max_episode_length")),
+    _text("network", "module:Class", "where the run's own encoder class is now"),
+    _flag("network_kwargs", dict, "any of its arguments that were unpublished", {}, metavar="JSON"),
     SETTINGS["trust"],
 )
-_AT_ONCE = _flag(
-    "num_processes",
-    int,
-    None,
-    "environments to play in at once; one outside the emulators",
-    minimum=1,
-)
-_ENCODER_INPUTS = _training_flags(
-    *(*_GAME, "preset", "frame_size", "colour", "crop", "network"),
-    *("seed", "device", "no_cuda", "num_threads", "trust"),
-)
+_AT_ONCE = _flag("num_processes", int, "games at once; one outside the emulators", minimum=1)
 
 COMMANDS = {
     "eval": Command(
         "a2c.cli.agents:eval_command",
         "score an agent, or each run in a folder, on whole games",
         "run",
-        (
-            *_episode_flags(episodes=10),
-            _flag("json", bool, False, "print a JSON object, or a list for a folder of runs"),
-        ),
+        (*_episode_flags(10), _flag("json", bool, "print JSON: an object, or a list for a folder")),
         (*_PLAY_OVERRIDES, _AT_ONCE),
     ),
     "play": Command(
         "a2c.cli.agents:play_command",
         "watch an agent in a window, or record a video",
         "run",
-        (
-            _flag("video", str, None, "write an .mp4 or a .gif, with no window", metavar="FILE"),
-            *_episode_flags(episodes=1),
-        ),
+        (_text("video", "FILE", "write an .mp4 or a .gif, with no window"), *_episode_flags(1)),
         _PLAY_OVERRIDES,
     ),
     "sweep": Command(
@@ -121,97 +100,57 @@ COMMANDS = {
         "train a run for each combination of seeds and settings, under --log-dir",
         None,
         (
-            _flag("seeds", str, None, "the seeds, such as 1,2,3 or 1-10", metavar="LIST"),
-            _flag(
-                "vary",
-                tuple,
-                (),
-                "a setting and its values; repeat it for more settings",
-                metavar="NAME=A,B",
-            ),
-            _flag("suite", str, None, "train on each game of this suite", choices=tuple(SUITES)),
-            _flag("jobs", int, 1, "runs at a time, which share the cores", minimum=1, maximum=1024),
-            _flag(
-                "print_commands",
-                bool,
-                False,
-                "check the runs and print their commands, without training",
-                aliases=("dry_run",),
-            ),
-            _flag(
-                "index", int, None, "train only this run, counting from 1", minimum=1, metavar="K"
-            ),
+            _text("seeds", "LIST", "the seeds, such as 1,2,3 or 1-10"),
+            _texts("vary", "NAME=A,B", "a setting and its values; repeat it for more settings"),
+            _flag("suite", str, "train on each game of this suite", choices=tuple(SUITES)),
+            _flag("jobs", int, "runs at a time, which share the cores", 1, minimum=1, maximum=1024),
+            _flag("print_commands", bool, "only check and print the runs", aliases=("dry_run",)),
+            _flag("index", int, "train only this run, counting from 1", minimum=1, metavar="K"),
         ),
         tuple(TRAINING_FLAGS.values()),
     ),
     "compare": Command(
-        "a2c.cli.compare:compare_command",
+        "a2c.experiments.compare:compare_command",
         "make a table of scores, with intervals across seeds",
         "runs",
         (
-            _METRIC,
-            _flag(
-                "at",
-                int,
-                None,
-                "take the score at this step, and not at the end",
-                minimum=1,
-                metavar="STEPS",
-            ),
-            _flag(
-                "target",
-                tuple,
-                (),
-                "report the steps and time to this score, or to ENV=SCORE",
-                metavar="SCORE",
-                aliases=("target_score",),
-            ),
-            _flag(
-                "score_range",
-                tuple,
-                (),
-                "the scores that normalise to 0 and 1 across games, or ENV=LOW,HIGH",
-                metavar="LOW,HIGH",
-            ),
-            _flag("json", bool, False, "print a JSON list in place of the Markdown table"),
-            _flag("csv", str, None, "also write the table to this .csv", metavar="FILE"),
-            _out("also draw the curves to this .png, .svg or .pdf"),
+            _flag("at", int, "score at this step, and not at the end", minimum=1, metavar="STEPS"),
+            _texts("target", "[ENV=]SCORE", "report the steps and time to it", "target_score"),
+            _texts("score_range", "[ENV=]LOW,HIGH", "the scores that normalise to 0 and 1"),
+            _flag("json", bool, "print a JSON list in place of the Markdown table"),
+            _text("csv", "FILE", "also write the table to this .csv"),
+            _text("out", "FILE", "also draw the curves to this .png, .svg or .pdf"),
             *_FIGURE_FLAGS,
         ),
     ),
     "plot": Command(
-        "a2c.cli.compare:plot_command",
+        "a2c.experiments.compare:plot_command",
         "draw learning curves, with a band over seeds",
         "runs",
-        (_out("a .png, .svg or .pdf"), _METRIC, *_FIGURE_FLAGS),
-        required=("out",),
+        (_text("out", "FILE", "a .png, .svg or .pdf"), *_FIGURE_FLAGS),
+        needs_out=True,
     ),
     "export": Command(
         "a2c.cli.agents:export_command",
         "write an agent as ONNX, without its training state, or as a folder to publish",
         "run",
-        (
-            _flag("out", str, None, "an .onnx, a .pt, or a folder such as DIR/", metavar="PATH"),
-            PUBLISH_ARGS,
-        ),
-        (*_episode_flags(episodes=10), *_PLAY_OVERRIDES, _AT_ONCE),
-        required=("out",),
+        (_text("out", "PATH", "an .onnx, a .pt, or a folder such as DIR/"), PUBLISH_ARGS),
+        (*_episode_flags(10), *_PLAY_OVERRIDES, _AT_ONCE),
+        needs_out=True,
     ),
     "pretrain-encoder": Command(
         "a2c.cli.pretrain_encoder:pretrain_command",
         "train an autoencoder for --encoder-from",
         None,
         (
-            _out("a .pt"),
-            _flag(
-                "agent", str, None, "collect images with this agent, not at random", metavar="RUN"
-            ),
-            _flag("screenshots", str, None, "learn from this folder's pictures", metavar="DIR"),
-            _flag("num_frames", int, 20_000, "images to learn from", minimum=2, maximum=10**9),
-            _flag("epochs", int, 10, "passes over them", minimum=1, maximum=10**6),
+            _text("out", "FILE", "a .pt"),
+            _text("agent", "RUN", "collect images with this agent, not at random"),
+            _text("screenshots", "DIR", "learn from this folder's pictures"),
+            _flag("num_frames", int, "images to learn from", 20_000, minimum=2, maximum=10**9),
+            _flag("epochs", int, "passes over them", 10, minimum=1, maximum=10**6),
         ),
-        _ENCODER_INPUTS,
-        required=("out",),
+        tuple(SETTINGS[name] for name in (*_GAME, *_IMAGES, *_MACHINE)),
+        needs_out=True,
     ),
 }
 
@@ -219,29 +158,134 @@ COMMANDS = {
 def parse_command(name: str, arguments: Sequence[str], program: str) -> dict[str, Any]:
     """Returns the keyword arguments for the command's function, checked and with defaults."""
     command = COMMANDS[name]
-    settings = {setting.name: setting for setting in (*command.flags, *command.overrides)}
     runs = {None: "", "run": " RUN", "runs": " RUN..."}[command.positional]
-    parser = Parser(
-        prog=f"{program} {name}", usage=f"%(prog)s{runs} [flags]", description=command.summary
-    )
+    parser = Parser(f"{program} {name}", f"%(prog)s{runs} [flags]", command.summary)
     if command.positional == "run":
         parser.add_argument("run", metavar="RUN", help=RUN_HELP)
-    elif command.positional:
+    elif command.positional == "runs":
         parser.add_argument("runs", metavar="RUN", nargs="+", help=RUNS_HELP)
+    settings = {setting.name: setting for setting in (*command.flags, *command.overrides)}
     for setting in settings.values():
-        parser.add_setting(setting, show_default=not command.positional or setting in command.flags)
-    see_help = f" See {name} --help."
-
-    def explain_flag(flag: str) -> str:
-        if name == "sweep":
-            return explain(flag, settings, as_flag=True)
-        meant = OUR_NAMES.get(flag.lstrip("-").replace("-", "_")) or nearest_name(flag, settings)
-        hint = f" Did you mean {flag_of(meant)}?" if meant and meant in settings else see_help
-        return f"{name} does not take {flag}.{hint}"
-
-    commas = " Separate values with commas, and no spaces." if name == "sweep" else ""
-    given = parser.parse(arguments, explain_flag, lambda word: commas + see_help)
-    for missing in (settings[key] for key in command.required if key not in given):
-        raise UsageError(f"{name} needs {missing.flag} {missing.placeholder}, {missing.help}.")
+        # A saved run has values of its own, in place of the defaults.
+        parser.add_setting(setting, show_default=not runs or setting in command.flags)
+    given = parser.parse(arguments, settings)
+    if command.needs_out and "out" not in given:
+        raise UsageError(f"{name} needs --out {settings['out'].metavar}, {settings['out'].help}.")
     read = {key: settings[key].read(value) for key, value in given.items() if key in settings}
     return {setting.name: setting.default for setting in command.flags} | given | read
+
+
+def parse_training_flags(arguments: Sequence[str], program: str) -> Config:
+    """Returns the settings that the flags choose, on top of those of any --config file."""
+    commands = "".join(f"\n  {name:<22}{command.summary}" for name, command in COMMANDS.items())
+    description = f"Trains a synchronous, vectorised A2C agent.\n\nother commands:{commands}"
+    usage = "%(prog)s [flags]\n       %(prog)s COMMAND --help"
+    parser = Parser(program, usage, description, EPILOG)
+    for setting in TRAINING_FLAGS.values():
+        parser.add_setting(setting, show_default=True)
+    config = config_from_flags(parser.parse(arguments, TRAINING_FLAGS))
+
+    # These commands of other trainers work here too, but mean something else.
+    chosen = chosen_settings(config)
+    if config.algo == "ppo" and "epsilon" in chosen:
+        log_info("--epsilon is the share of random actions. PPO's clip range is --clip-param.")
+    if config.algo == "acktr" and "lr" in chosen:
+        log_info(
+            f"K-FAC's rate is --lr {config.lr:g}. pytorch-a2c-ppo-acktr-gail ignores that flag "
+            "and uses 0.25, which is the default here."
+        )
+    return config
+
+
+def config_from_flags(flags: dict[str, Any]) -> Config:
+    """Returns the `Config` for parsed flags, reading the file that `flags["config"]` names."""
+    flags = dict(flags)
+    file = flags.pop("config", None)
+    if file is None:
+        return Config(**flags)
+    from_file, is_of_a_run = read_settings_file(as_path(file))
+    if "trust" in from_file:
+        raise UsageError(f"{file} sets trust, which a file cannot. Delete that, and give --trust.")
+    preset, protocol = (SETTINGS[name].read(flags.get(name)) for name in ("preset", "protocol"))
+    is_new_preset = preset not in (None, from_file.get("preset"))
+    if is_new_preset and recipe_for([preset]).keys() <= from_file.keys():
+        raise UsageError(f"{file} sets all that --preset {preset} would. Drop one of the two.")
+    if is_of_a_run:
+        for name in PROTOCOLS.get(protocol, ()):  # Otherwise the file would cancel the protocol.
+            from_file.pop(name, None)
+        if not flags.get("trust"):
+            check_imports({name: from_file[name] for name in from_file.keys() - flags}, file)
+        if flags.keys() >= {"env_name", "env_kwargs"}:
+            from_file["unpublished_args"] = without_arguments_of(Config(**from_file), "env_kwargs")
+        from_file = marked(from_file)
+    return Config(**from_file | flags)
+
+
+class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` for `Setting`s, which takes underscores and raises `UsageError`."""
+
+    def __init__(self, program: str, usage: str, description: str, epilog: str = "") -> None:
+        super().__init__(program, usage, description, epilog, argument_default=argparse.SUPPRESS)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        self.allow_abbrev = False  # An abbreviation would break when a later flag begins alike.
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Takes -1e3 as a value too.
+        self._groups: dict[str, Any] = {"": self}  # The sections of --help, by title.
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+    def add_setting(self, setting: Setting, *, show_default: bool) -> None:
+        if setting.group not in self._groups:
+            self._groups[setting.group] = self.add_argument_group(setting.group)
+        add, dest = self._groups[setting.group].add_argument, setting.name
+        flags = [flag_of(name) for name in (setting.name, *setting.aliases)]
+        help = setting.help.replace("%", "%%")
+        # The flags of the other commands belong to no group, and have no recipes.
+        defaults = describe_defaults(setting) if setting.group else in_words(setting.default)
+        if show_default and defaults not in ("", "off"):
+            help += f" (default: {defaults})"
+        if setting.kind is bool:
+            add(*flags, dest=dest, action="store_true", help=help)
+            add(*map(_opposite, flags), dest=dest, action="store_false", help=argparse.SUPPRESS)
+        else:
+            action = "append" if setting.kind is tuple else "store"
+            add(*flags, dest=dest, action=action, metavar=setting.placeholder, help=help)
+
+    def parse(self, arguments: Sequence[str], settings: Mapping[str, Setting]) -> dict[str, Any]:
+        """Returns the values that were given, by setting name and as they were typed."""
+        words = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), each) for each in arguments]
+        values, left_over = self.parse_known_args(words)
+        flags = [word.partition("=")[0] for word in left_over if re.match(r"--?[A-Za-z]", word)]
+        if flags:  # Any other words are probably their values.
+            raise unknown_settings(flags, settings)
+        if left_over:
+            self.error(
+                f"unexpected {left_over[0]!r}. A command comes first, a value follows its flag, as "
+                "in --env-name ID, and a list is written with commas. A switch takes no value: "
+                "write --crop or --no-crop"
+            )
+        return vars(values)
+
+
+def _opposite(switch: str) -> str:
+    return f"--{switch[5:]}" if switch.startswith("--no-") else f"--no-{switch[2:]}"
+
+
+def flags_for(settings: Settings) -> list[str]:
+    """Returns the command-line words that choose these settings."""
+    words = []
+    for name, value in settings.items():
+        setting = SETTINGS[name]
+        if setting.kind is bool and value is not None:
+            words.append(setting.flag if value else _opposite(setting.flag))
+        elif value is not None or setting.choices or setting.kind in (int, float):
+            for item in value if setting.kind is tuple else [value]:
+                text = json.dumps(item) if isinstance(item, dict) else str(item)
+                words += [f"{setting.flag}={text}"] if text[0] == "-" else [setting.flag, text]
+    return words
+
+
+def program() -> str:
+    """Returns the shell words that start this program, for the commands that it prints."""
+    script = sys.argv[0]
+    return shell_words([sys.executable, script] if script.endswith(".py") else [script])

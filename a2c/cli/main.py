@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from a2c.distributed.communicator import RankInfo
 from a2c.errors import OutOfMemory, RunError, UsageError, as_our_errors
 from a2c.runtime.process import SIGNALLED, StopRequest
+from a2c.runtime.terminal import log_info
 
 FAILED, BAD_USAGE = 1, 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -31,75 +32,49 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = _run(sys.argv[1:] if arguments is None else arguments, stop)
             return status or (SIGNALLED + stop.signal if stop.signal else 0)
     except KeyboardInterrupt:
-        _print_error("Left at once. The last checkpoint is intact.")
+        log_info("Left at once. The last checkpoint is intact.")
         return SIGNALLED + signal.SIGINT
     finally:
-        _discard_output_to_closed_pipes()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # A closed pipe, for which Python would print an error as it exits.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _run(arguments: Sequence[str], stop: StopRequest) -> int:
-    rank_info = RankInfo()
+    from a2c.cli.commands import COMMANDS, parse_command, parse_training_flags, program
+
+    short_name, rank_info = Path(sys.argv[0]).name, RankInfo()
     try:
         rank_info = RankInfo.from_environment()
-        _dispatch(arguments, stop)
+        if arguments and arguments[0] in COMMANDS:
+            values = parse_command(arguments[0], arguments[1:], short_name)
+            tune_process()
+            with as_our_errors(), suppress(BrokenPipeError):
+                resolve_name(COMMANDS[arguments[0]].function)(stop, **values)
+        else:
+            config = parse_training_flags(arguments, short_name)
+            tune_process()
+            from a2c.startup.launch import launch
+
+            launch(config, stop, program())
     except (UsageError, RunError) as error:
         if rank_info.local_rank == 0 or isinstance(error, OutOfMemory):  # Once on each machine.
-            _print_error(f"error: {error}")
+            log_info(f"error: {error}")
         return BAD_USAGE if isinstance(error, UsageError) else FAILED
     return 0
 
 
-def _dispatch(arguments: Sequence[str], stop: StopRequest) -> None:
-    from a2c.cli.commands import COMMANDS, parse_command
-    from a2c.cli.flags import parse_training_flags, program
-
-    short_name = Path(sys.argv[0]).name
-    if arguments and arguments[0] in COMMANDS:
-        values = parse_command(arguments[0], arguments[1:], short_name)
-        tune_process()
-        with as_our_errors(), suppress(BrokenPipeError):
-            resolve_name(COMMANDS[arguments[0]].function)(stop, **values)
-    else:
-        config = parse_training_flags(arguments, short_name)
-        tune_process()
-        from a2c.startup.launch import launch
-
-        launch(config, stop, program())
-
-
-def _print_error(message: str) -> None:
-    with suppress(OSError):
-        print(message, file=sys.stderr)
-
-
-def _discard_output_to_closed_pipes() -> None:
-    """Without this, Python prints a BrokenPipeError as it exits."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        try:
-            stream.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
 def tune_process() -> None:
-    """Configures OpenMP and the memory allocator, before torch is imported.
-
-    The settings hold for the whole process, so `a2c.train` does not make them.
-    """
-    _keep_idle_threads_off_the_cores()
-    _keep_freed_memory()
-
-
-def _keep_idle_threads_off_the_cores() -> None:
-    """By default, idle OpenMP threads spin for milliseconds while the workers need the cores."""
+    """Call it before torch is imported. It affects the whole process, so `a2c.train` does not."""
+    # By default, idle OpenMP threads spin for milliseconds while the workers need the cores.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "20000")
         os.environ.setdefault("KMP_BLOCKTIME", "1")
-
-
-def _keep_freed_memory() -> None:
-    """By default, glibc frees each update's activations and pays page faults to get them back."""
+    # By default, glibc frees each update's activations and pays page faults to get them back.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 1024 * MB) or libc.mallopt(M_MMAP_THRESHOLD, 32 * MB)
+        if not libc.mallopt(M_MMAP_THRESHOLD, 1024 * MB):
+            libc.mallopt(M_MMAP_THRESHOLD, 32 * MB)
         libc.mallopt(M_TRIM_THRESHOLD, 1024 * MB)

@@ -18,8 +18,7 @@ Each setting is a flag, a key of a `--config` file and an argument of `a2c.Confi
     python run_a2c.py --env-name CartPole-v1 --lr 1e-3 --no-normalize-rewards
 
 Flags take dashes or underscores, and counts take `10e6` or `1_000_000`. A switch turns off with
-`no-`. Of a repeated flag the last value counts, with a notice, but a repeated `--world` or
-`--stage` is an error. A config file is TOML or JSON, in UTF-8 or UTF-16.
+`no-`. Of a repeated flag the last value counts. A config file is TOML or JSON, in UTF-8 or UTF-16.
 
 Of these sources, a later one wins:
 
@@ -68,7 +67,6 @@ METHODS = {
 
 
 def manual_page() -> str:
-    """Returns the text of docs/settings.md."""
     lines = [INTRODUCTION]
     for group, settings in groupby(SETTINGS.values(), lambda setting: setting.group):
         lines.append(f"## {group[0].upper()}{group[1:]}\n")
@@ -94,9 +92,8 @@ def _setting_row(setting: Setting) -> list[str]:
 
 
 def _recipe_rows(method: str) -> Iterator[list[str]]:
-    recipes = [
-        recipe_for(with_replay_method(f"{method} {kind}".split(), {})) for kind in KINDS.values()
-    ]
+    words = [f"{method} {kind}".split() for kind in KINDS.values()]
+    recipes = [recipe_for(with_replay_method(each, {})) for each in words]
     for name, setting in SETTINGS.items():
         values = [recipe.get(name, setting.default) for recipe in recipes]
         if any(value != setting.default for value in values):

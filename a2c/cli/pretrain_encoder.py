@@ -1,7 +1,6 @@
 """The `pretrain-encoder` command, which trains an autoencoder and saves its encoder."""
 
-from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from math import ceil, prod
 from pathlib import Path
@@ -18,17 +17,15 @@ from a2c.envs.frames import part_of
 from a2c.envs.make import make_env
 from a2c.envs.observations import resize
 from a2c.envs.vector.interface import VecEnvConfig, VecStep
-from a2c.envs.wrapper_state.saved import WrapperState
+from a2c.envs.wrapper_state import WrapperState
 from a2c.errors import RunError, UsageError
 from a2c.evaluation.games import for_evaluation, play_games
 from a2c.evaluation.policy import InferencePolicy
+from a2c.networks.actor_critic import build_model
 from a2c.networks.encoders import Autoencoder
-from a2c.networks.factory import build_model
-from a2c.optim.flat import FlatParameters
-from a2c.optim.optimizers import Adam
+from a2c.optim.optimizers import Adam, FlatParameters
 from a2c.runs import checkpoint
-from a2c.runs.atomic import write_atomically
-from a2c.runs.folder import as_path
+from a2c.runs.folder import as_path, write_atomically
 from a2c.runs.output_files import output_path
 from a2c.runs.torch_file import non_finite_tensors
 from a2c.runs.trust import check_names
@@ -59,7 +56,7 @@ def pretrain_command(
     epochs: int,
     **chosen: Any,
 ) -> None:
-    """Trains on `num_frames` images. `chosen` are the settings that describe the game."""
+    """`chosen` are the settings that describe the game."""
     if agent and screenshots:
         raise UsageError("give --agent or --screenshots, not both.")
     trust = chosen.get("trust", False)
@@ -86,9 +83,8 @@ def pretrain_command(
         if screenshots:
             images = _screenshot_images(as_path(screenshots), vec_config, num_frames)
         else:
-            policy = policy or _random_policy(config, vec_config)
-            vec_config = for_evaluation(vec_config, GAMES_AT_ONCE, GAMES_AT_ONCE)
-            images = _played_images(policy, vec_config, num_frames, stop.requested)
+            policy = policy or _random_policy(config, spaces)
+            images = _played_images(policy, vec_config, num_frames, stop)
         if stop.requested():
             log_info("Stopped before training began, so nothing was written.")
             return
@@ -104,17 +100,8 @@ def pretrain_command(
     weights = model.encoder.state_dict(prefix=checkpoint.FROZEN_ENCODER)
     if any(non_finite_tensors(dict(weights))):
         raise RunError("the encoder's weights are not finite, so nothing was written.")
-    write_atomically(
-        path, checkpoint.encode(checkpoint.Contents(config, spaces, weights, WrapperState()))
-    )
+    checkpoint.write(path, checkpoint.Contents(config, spaces, weights, WrapperState()))
     log_info(f"Wrote {path}")
-
-
-def _random_policy(config: Config, vec_config: VecEnvConfig) -> InferencePolicy:
-    config = replace(config, network="mlp", hidden_size=1, num_stack=1, encoder_from=None)
-    model = build_model(config, vec_config.spaces)
-    model.actor.linear.weight.data.zero_()
-    return InferencePolicy(config, vec_config.spaces, model, WrapperState())
 
 
 def _fit(model: Autoencoder, images: Tensor, epochs: int, stop: StopRequest) -> None:
@@ -163,31 +150,35 @@ def _report(model: Autoencoder, held_out: Tensor, picture_path: Path) -> None:
 
 
 def _played_images(
-    policy: InferencePolicy, vec_config: VecEnvConfig, count: int, should_stop: Callable[[], bool]
+    policy: InferencePolicy, vec_config: VecEnvConfig, count: int, stop: StopRequest
 ) -> np.ndarray:
     """Returns `count` observations in the order of play, so the last make a fair held-out set."""
-    images = np.empty(
-        (count, *vec_config.spaces.observations.shape), vec_config.spaces.observations.dtype
-    )
-    filled = 0
-    with (
-        closing(open_envs(best_back_end(vec_config), vec_config, usable_cores())) as envs,
-        progress_bar(count, "frames") as bar,
-    ):
+    vec_config = for_evaluation(vec_config, GAMES_AT_ONCE, GAMES_AT_ONCE)
+    form = vec_config.spaces.observations
+    images, filled = np.empty((count, *form.shape), form.dtype), 0
 
-        def keep_images(step: VecStep, finished: object) -> bool:
-            nonlocal filled
-            new = step.observations[~step.idle][: count - filled]
-            images[filled : filled + len(new)] = new
-            filled += len(new)
-            bar.update(len(new))
-            return filled == count or should_stop()
+    def keep_images(step: VecStep, finished: object) -> bool:
+        nonlocal filled
+        new = step.observations[~step.idle][: count - filled]
+        images[filled : filled + len(new)] = new
+        filled += len(new)
+        bar.update(len(new))
+        return filled == count or stop.requested()
 
+    envs = open_envs(best_back_end(vec_config), vec_config, usable_cores())
+    with closing(envs), progress_bar(count, "frames") as bar:
         play_games(policy, envs, 2**40, keep_images)
     return images[:filled]
 
 
-def _screenshot_images(folder: Path, vec_config: VecEnvConfig, most: int) -> np.ndarray:
+def _random_policy(config: Config, spaces: EnvSpaces) -> InferencePolicy:
+    config = replace(config, network="mlp", hidden_size=1, num_stack=1, encoder_from=None)
+    model = build_model(config, spaces)
+    model.actor.linear.weight.data.zero_()
+    return InferencePolicy(config, spaces, model, WrapperState())
+
+
+def _screenshot_images(folder: Path, vec_config: VecEnvConfig, max_count: int) -> np.ndarray:
     """Reads the pictures below `folder`, cropped and resized as the game's own screen is."""
     form = vec_config.spaces.observations
     if form.shape[-1] not in (1, 3):
@@ -196,25 +187,17 @@ def _screenshot_images(folder: Path, vec_config: VecEnvConfig, most: int) -> np.
         raise UsageError(f"--screenshots {folder} is not a folder.")
     with closing(make_env(vec_config.env)) as env:
         seen_part = getattr(env.unwrapped, "seen_part", (0, 1))
+    colours = cv2.COLOR_BGR2RGB if form.shape[-1] == 3 else cv2.COLOR_BGR2GRAY
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     images: list[np.ndarray] = []
-    skipped = 0
     for path in files:
-        if len(images) == most:
-            log_info(f"Reading no further than --num-frames {most}.")
+        with suppress(OSError, cv2.error):
+            picture = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+            if picture is not None:
+                seen = cv2.cvtColor(part_of(picture, seen_part), colours)
+                images.append(resize(seen, form.shape[:2]))
+        if len(images) == max_count:
+            log_info(f"Reading no further than --num-frames {max_count}.")
             break
-        if (picture := _read_picture(path)) is None:
-            skipped += 1
-            continue
-        seen = part_of(picture, seen_part)
-        seen = cv2.cvtColor(seen, cv2.COLOR_BGR2RGB if form.shape[-1] == 3 else cv2.COLOR_BGR2GRAY)
-        images.append(resize(seen, form.shape[:2]))
-    log_info(f"Read {len(images)} screenshots, and skipped {skipped} other files.")
+    log_info(f"Read {len(images)} screenshots, and skipped {len(files) - len(images)} other files.")
     return np.array(images) if form.dtype == "uint8" else np.array(images, np.float32) / 255
-
-
-def _read_picture(path: Path) -> np.ndarray | None:
-    try:
-        return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
-    except (OSError, cv2.error):
-        return None

@@ -63,7 +63,6 @@ class Communicator:
         return self.rank_info.rank == 0
 
     def log_info(self, message: str) -> None:
-        """Prints a message on rank 0 only."""
         if self.is_main:
             log_info(message)
 
@@ -72,11 +71,9 @@ class Communicator:
         return max(1, usable_cores() // self.rank_info.local_size)
 
     def any(self, flag: bool) -> bool:
-        """Returns whether `flag` is true on any rank."""
         return any(self.all_gather_object(flag))
 
     def barrier(self) -> None:
-        """Returns when all ranks have called it."""
         self.all_gather_object(None)
 
     def all_gather_object(self, value: T) -> list[T]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from a2c.envs.config import EnvConfig
 from a2c.envs.make import family_name
-from a2c.envs.tensors import to_arrays
+from a2c.envs.nesting import to_arrays
 from a2c.envs.vector.interface import (
     FIRST_EVALUATION_GAME,
     EvaluationGame,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.observations import ObsPreprocessor
-from a2c.envs.wrapper_state.saved import Layer, WrapperState, after_preprocessing, unpublished_in
+from a2c.envs.wrapper_state import Layer, WrapperState, after_preprocessing, unpublished_in
 from a2c.errors import UsageError
 from a2c.networks.actor_critic import ActorCritic
 from a2c.rollouts.actor import push_onto_stacks

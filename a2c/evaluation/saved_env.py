@@ -11,9 +11,7 @@ from a2c.envs.config import FROM_PYTHON
 from a2c.envs.env_spaces import check_are_separate
 from a2c.envs.make import family_name
 from a2c.envs.vector.interface import VecEnvConfig
-from a2c.envs.wrapper_state.callers import CallersWrappers
-from a2c.envs.wrapper_state.saved import OBSERVATIONS
-from a2c.envs.wrapper_state.wrappers import check_has_wrappers, restored
+from a2c.envs.wrapper_state import OBSERVATIONS, CallersWrappers, check_has_wrappers, restored
 from a2c.envs.wrappers import inner_attribute, is_vector_env
 from a2c.errors import UsageError
 from a2c.evaluation.games import BLOCK, Score, for_evaluation, play_games, showing_progress

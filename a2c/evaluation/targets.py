@@ -13,7 +13,7 @@ from typing import Any
 from a2c.evaluation.evaluator import TARGET_GAMES, Evaluator, Play
 from a2c.evaluation.games import DEFAULT_CAP, Evaluation
 from a2c.metrics.episodes import EpisodeTracker, format_score
-from a2c.metrics.progress import Progress
+from a2c.metrics.timing import Progress
 from a2c.runs.result import MetTarget, TargetRecord
 from a2c.settings.config import Config
 from a2c.settings.values import flag_of

@@ -95,8 +95,6 @@ SUITES = {
         f"SuperMarioBros-{world}-{stage}-v0" for world, stage in product(range(1, 9), range(1, 5))
     ],
 }
-# A suite names the games, so these settings cannot go with it.
-GAME_SETTINGS = {"env_name", "world", "stage", "stages"}
 # The settings, and the keys of --env-kwargs, that `describe_protocol` sums up for Atari.
 PROTOCOL_SETTINGS = {
     "protocol",

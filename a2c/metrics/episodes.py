@@ -10,7 +10,7 @@ import numpy as np
 from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.game_stats import MISSING
-from a2c.rollouts.stats import GameResults, RolloutStats
+from a2c.rollouts.stats import RolloutStats
 
 # A stat is a number that a game reports at its end. A stat with one of these names would replace
 # one of the trainer's own columns or log keys.
@@ -85,12 +85,6 @@ class EpisodeTracker:
         self._continuous_count = 0
 
     def add(self, stats: RolloutStats) -> None:
-        """Takes in one rollout."""
-        self._add_rewards(stats)
-        self._add_games(stats.games)
-        self._add_actions(stats.actions)
-
-    def _add_rewards(self, stats: RolloutStats) -> None:
         for rewards, ended in zip(stats.rewards, stats.ended, strict=True):
             self._running_rewards += rewards
             rows = ended.nonzero()[0]
@@ -100,22 +94,20 @@ class EpisodeTracker:
                 self._has_ended[rows] = True
         self.largest_reward = max(self.largest_reward, np.abs(stats.rewards).max())
 
-    def _add_games(self, games: GameResults) -> None:
+        games, newest = stats.games, slice(-self._window_size, None)
         self.games_played += len(games)
-        newest = slice(-self._window_size, None)
         for score, values in zip(games.scores[newest], games.stats[newest], strict=True):
-            stats = dict(zip(self._stat_names, values, strict=True))
-            self._window.append({"score": score, **stats})
+            named = dict(zip(self._stat_names, values, strict=True))
+            self._window.append({"score": score, **named})
 
-    def _add_actions(self, actions: np.ndarray) -> None:
-        """Counts actions [T, N, A], in which the discrete choices precede the continuous part."""
+        # In the actions [T, N, A], the discrete choices precede the continuous part.
         if len(self._action_counts):
-            choices = actions[..., : len(self._action_offsets)].astype(np.int64, copy=False)
+            choices = stats.actions[..., : len(self._action_offsets)].astype(np.int64, copy=False)
             indices = (choices + self._action_offsets).ravel()
             self._action_counts += np.bincount(indices, minlength=len(self._action_counts))
         if self._limits.size:
             low, high = self._limits
-            continuous = actions[..., -len(low) :]
+            continuous = stats.actions[..., -len(low) :]
             self._clipped_count += int(np.count_nonzero((continuous < low) | (continuous > high)))
             self._continuous_count += continuous.size
 
@@ -124,7 +116,6 @@ class EpisodeTracker:
         return mean_of_known(game.get(name, nan) for game in self._window)
 
     def scores(self) -> list[float]:
-        """Returns the scores of the games in the window."""
         return [game["score"] for game in self._window if isfinite(game["score"])]
 
     def reaches(self, target: float | None, name: str = "score") -> bool:
@@ -134,7 +125,6 @@ class EpisodeTracker:
         return (self.mean(name) or 0.0) >= target
 
     def metrics(self) -> dict[str, Any]:
-        """Returns a log row's counts and means of games, and its rewards of episodes."""
         latest = self._latest_rewards[self._has_ended].tolist() or [0.0]
         return {
             "episodes": self.games_played,
@@ -145,10 +135,7 @@ class EpisodeTracker:
         }
 
     def take_action_shares(self) -> dict[str, Any]:
-        """Returns how often each discrete action was taken since the last call.
-
-        For continuous actions, it also returns the share of their numbers that were clipped.
-        """
+        """Returns how often each action was taken, or was clipped, since the last call."""
         steps = self._action_counts.sum() / len(self._action_offsets)
         shares = {"action_shares": (self._action_counts / max(steps, 1)).tolist()}
         if self._limits.size:

@@ -1,4 +1,4 @@
-"""Writes a run's log files, and passes each row on to the other writers and to the callbacks.
+"""Writes a run's log files, and passes each row on to dashboards, the terminal and callbacks.
 
 A checkpoint holds the length of each log. A resume cuts the logs back to those lengths, so they
 end up the same as in a run that never stopped.
@@ -8,64 +8,67 @@ import csv
 import io
 import json
 import math
+import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
+from a2c.envs.actions import ActionFormat
 from a2c.envs.game_stats import MISSING
-from a2c.metrics.episodes import stat_labels
-from a2c.metrics.trackers import Trackers
-from a2c.metrics.writers import Listener, Row, Writer, evaluation_row, scalars
+from a2c.metrics.episodes import format_score, stat_labels
 from a2c.rollouts.stats import GameResults
-from a2c.runs.atomic import LineLog, writing
-from a2c.runs.folder import RunFolder
+from a2c.runs.folder import LineLog, RunFolder, writing
 from a2c.runs.result import last_row_of
-from a2c.runtime.terminal import log_info
+from a2c.runtime.terminal import log_info, progress_bar
+
+Row = dict[str, Any]
+
+MAX_STATS_IN_A_LINE = 10  # The log files hold all of a game's stats.
+MAX_ACTION_CURVES = 128  # More curves than this would drown the rest of a dashboard.
+MAX_KL = 1.0  # PPO's KL divergence is usually about 0.01.
+
+
+class Writer:
+    """A destination for log rows."""
+
+    def write(self, step: int, row: Row) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Listener(Protocol):
+    """Receives log rows, finished games and evaluations, on behalf of the user's callbacks."""
+
+    wants_games: bool
+
+    def write(self, step: int, metrics: Row) -> None: ...
+    def write_game(self, game: Row) -> None: ...
+    def write_evaluation(self, row: Row) -> None: ...
 
 
 class Logger:
-    """This base class logs nothing. The ranks other than 0 use it."""
+    """The logger of the ranks other than 0, which logs nothing."""
 
-    def open(self, state: dict[str, Any] | None, step: int = 0) -> None:
-        """Starts the logs, or cuts them back to the `state` of a checkpoint at `step`."""
-
-    def add_writer(self, writer: Writer) -> None:
-        """Sends each later row to `writer` too."""
-
-    def add_listener(self, listener: Listener) -> None:
-        """Sends each later row, game and evaluation to `listener`, once it has been logged."""
-
-    def log_games(self, games: GameResults, seconds: float) -> None:
-        """Logs games that finished after `seconds` of training."""
-
-    def log_row(self, step: int, row: Row) -> None:
-        """Logs the metrics of an update."""
-
-    def drop_closing_row(self) -> None:
-        """Drops the extra row that was logged when the run stopped, once training has gone on."""
-
-    def log_evaluation(self, step: int, row: Row, summary: str) -> None:
-        """Logs an evaluation, and shows its `summary` to the user."""
+    def open(self, state: dict[str, Any] | None, step: int = 0) -> None: ...
+    def add_writer(self, writer: Writer) -> None: ...
+    def add_listener(self, listener: Listener) -> None: ...
+    def log_games(self, games: GameResults, seconds: float) -> None: ...
+    def log_row(self, step: int, row: Row) -> None: ...
+    def drop_closing_row(self) -> None: ...
+    def log_evaluation(self, step: int, row: Row, summary: str) -> None: ...
+    def close(self) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def close(self) -> None:
-        """Closes the logs and the writers."""
-
 
 class FolderLogger(Logger):
-    """Writes progress.jsonl, monitor.csv, evaluations.jsonl, TensorBoard's file and any trackers.
-
-    `game_stats` names the numbers that come with each game. No file is touched before `open`.
-    """
+    """Writes progress.jsonl, monitor.csv and evaluations.jsonl. It touches no file until `open`."""
 
     def __init__(
         self, folder: RunFolder, settings: dict[str, Any], game_stats: tuple[str, ...]
@@ -74,29 +77,51 @@ class FolderLogger(Logger):
         self._settings = settings
         self._stat_labels = stat_labels(game_stats)
         self._files: dict[str, LineLog] = {}
-        self._dashboards: list[Writer] = []  # They also get the evaluations.
+        self._dashboards: list[Any] = []  # They get the numbers of rows and of evaluations.
         self._writers: list[Writer] = []
         self._listeners: list[Listener] = []
 
     def open(self, state: dict[str, Any] | None, step: int = 0) -> None:
-        folder, settings = self._folder, self._settings
+        """Starts the logs, or cuts them back to the `state` of a checkpoint at `step`."""
+        from a2c.metrics.trackers import TensorBoard, Trackers  # TensorBoard is slow to import.
+
+        folder, settings, files = self._folder, self._settings, self._files
         state = state or {}
         has_closing_row = last_row_of(folder.progress).get("frames") == step
-        self._files["progress"] = LineLog(
-            folder.progress, state.get("progress"), spare=has_closing_row
-        )
-        self._monitor = MonitorFile(
-            folder.monitor, state.get("monitor"), settings["env_name"], self._stat_labels
-        )
-        self._files["monitor"] = self._monitor.log
-        if settings["eval_interval"] or state.get("evaluations"):
-            self._files["evaluations"] = LineLog(folder.evaluations, state.get("evaluations"))
 
+        def is_later(line: bytes) -> bool:
+            frames = re.search(rb'"frames": (\d+)', line)
+            return frames is not None and int(frames[1]) > step
+
+        files["progress"] = LineLog(
+            folder.progress, state.get("progress"), spare=has_closing_row, is_later=is_later
+        )
+        files["monitor"] = self._open_monitor(state.get("monitor"))
+        if settings["eval_interval"] or state.get("evaluations"):
+            files["evaluations"] = LineLog(
+                folder.evaluations, state.get("evaluations"), is_later=is_later
+            )
         self._last_step = state.get("last_step", 0)
-        first_step = self._last_step + 1
-        self._dashboards.append(TensorBoard(folder.path, settings, first_step))
-        if settings["logger"]:
-            self._dashboards.append(Trackers(folder, settings, first_step))
+        self._dashboards.append(TensorBoard(folder.path, settings, self._last_step + 1))
+        self._dashboards.append(Trackers(folder, settings))
+
+    def _open_monitor(self, state: dict[str, Any] | None) -> LineLog:
+        """Opens monitor.csv, in SB3's format. A resumed file keeps the columns that it has."""
+        path = self._folder.monitor
+        log = LineLog(path, state)
+        if log.lines < 2:  # The comment and the header take two lines.
+            log.close()
+            log = LineLog(path)
+            comment = json.dumps({"t_start": time.time(), "env_id": self._settings["env_name"]})
+            header = io.StringIO()
+            names = ["r", "l", "t", *map(_column_name, self._stat_labels)]
+            csv.writer(header, lineterminator="").writerow(names)
+            log.append(f"#{comment}", header.getvalue())
+        log.flush()
+        with writing(path), path.open(encoding="utf-8", errors="replace") as file:
+            file.readline()
+            self._stat_columns = next(csv.reader([file.readline()]))[3:]
+        return log
 
     def add_writer(self, writer: Writer) -> None:
         self._writers.append(writer)
@@ -105,11 +130,20 @@ class FolderLogger(Logger):
         self._listeners.append(listener)
 
     def log_games(self, games: GameResults, seconds: float) -> None:
+        """Logs games that ended together. It works by columns, since there may be thousands."""
         if not games:
             return
+        scores = np.array(games.scores)
+        is_small = np.abs(scores) < 1e9  # NumPy would round larger scores wrongly.
+        scores[is_small] = scores[is_small].round(6)
         stats = np.array(games.stats)  # [games, stats]
         stats[stats == MISSING] = np.nan
-        self._monitor.append(games.scores, games.lengths, seconds, stats)
+        reported = dict(zip(map(_column_name, self._stat_labels), stats.T.tolist(), strict=True))
+        columns = [reported.get(name, [math.nan] * len(games)) for name in self._stat_columns]
+        template = f"%r,%r,{round(seconds, 6)}" + ",%r" * len(columns)
+        rows = zip(scores.tolist(), games.lengths, *columns, strict=True)
+        self._files["monitor"].append(*map(template.__mod__, rows))
+
         for listener in self._listeners:
             if listener.wants_games:
                 for game, values in zip(games, stats.tolist(), strict=True):
@@ -117,124 +151,133 @@ class FolderLogger(Logger):
                     listener.write_game({"score": game.score, **named, "length": game.length})
 
     def log_row(self, step: int, row: Row) -> None:
-        self._monitor.log.flush()
-        _append_json(self._files["progress"], row)
-        for writer in (*self._dashboards, *self._writers):
+        self._files["monitor"].flush()
+        self._record("progress", step, row)
+        for writer in self._writers:
             writer.write(step, row)
         for listener in self._listeners:
             listener.write(step, row)
-        self._last_step = step
 
     def drop_closing_row(self) -> None:
+        """Drops the extra row that was logged when the run stopped, once training has gone on."""
         self._files["progress"].drop_spare()
 
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
-        _append_json(self._files["evaluations"], row)
-        for dashboard in self._dashboards:
-            dashboard.write(step, evaluation_row(row))
-        self._last_step = step
+        self._record("evaluations", step, row, prefix="eval/")
         log_info(f"Evaluation at update {row['update']}: {summary}")
         for listener in self._listeners:
             listener.write_evaluation(row)
+
+    def _record(self, file: str, step: int, row: Row, prefix: str = "") -> None:
+        """Appends the row to a file as strict JSON, and sends its numbers to the dashboards."""
+        strict = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in row.items()
+        }
+        self._files[file].append(json.dumps(strict, allow_nan=False))
+        self._files[file].flush()
+        self._last_step = step
+
+        shares = row.get("action_shares", [])[:MAX_ACTION_CURVES]
+        named = row | {f"actions/{action}": share for action, share in enumerate(shares)}
+        numbers = {
+            prefix + name: float(value)
+            for name, value in named.items()
+            if isinstance(value, int | float)
+        }
+        for dashboard in self._dashboards:
+            dashboard.write(step, numbers)
 
     def state_dict(self) -> dict[str, Any]:
         files = {name: file.state_dict() for name, file in self._files.items()}
         return {"evaluations": None, **files, "last_step": self._last_step}
 
     def close(self) -> None:
-        for file in self._files.values():
-            file.close()
-        for writer in (*self._dashboards, *self._writers):
-            writer.close()
+        for each in (*self._files.values(), *self._dashboards, *self._writers):
+            each.close()
 
 
-def _append_json(log: LineLog, row: Row) -> None:
-    """Appends a row as one line of strict JSON, with null for a number that is not finite."""
-    strict = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in row.items()
-    }
-    log.append(json.dumps(strict, allow_nan=False))
-    log.flush()
+def _column_name(label: str) -> str:
+    """Puts a `'` before a label that a spreadsheet would run as a formula."""
+    return f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label
 
 
-class MonitorFile:
-    """Writes a row for each game, in the format of Stable-Baselines3's `Monitor`.
-
-    A file that already has a header keeps its columns, even if the games now report other stats.
-    """
+class Console(Writer):
+    """Prints the log line on stdout, with the keys `extras` at its end, above a progress bar."""
 
     def __init__(
-        self, path: Path, state: dict[str, Any] | None, env_name: str, labels: tuple[str, ...]
+        self, first_step: int, last_step: int, extras: tuple[str, ...], *, with_bar: bool
     ) -> None:
-        self._stat_names = [_spreadsheet_safe(label) for label in labels]
-        self.log = LineLog(path, state)
-        if self.log.lines < 2:  # The comment and the header take two lines.
-            self.log.close()
-            self.log = LineLog(path)
-            self.log.append("#" + json.dumps({"t_start": time.time(), "env_id": env_name}))
-            self.log.append(_csv_line(["r", "l", "t", *self._stat_names]))
-        self.log.flush()
-        with writing(path), path.open(encoding="utf-8", errors="replace") as file:
-            file.readline()
-            header = next(csv.reader([file.readline()]))
-        self._stat_columns = header[3:]
+        self.reader_left = False  # This becomes true if stdout is closed, as `| head` does.
+        self._extras = extras
+        self._bar = progress_bar(last_step, "steps", first_step, wanted=with_bar)
 
-    def append(
-        self, scores: list[float], lengths: list[int], seconds: float, stats: np.ndarray
-    ) -> None:
-        """Appends games that ended together. It works by columns, since there may be thousands."""
-        rounded = np.array(scores)
-        is_small = np.abs(rounded) < 1e9  # NumPy would round larger scores wrongly.
-        rounded[is_small] = rounded[is_small].round(6)
-        columns = [rounded.tolist(), lengths]
-        reported = dict(zip(self._stat_names, stats.T.tolist(), strict=True))
-        unreported = [math.nan] * len(scores)
-        columns += [reported.get(name, unreported) for name in self._stat_columns]
-        template = f"%r,%r,{round(seconds, 6)}" + ",%r" * len(self._stat_columns)
-        self.log.append(*map(template.__mod__, zip(*columns, strict=True)))
-
-
-def _spreadsheet_safe(name: str) -> str:
-    """Puts a `'` before a name that a spreadsheet would run as a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
-
-
-def _csv_line(cells: list[str]) -> str:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(cells)
-    return line.getvalue()
-
-
-class TensorBoard(Writer):
-    """Writes each row's numbers as scalars, to a new event file in `folder`.
-
-    It uses TensorBoard's `RecordWriter` directly. `SummaryWriter` calls that from a thread, where
-    a full disk would give a traceback in place of our message.
-    """
-
-    def __init__(self, folder: Path, settings: dict[str, Any], first_step: int) -> None:
-        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
-        with writing(self._path):
-            self._records = RecordWriter(self._path.open("wb"))
-        self._add_event(file_version="brain.Event:2")
-        # This makes TensorBoard hide what the run logged from `first_step` on before a resume.
-        self._add_event(step=first_step, session_log=SessionLog(status=SessionLog.START))
-        # The lines are indented, so that Markdown shows a user's text as it is.
-        text = "\n".join(f"    {name} = {json.dumps(value)}" for name, value in settings.items())
-        self._add_event(step=first_step, summary=text_pb("settings", text))
-
-    def write(self, step: int, metrics: Row) -> None:
-        values = [
-            Summary.Value(tag=name, simple_value=value) for name, value in scalars(metrics).items()
-        ]
-        self._add_event(step=step, summary=Summary(value=values))
+    def write(self, step: int, row: Row) -> None:
+        line = (
+            f"Updates {row['update']}, num frames {row['frames']}, "
+            f"mean clipped reward {row['mean_clipped_reward']:.5f}, "
+            f"max clipped reward {row['max_clipped_reward']:.1f}, entropy {row['entropy']:.5f}, "
+            f"value loss {row['value_loss']:.5f}, policy loss {row['policy_loss']:.5f}, "
+            f"episodes {row['episodes']}, mean score {format_score(row['mean_score'], 1)}, "
+            f"fps {row['fps']:.0f}"
+        )
+        for name in self._extras:
+            line += f", {name.replace('_', ' ')} {format_score(row[name], 2)}"
+        try:
+            self._bar.clear()
+            print(line, flush=True)
+            self._bar.update(step - self._bar.n)
+            self._bar.refresh()
+        except OSError:
+            self.reader_left = True
 
     def close(self) -> None:
         with suppress(OSError):
-            self._records.close()
+            self._bar.close()
 
-    def _add_event(self, **fields: Any) -> None:
-        with writing(self._path):
-            self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-            self._records.flush()
+
+class RunawayWarning(Writer):
+    """Warns once if an update of PPO moves the policy far more than clipping should allow."""
+
+    _has_warned = False
+
+    def write(self, step: int, row: Row) -> None:
+        if not self._has_warned and row.get("approx_kl", 0) > MAX_KL:
+            self._has_warned = True
+            log_info(
+                f"Warning: PPO's KL divergence has run away, to {row['approx_kl']:.2g} at "
+                f"update {row['update']}. Unless the score rises, lower --lr or --ppo-epoch."
+            )
+
+
+class CollapseWarning(Writer):
+    """Warns once if the policy has stopped exploring, since it can then no longer learn."""
+
+    _has_warned = False
+
+    def __init__(self, actions: ActionFormat, largest_reward: Callable[[], float]) -> None:
+        self._actions = actions
+        self._largest_reward = largest_reward
+
+    def write(self, step: int, row: Row) -> None:
+        if self._has_warned or row["entropy"] >= self._min_entropy(row["action_shares"]):
+            return
+        self._has_warned = True
+        cure = "a lower --lr or a higher --entropy-coef"
+        if self._largest_reward() >= 5:
+            cure = f"--normalize-rewards, or else with {cure}"
+        log_info(
+            f"Warning: the policy has collapsed. Its entropy is {row['entropy']:.2g} at update "
+            f"{row['update']}, so it has stopped exploring. Unless its score is already good, "
+            f"start again with {cure}."
+        )
+
+    def _min_entropy(self, action_shares: list[float]) -> float:
+        actions = self._actions
+        if actions.reals:  # This is a Gaussian's entropy at a standard deviation of 0.001.
+            return actions.reals * math.log(1e-3 * math.sqrt(2 * math.pi * math.e))
+        if max(actions.nvec) == 1:  # There is nothing to choose.
+            return -math.inf
+        # A policy that has solved its task can have a low entropy too, but its actions vary.
+        always_acts_alike = sum(share >= 0.99 for share in action_shares) == actions.width
+        return 1e-2 if always_acts_alike else 1e-6

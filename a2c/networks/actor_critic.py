@@ -2,18 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, cast
 
+import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from a2c.envs.observations import ObsFormat
-from a2c.networks.distributions import Distribution
-from a2c.networks.encoders import Encoder, FrozenEncoder
-from a2c.networks.heads import PolicyHead, QCritic
-from a2c.networks.layers import Dense
+from a2c.envs.actions import ActionMapper
+from a2c.envs.classes import ClassSpec
+from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.errors import EnvSetupError
+from a2c.envs.observations import ObsFormat, ObsPreprocessor
+from a2c.errors import UsageError
+from a2c.networks import encoders
+from a2c.networks.encoders import CODE_SIZE, CustomEncoder, Dense, Encoder, FrozenEncoder
+from a2c.networks.heads import Distribution, QCritic, policy_head
 from a2c.networks.normalizers import ObsNormalizer
+from a2c.runtime.seeding import seeded_init
+from a2c.settings.config import Config, is_own_class
+
+# The Q critic's range of values is the horizon 1 / (1 - gamma), held within these bounds. A wider
+# range would make its bins coarse.
+MIN_HORIZON, MAX_HORIZON = 100, 1000
 
 
 @dataclass(frozen=True)
@@ -82,44 +95,64 @@ class ActorCritic(nn.Module):
     """An encoder, then a core (an LSTM, or nothing), then a policy head and a value head.
 
     Its input is frame stacks of `stack_shape`. Each observation passes through `prepare` before
-    it joins a stack, and then has `input_format`.
+    it joins a stack, and then has `input_format`. `own_class` is a user's class for the encoder.
     """
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        core: FeedForward | Lstm,
-        actor: PolicyHead,
-        critic: Dense,
-        q_critic: QCritic | None,
-        frozen_encoder: FrozenEncoder | None,
-        normalizer: ObsNormalizer | None,
-        input_format: ObsFormat,
-        num_stack: int,
-    ) -> None:
+    def __init__(self, config: Config, spaces: EnvSpaces, own_class: ClassSpec | None) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.core = core
-        self.actor = actor
-        self.critic = critic
-        self.q_critic = q_critic  # Only the mean actor-critic's loss uses it.
-        # These two are registered under the names that checkpoints have for them.
-        self.add_module("coder", frozen_encoder)
-        self.add_module("normaliser", normalizer)
-        self.input_format = input_format
-        self.num_stack = num_stack
-        self.stack_shape = input_format.stacked_shape(num_stack)
-        self._has_towers = encoder.has_towers
+        num_stack, is_robust = config.num_stack, config.normalizer == "robust"
+        inputs, space, frozen = spaces.observations, spaces.observation_space, None
+        if config.encoder_from:
+            frozen = FrozenEncoder(config.frozen_network or config.network, inputs)
+            frozen.requires_grad_(False)
+            inputs, space = ObsFormat((CODE_SIZE,)), Box(-np.inf, np.inf, (CODE_SIZE,))
+        # A user's encoder may have been pretrained on plain pixels, so the robust normalizer leaves
+        # its images alone. Where one image is the whole input, there is nothing left to normalize.
+        normalizes = config.normalize_obs and not (own_class and is_robust and inputs.is_image)
+        if normalizes:
+            inputs = replace(inputs, dtype="float32")
+        elif config.normalize_obs:
+            self.register_load_state_dict_pre_hook(_add_saved_normalizer)  # type: ignore[no-untyped-call]
+        self.input_format, self.num_stack = inputs, num_stack
+        self.stack_shape = inputs.stacked_shape(num_stack)
         self._in_bfloat16 = False
+
+        self.encoder: Encoder
+        if own_class:
+            self.encoder = CustomEncoder(own_class, space, spaces.frame_size, inputs, num_stack)
+        else:
+            self.encoder = _built_in_encoder(config, inputs)
+        self._has_towers = self.encoder.has_towers
+        self.core: FeedForward | Lstm = FeedForward(self.encoder.features)
+        if config.recurrent_policy:
+            self.core = Lstm(self.encoder.features, config.hidden_size)
+        features = self.core.features // 2 if self._has_towers else self.core.features
+        self.actor = policy_head(features, ActionMapper(spaces.action_space, config.action_scale))
+        # Normalized advantages magnify a random critic's noise, which can fix the policy before a
+        # sparse reward is found. With a critic of 0, the advantages are 0 until the first reward.
+        starts_at_zero = is_robust and config.normalize_advantages
+        self.critic = Dense(features, 1, gain=0.0 if starts_at_zero else 1.0)
+        self.q_critic: QCritic | None = None
+        if config.replay_method == "mac":
+            horizon = 1 / max(1 - config.gamma, 1 / MAX_HORIZON)
+            self.q_critic = QCritic(features, spaces.actions.nvec, max(horizon, MIN_HORIZON))
+
+        normalizer = None
+        if normalizes and is_robust and isinstance(self.encoder, CustomEncoder) and not frozen:
+            exempt = ObsPreprocessor(space, spaces.frame_size).integers_and_images().tolist()
+            normalizer = ObsNormalizer(inputs, is_robust, exempt, self.encoder.casts_to_integers)
+        elif normalizes:
+            normalizer = ObsNormalizer(inputs, is_robust)
+        # These two are registered under the names that checkpoints have for them.
+        self.add_module("coder", frozen)
+        self.add_module("normaliser", normalizer)
 
     @property
     def frozen_encoder(self) -> FrozenEncoder | None:
-        """The pretrained encoder that single observations pass through, if there is one."""
         return cast("FrozenEncoder | None", self._modules["coder"])
 
     @property
     def normalizer(self) -> ObsNormalizer | None:
-        """The running statistics that standardize observations, if there are any."""
         return cast("ObsNormalizer | None", self._modules["normaliser"])
 
     @property
@@ -190,11 +223,9 @@ class ActorCritic(nn.Module):
         return self.normalize(self.encode_frozen(observations))
 
     def encode_frozen(self, observations: Tensor) -> Tensor:
-        """Does the first half of `prepare`, which applies the frozen encoder if there is one."""
         return observations if self.frozen_encoder is None else self.frozen_encoder(observations)
 
     def normalize(self, observations: Tensor) -> Tensor:
-        """Does the second half of `prepare`, which applies the normalizer if there is one."""
         return observations if self.normalizer is None else self.normalizer(observations)
 
     def prepare_stacks(self, stacks: Tensor) -> Tensor:
@@ -232,3 +263,43 @@ class ActorCritic(nn.Module):
         # A cached cast of the weights would be baked into a CUDA graph.
         with torch.autocast(observations.device.type, torch.bfloat16, cache_enabled=False):
             return encoder(observations).float()
+
+
+def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
+    """Returns a model on the CPU and in eval mode, with weights that depend only on the seed."""
+    own_class = None
+    if is_own_class(config.network):  # It is imported before the seeding, as it may draw numbers.
+        try:
+            own_class = ClassSpec.read(
+                config.network,
+                nn.Module,
+                "network",
+                first_argument="the observation space",
+                kwargs=config.network_kwargs,
+            )
+        except EnvSetupError as error:
+            raise UsageError(str(error)) from error
+    with seeded_init(config.seed):
+        return ActorCritic(config, spaces, own_class).eval()
+
+
+def _built_in_encoder(config: Config, inputs: ObsFormat) -> Encoder:
+    shape = inputs.stacked_shape(config.num_stack)
+    size, layer_norm = config.hidden_size, config.layer_norm
+    if config.network == "mlp" or config.encoder_from:
+        towers = 1 if config.recurrent_policy or config.encoder_from else 2
+        depth = config.hidden_layers
+        return encoders.MlpEncoder(prod(shape), size, inputs.scale, layer_norm, towers, depth)
+    if inputs.inner_images:
+        return encoders.NestedEncoder(config.network, inputs, config.num_stack, size, layer_norm)
+    if config.network.startswith("a3c") and config.recurrent_policy:  # No dense layer, as in A3C.
+        return encoders.ImageEncoder(config.network, shape, None, inputs.scale)
+    return encoders.ImageEncoder(config.network, shape, size, inputs.scale, layer_norm)
+
+
+def _add_saved_normalizer(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Gives a user's image encoder a normalizer, if the weights being loaded learnt behind one."""
+    if model.normalizer is None and f"{prefix}normaliser.mean" in state:
+        model.encoder.scales_bytes = False
+        model.input_format = replace(model.input_format, dtype="float32")
+        model.normaliser = ObsNormalizer(model.input_format, is_robust=True).to(model.device).eval()

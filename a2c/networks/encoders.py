@@ -1,33 +1,31 @@
-"""Encoders, the first part of the network, which Stable-Baselines3 calls features extractors."""
+"""Encoders, the first part of the network, which Stable-Baselines3 calls features extractors.
 
+Their layers are initialised orthogonally (Saxe et al. 2014), with biases of zero.
+"""
+
+from collections.abc import Iterator
 from math import ceil, prod, sqrt
-from typing import NamedTuple
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
-from a2c.envs.observations import ObsFormat
-from a2c.networks.layers import RELU_GAIN, Conv, Dense, tanh
+from a2c.envs.classes import ClassSpec
+from a2c.envs.observations import ObsFormat, ObsPreprocessor
+from a2c.errors import UsageError, blaming
+from a2c.runtime.cpu import linear, tanh
 
-
-class ConvSpec(NamedTuple):
-    """The sizes of one convolution."""
-
-    filters: int
-    kernel: int
-    stride: int
-    padding: int = 0
-
-    def output_side(self, side: int) -> int:
-        """Returns the output's height or width, given the input's."""
-        return (side + 2 * self.padding - self.kernel) // self.stride + 1
-
-
+RELU_GAIN = sqrt(2)
+# The filters, kernel, stride and padding of each convolution.
 CONV_NETWORKS = {
-    "nature": [ConvSpec(32, 8, 4), ConvSpec(64, 4, 2), ConvSpec(64, 3, 1)],
-    "small": [ConvSpec(16, 4, 2), ConvSpec(32, 4, 2), ConvSpec(32, 3, 2)],
-    "a3c-elu": [ConvSpec(32, 3, 2, padding=1)] * 4,
-    "a3c-relu": [ConvSpec(32, 3, 2, padding=1)] * 4,
+    "nature": [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)],  # Mnih et al. (2015)
+    "small": [(16, 4, 2, 0), (32, 4, 2, 0), (32, 3, 2, 0)],
+    "a3c-elu": [(32, 3, 2, 1)] * 4,
+    "a3c-relu": [(32, 3, 2, 1)] * 4,
 }
 IMPALA_FILTERS = (16, 32, 32)
 
@@ -35,6 +33,53 @@ CODE_SIZE = 128  # The autoencoder's.
 DECODER_CHANNELS = 16
 # The autoencoder subtracts the background from an image, and multiplies the faint rest by this.
 CONTRAST = 10.0
+
+TRIAL_BATCH = 3  # A user's module is tried on this many observations, to count its features.
+# A new BatchNorm's running statistics are measured on this many batches, and then stay fixed.
+STATISTICS_BATCHES = 5
+MAX_STATISTICS_BATCH = 256  # Observations.
+
+
+class Dense(nn.Linear):
+    """An `nn.Linear` that picks the fastest matrix product."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = RELU_GAIN) -> None:
+        self._gain = gain
+        super().__init__(inputs, outputs)
+
+    def reset_parameters(self) -> None:
+        nn.init.orthogonal_(self.weight, self._gain)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters: dict[str, Any] = self._parameters  # This is faster to read than an attribute.
+        if "weight" in parameters and "bias" in parameters:  # A parametrization takes one away.
+            return linear(input, parameters["weight"], parameters["bias"])
+        return linear(input, self.weight, self.bias)
+
+
+class Conv(nn.Conv2d):
+    """An `nn.Conv2d` over images [B, C, H, W] that are first multiplied by `input_scale`.
+
+    The scale is applied to the few weights and not to the many pixels. The weights are stored
+    channels-last, which is the faster layout on a CPU.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, stride: int, padding: int, input_scale: float
+    ) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding)
+        self.input_scale = input_scale
+        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def reset_parameters(self) -> None:
+        assert self.bias is not None
+        nn.init.orthogonal_(self.weight, RELU_GAIN)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight if self.input_scale == 1 else self.weight * self.input_scale
+        return nn.functional.conv2d(input, weight, self.bias, self.stride, self.padding)
 
 
 def normalized_relu(x: Tensor) -> Tensor:
@@ -58,7 +103,7 @@ class Encoder(nn.Module):
 class ImageEncoder(Encoder):
     """Applies convolutions to images [B, H, W, C], then a dense layer unless `hidden_size` is None.
 
-    Pixels are multiplied by `input_scale`. A subclass supplies the convolutions for `network`.
+    `network` is a value of --network. Pixels are multiplied by `input_scale`.
     """
 
     def __init__(
@@ -67,135 +112,89 @@ class ImageEncoder(Encoder):
         shape: tuple[int, ...],
         hidden_size: int | None,
         input_scale: float,
-        *,
         layer_norm: bool = False,
     ) -> None:
         super().__init__()
-        size = self._add_convolutions(network, shape, input_scale)
+        self._is_plain = network in CONV_NETWORKS
+        self._activate = nn.functional.elu_ if network == "a3c-elu" else torch.relu_
+        self._after_dense = normalized_relu if layer_norm else torch.relu
+        if self._is_plain:
+            self.convs, size = _plain_convolutions(network, shape, input_scale)
+        else:
+            build = _impala if network == "impala" else _small_impala
+            self.stages, size = build(shape, input_scale)
         self.features = hidden_size or size
         self.dense = Dense(size, hidden_size) if hidden_size else None
-        self._after_dense = normalized_relu if layer_norm else torch.relu
 
     def forward(self, observations: Tensor) -> Tensor:
         # Neither permute copies, because the convolutions keep their channels last in memory.
-        x = self._convolve(observations.float().permute(0, 3, 1, 2))
+        x = observations.float().permute(0, 3, 1, 2)
+        if self._is_plain:
+            for conv in self.convs:
+                x = self._activate(conv(x))
+        else:
+            x = self.stages(x).relu()
         x = x.permute(0, 2, 3, 1).flatten(1)
         return x if self.dense is None else self._after_dense(self.dense(x))
 
-    def _add_convolutions(self, network: str, shape: tuple[int, ...], input_scale: float) -> int:
-        """Makes the layers, and returns how many numbers they output for one image."""
-        raise NotImplementedError
 
-    def _convolve(self, x: Tensor) -> Tensor:
-        """Applies the layers to images [B, C, H, W]."""
-        raise NotImplementedError
-
-
-class ConvEncoder(ImageEncoder):
-    """A plain series of convolutions. `nature` is the network of Mnih et al. (2015)."""
-
-    def _add_convolutions(self, network: str, shape: tuple[int, ...], input_scale: float) -> int:
-        height, width, channels = shape
-        specs = _small_network(height, width) if network == "small" else CONV_NETWORKS[network]
-        self._activate = nn.functional.elu_ if network == "a3c-elu" else torch.relu_
-        self.convs = nn.ModuleList()
-        for spec in specs:
-            conv = Conv(channels, spec.filters, spec.kernel, spec.stride, spec.padding, input_scale)
-            self.convs.append(conv)
-            height, width = spec.output_side(height), spec.output_side(width)
-            channels = spec.filters
-            input_scale = 1.0
-        return height * width * channels
-
-    def _convolve(self, x: Tensor) -> Tensor:
-        for conv in self.convs:
-            x = self._activate(conv(x))
-        return x
+def _plain_convolutions(
+    network: str, shape: tuple[int, ...], scale: float
+) -> tuple[nn.ModuleList, int]:
+    """Returns the layers, and the size of their output for one image, as the next two do."""
+    *sides, channels = shape
+    convs = nn.ModuleList()
+    for filters, kernel, stride, padding in CONV_NETWORKS[network]:
+        if network == "small":  # It is padded wherever its strides would miss the image's edge.
+            if max(sides) <= 8:
+                kernel, stride = 3, 1
+            if stride == 1 or any(side < kernel or (side - kernel) % 2 for side in sides):
+                padding = max(1, (kernel - min(sides) + 1) // 2)
+        convs.append(Conv(channels, filters, kernel, stride, padding, scale))
+        sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        channels, scale = filters, 1.0
+    return convs, prod(sides) * channels
 
 
-def _small_network(height: int, width: int) -> list[ConvSpec]:
-    """Returns the small network, padded wherever its strides would miss the image's edge."""
-    specs = []
-    for filters, kernel, stride, _ in CONV_NETWORKS["small"]:
-        if max(height, width) <= 8:
-            kernel, stride = 3, 1
-        fits = stride > 1 and all(n >= kernel and (n - kernel) % 2 == 0 for n in (height, width))
-        padding = 0 if fits else max(1, (kernel - min(height, width) + 1) // 2)
-        spec = ConvSpec(filters, kernel, stride, padding)
-        specs.append(spec)
-        height, width = spec.output_side(height), spec.output_side(width)
-    return specs
+def _impala(shape: tuple[int, ...], scale: float) -> tuple[nn.Module, int]:
+    """The residual network of IMPALA (Espeholt et al. 2018, arXiv:1802.01561).
 
-
-class ImpalaEncoder(ImageEncoder):
-    """The residual network of IMPALA (Espeholt et al. 2018, arXiv:1802.01561), or a small version.
-
-    In the paper, each of three stages has a convolution, a max-pool that halves the image, and two
-    residual blocks.
+    Each of three stages has a convolution, a max-pool that halves the image, and two blocks.
     """
+    *sides, channels = shape
+    stages = nn.Sequential()
+    for filters in IMPALA_FILTERS:
+        conv = Conv(channels, filters, 3, 1, 1, scale)
+        conv.weight.data.mul_(1 / RELU_GAIN)  # No ReLU follows it.
+        pool = nn.MaxPool2d(3, stride=2, padding=1)
+        stages.append(nn.Sequential(conv, pool, _Residual(filters), _Residual(filters)))
+        sides = [(side + 1) // 2 for side in sides]
+        channels, scale = filters, 1.0
+    return stages, prod(sides) * channels
 
-    def _add_convolutions(self, network: str, shape: tuple[int, ...], input_scale: float) -> int:
-        self.stages = nn.Sequential()
-        if network == "impala":
-            return self._add_stages(shape, input_scale)
-        return self._add_small_stages(shape, input_scale)
 
-    def _convolve(self, x: Tensor) -> Tensor:
-        return torch.relu(self.stages(x))
-
-    def _add_stages(self, shape: tuple[int, ...], input_scale: float) -> int:
-        height, width, channels = shape
-        for filters in IMPALA_FILTERS:
-            conv = _same_size_conv(channels, filters, gain=1.0, input_scale=input_scale)
-            pool = nn.MaxPool2d(3, stride=2, padding=1)
-            self.stages.append(nn.Sequential(conv, pool, _Residual(filters), _Residual(filters)))
-            height, width = (height + 1) // 2, (width + 1) // 2
-            channels = filters
-            input_scale = 1.0
-        return height * width * channels
-
-    def _add_small_stages(self, shape: tuple[int, ...], input_scale: float) -> int:
-        """Starts with a stride, since a full-size convolution would cost more than all the rest."""
-        height, width, channels = shape
-        filters = IMPALA_FILTERS[-1]
-        self.stages.append(Conv(channels, filters, 4, 2, 0, input_scale))
-        sides = [(side - 2) // 2 for side in (height, width)]
-        for kernel in (2, 4):
-            self.stages.append(nn.MaxPool2d(kernel, stride=2, ceil_mode=True))
-            self.stages.append(_Residual(filters))
-            sides = [(side - kernel + 3) // 2 for side in sides]
-        return prod(sides) * filters
+def _small_impala(shape: tuple[int, ...], scale: float) -> tuple[nn.Module, int]:
+    """It starts with a stride, since a full-size convolution would cost more than all the rest."""
+    filters = IMPALA_FILTERS[-1]
+    stages = nn.Sequential(Conv(shape[2], filters, 4, 2, 0, scale))
+    sides = [(side - 2) // 2 for side in shape[:2]]
+    for kernel in (2, 4):
+        stages.extend([nn.MaxPool2d(kernel, stride=2, ceil_mode=True), _Residual(filters)])
+        sides = [(side - kernel + 3) // 2 for side in sides]
+    return stages, prod(sides) * filters
 
 
 class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first = _same_size_conv(channels, channels, gain=RELU_GAIN)
+        self.first = Conv(channels, channels, 3, 1, 1, 1.0)
+        self.second = Conv(channels, channels, 3, 1, 1, 1.0)
         # Small, so that the features' variance does not double with each block.
-        self.second = _same_size_conv(channels, channels, gain=1 / sqrt(2 * len(IMPALA_FILTERS)))
+        self.second.weight.data.mul_(1 / sqrt(2 * len(IMPALA_FILTERS)) / RELU_GAIN)
 
     def forward(self, x: Tensor) -> Tensor:
         change: Tensor = self.second(self.first(x.relu()).relu_())
         return x + change
-
-
-def _same_size_conv(inputs: int, outputs: int, *, gain: float, input_scale: float = 1.0) -> Conv:
-    conv = Conv(inputs, outputs, 3, 1, 1, input_scale)
-    conv.weight.data.mul_(gain / RELU_GAIN)
-    return conv
-
-
-def image_encoder(
-    network: str,
-    shape: tuple[int, ...],
-    hidden_size: int | None,
-    input_scale: float,
-    *,
-    layer_norm: bool = False,
-) -> Encoder:
-    """Returns the built-in encoder that --network names, for images of `shape` [H, W, C]."""
-    kind = ImpalaEncoder if network in ("impala", "small-impala") else ConvEncoder
-    return kind(network, shape, hidden_size, input_scale, layer_norm=layer_norm)
 
 
 class MlpEncoder(Encoder):
@@ -210,10 +209,9 @@ class MlpEncoder(Encoder):
         inputs: int,
         hidden_size: int,
         input_scale: float,
-        *,
-        towers: int,
-        depth: int = 2,
         layer_norm: bool = False,
+        towers: int = 1,
+        depth: int = 2,
     ) -> None:
         super().__init__()
         self._activate = normalized_relu if layer_norm else tanh
@@ -252,13 +250,7 @@ class NestedEncoder(Encoder):
     """Encodes a Dict or Tuple observation: each image by convolutions, and the rest by an MLP."""
 
     def __init__(
-        self,
-        network: str,
-        obs_format: ObsFormat,
-        num_stack: int,
-        hidden_size: int,
-        *,
-        layer_norm: bool = False,
+        self, network: str, obs_format: ObsFormat, num_stack: int, size: int, layer_norm: bool
     ) -> None:
         super().__init__()
         self._after_dense = normalized_relu if layer_norm else torch.relu
@@ -269,14 +261,11 @@ class NestedEncoder(Encoder):
         self.images = nn.ModuleList()
         for shape in self._shapes:
             stacked = ObsFormat(shape).stacked_shape(num_stack)
-            encoder = image_encoder(network, stacked, hidden_size, 1.0, layer_norm=layer_norm)
-            self.images.append(encoder)
+            self.images.append(ImageEncoder(network, stacked, size, 1.0, layer_norm))
         others = self._sizes[-1] * num_stack
-        self.rest = None
-        if others:
-            self.rest = MlpEncoder(others, hidden_size, 1.0, towers=1, layer_norm=layer_norm)
-        self.features = hidden_size
-        self.dense = Dense(hidden_size * (len(self._shapes) + bool(others)), hidden_size)
+        self.rest = MlpEncoder(others, size, 1.0, layer_norm) if others else None
+        self.features = size
+        self.dense = Dense(size * (len(self._shapes) + bool(others)), size)
 
     def forward(self, observations: Tensor) -> Tensor:
         *images, rest = observations.unflatten(1, (self._num_stack, -1)).split(self._sizes, 2)
@@ -302,7 +291,7 @@ class FrozenEncoder(nn.Module):
     def __init__(self, network: str, obs_format: ObsFormat) -> None:
         super().__init__()
         self.scale = obs_format.scale
-        self.convs = image_encoder(network, obs_format.shape, None, CONTRAST)
+        self.convs = ImageEncoder(network, obs_format.shape, None, CONTRAST)
         self.dense = Dense(self.convs.features, CODE_SIZE, gain=1.0)
         self.register_buffer("background", torch.zeros(obs_format.shape))
         self.register_buffer("code_mean", torch.zeros(CODE_SIZE))
@@ -333,3 +322,183 @@ class Autoencoder(nn.Module):
         """Returns reconstructions of images [B, H, W, C], with pixels from 0 to 1."""
         decoded: Tensor = self.decoder(self.encoder(images))[..., : self._height, : self._width]
         return decoded.permute(0, 2, 3, 1) / CONTRAST + self.encoder.background
+
+
+class CustomEncoder(Encoder):
+    """Wraps a user's `module`, which is built as `Class(observation_space, **kwargs)`.
+
+    `source` is the space of single observations. `forward` gets stacks of `num_stack` of them in
+    `input_format`, and passes them to the module as float32, with the channels of images first.
+    """
+
+    def __init__(
+        self,
+        spec: ClassSpec,
+        source: spaces.Space,
+        frame_size: int | None,
+        input_format: ObsFormat,
+        num_stack: int,
+    ) -> None:
+        super().__init__()
+        self._source, self._num_stack = source, num_stack
+        self._is_one_image = input_format.is_image
+        self.scales_bytes = input_format.dtype == "uint8"
+        self._parts = [_Part(leaf, frame_size, num_stack) for leaf in _leaves(source)]
+        start = 0
+        for part in sorted(self._parts, key=lambda part: not part.is_image):  # Images come first.
+            part.columns = slice(start, start + part.size)
+            start += part.size
+        space = _nest(source, (part.space for part in self._parts), spaces.Dict, spaces.Tuple)
+        with blaming(f"the network {spec.name} cannot be built for {space}"):
+            self.module: nn.Module = spec.cls(space, **spec.kwargs)
+        self.can_be_captured = bool(getattr(self.module, "can_be_captured", False))
+        self._frozen_parts = tuple(_frozen_parts(self.module))
+        frozen = {layer for part in self._frozen_parts for layer in part.modules()}
+        self._batch_norms = tuple(
+            layer
+            for layer in self.module.modules()
+            if isinstance(layer, _BatchNorm) and layer.track_running_stats and layer not in frozen
+        )
+
+        # The trial also sizes any lazy layers.
+        examples = torch.from_numpy(ObsPreprocessor(source, frame_size).examples(TRIAL_BATCH))
+        problem = f"the network {spec.name} fails on a batch of {TRIAL_BATCH} from {space}"
+        with torch.no_grad(), _CastWatcher() as watcher, blaming(problem):
+            output = self.module.eval()(self._module_input(torch.cat([examples] * num_stack, -1)))
+        shape = list(output.shape) if isinstance(output, Tensor) else []
+        if len(shape) != 2 or shape[0] != TRIAL_BATCH or not shape[1]:
+            raise UsageError(
+                f"the network {spec.name} must return a flat tensor [B, features]. For a batch of "
+                f"{TRIAL_BATCH} it returned {shape or f'a {type(output).__name__}'}."
+            )
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            raise UsageError(f"the network {spec.name} never calls a lazy layer. Remove that.")
+        self.features = shape[1]
+        self.casts_to_integers = watcher.has_seen_cast
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode. BatchNorm, and the parts that the module froze, stay in eval mode.
+
+        If BatchNorm used a batch's own statistics, the network would learn and act differently.
+        """
+        super().train(mode)
+        for part in (*self._frozen_parts, *self._batch_norms):
+            part.eval()
+        return self
+
+    @torch.no_grad()
+    def update_batch_norms(self, observations: Tensor) -> None:
+        """Moves the running statistics of each new BatchNorm towards those of stacks [B, ...].
+
+        The first batches give a deep network its scale. Later ones would keep shifting the features
+        under the policy, and undo whatever it learns about their mean.
+        """
+        counts = {each: cast(Tensor, each.num_batches_tracked) for each in self._batch_norms}
+        new = nn.ModuleList(each for each in counts if counts[each] < STATISTICS_BATCHES)
+        if new and len(observations) > 1:
+            new.train()
+            self.forward(observations[:: ceil(len(observations) / MAX_STATISTICS_BATCH)])
+            new.eval()
+
+    def forward(self, observations: Tensor) -> Tensor:
+        # The module may keep a tensor that it makes while acting, and later differentiate it.
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.forward(observations)
+        features: Tensor = self.module(self._module_input(observations))
+        return features.float()
+
+    def _module_input(self, stacks: Tensor) -> Any:
+        """Returns stacks [B, ...] as the module takes them: a tensor, or a dict or a tuple."""
+        if self._is_one_image:
+            views = [stacks.permute(0, 3, 1, 2)]
+        else:
+            by_age = stacks.unflatten(1, (self._num_stack, -1))
+            views = [part.view_in(by_age) for part in self._parts]
+        # Contiguous copies, because the module may call `view` or work in place.
+        parts = [x.to(torch.float, memory_format=torch.contiguous_format, copy=True) for x in views]
+        if self.scales_bytes:
+            parts = [part.div_(255) for part in parts]
+        return _nest(self._source, iter(parts), dict, tuple)
+
+
+class _CastWatcher(TorchFunctionMode):
+    """Notices a cast of floats to integers, as when a module feeds ids to an `nn.Embedding`."""
+
+    has_seen_cast = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (Tensor.long, Tensor.int, Tensor.to, Tensor.type) and torch.is_tensor(result):
+            is_integer = not result.is_floating_point() and result.dtype != torch.bool
+            self.has_seen_cast |= is_integer and args[0].is_floating_point()
+        return result
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the largest parts that are in eval mode and have nothing to train."""
+    if not module.training and not any(p.requires_grad for p in module.parameters()):
+        yield module
+        return
+    for child in module.children():
+        # A backbone that is to be fine-tuned often arrives in eval mode, with its Dropout.
+        if module.training or list(child.parameters()):
+            yield from _frozen_parts(child)
+
+
+class _Part:
+    """One array of an observation. `space` describes a stack of it, as the module gets that."""
+
+    columns: slice  # Where it lies in the flat vector that holds all parts.
+
+    def __init__(self, leaf: spaces.Space, frame_size: int | None, num_stack: int) -> None:
+        self._format = ObsFormat((0,))
+        is_scaled = False  # Whether its values reach the module scaled to 0..1.
+        if spaces.flatdim(leaf):
+            preprocessor = ObsPreprocessor(leaf, frame_size)
+            self._format = preprocessor.format
+            is_scaled = self._format.dtype == "uint8" or preprocessor.rescale != 1
+        self.is_image = self._format.is_image
+        self.size = prod(self._format.shape)
+        if self.is_image:
+            height, width, channels = self._format.shape
+            self._shape: tuple[int, ...] = (num_stack * channels, height, width)
+        elif len(leaf.shape or ()) > 1 and isinstance(leaf, spaces.Box | spaces.MultiBinary):
+            self._shape = leaf.shape if num_stack == 1 else (num_stack, *leaf.shape)
+        else:
+            self._shape = (num_stack * self.size,)
+
+        self.space = leaf  # As in SB3, a lone Discrete keeps its space, though it arrives one-hot.
+        if self.is_image and is_scaled:  # SB3 knows an image by this space.
+            self.space = spaces.Box(0, 255, self._shape, np.uint8)
+        elif isinstance(leaf, spaces.Box) and self.is_image:
+            self.space = spaces.Box(float(leaf.low.min()), float(leaf.high.max()), self._shape)
+        elif isinstance(leaf, spaces.Box) and not is_scaled:
+            low, high = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
+            self.space = spaces.Box(np.resize(low, self._shape), np.resize(high, self._shape))
+        elif is_scaled or num_stack > 1:
+            self.space = spaces.Box(0, 1, self._shape)
+
+    def view_in(self, by_age: Tensor) -> Tensor:
+        """Cuts this part [B, *space.shape] out of flat stacks [B, num_stack, D]."""
+        x = by_age[:, :, self.columns]
+        if self.is_image:
+            x = x.unflatten(2, self._format.shape).permute(0, 1, 4, 2, 3)
+        return x.reshape(x.shape[0], *self._shape)
+
+
+def _leaves(space: spaces.Space) -> Iterator[spaces.Space]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for part in space.values() if isinstance(space, spaces.Dict) else space.spaces:
+            yield from _leaves(part)
+    else:
+        yield space
+
+
+def _nest(space: spaces.Space, leaves: Iterator[Any], as_dict: Any, as_tuple: Any) -> Any:
+    """Arranges `leaves`, which are in the order of `_leaves`, in the structure of `space`."""
+    if isinstance(space, spaces.Dict):
+        return as_dict([(key, _nest(space[key], leaves, as_dict, as_tuple)) for key in space])
+    if isinstance(space, spaces.Tuple):
+        return as_tuple([_nest(part, leaves, as_dict, as_tuple) for part in space.spaces])
+    return next(leaves)

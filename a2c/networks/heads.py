@@ -1,28 +1,23 @@
 """The heads on top of the features: a policy head for each kind of action, and the Q critic.
 
-A policy head turns features into a distribution, and draws the noise that it samples with.
+A policy head turns features into a distribution, and draws the noise that it samples with. So the
+noise of a whole rollout is drawn at once, and no global generator is touched.
+`torch.distributions` cannot do that, and checks every argument.
 """
 
-from itertools import accumulate, groupby
-from math import asinh, exp, prod, sinh, sqrt
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from itertools import groupby
+from math import asinh, exp, log, log1p, pi, prod, sinh, sqrt
 
 import torch
 from torch import Tensor, nn
 
 from a2c.envs.actions import ActionMapper
-from a2c.networks.distributions import (
-    FORBIDDEN_LOGIT,
-    Categorical,
-    Distribution,
-    Gaussian,
-    GroupedCategorical,
-    Mixed,
-    pad_logits,
-)
-from a2c.networks.layers import Dense
+from a2c.networks.encoders import Dense
 
-# Small, so that the first policy is close to uniform.
-POLICY_GAIN = 0.01
+FORBIDDEN_LOGIT = -1e9  # Finite, so that a forbidden action adds 0 to the entropy and not NaN.
+POLICY_GAIN = 0.01  # Small, so that the first policy is close to uniform.
 # Choices are padded to the size of the largest, unless that would add more logits than this.
 MAX_PADDING = 10_000
 # Real numbers start with less noise beside discrete choices, whose advantages that noise blurs.
@@ -43,8 +38,177 @@ ADVANTAGE_RANK = 8
 Q_GAIN = 0.01  # Small, so that all values start near 0.
 
 
+class Distribution(ABC):
+    """A distribution over actions [..., A], where A is 1 for a Discrete space."""
+
+    @abstractmethod
+    def sample(self, noise: Tensor) -> Tensor:
+        """Returns actions, given noise from the head that made the distribution."""
+
+    @abstractmethod
+    def mode(self) -> Tensor:
+        """Returns the likeliest actions."""
+
+    @abstractmethod
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the log-probabilities [...] of `actions`, and the entropies [...]."""
+
+    def mixed_with_uniform(self, epsilon: float) -> "Distribution":
+        """Returns the mixture that makes uniformly random choices with probability `epsilon`."""
+        return self  # Real numbers have no uniform distribution.
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self.log_prob_and_entropy(actions)[0]
+
+    def entropy(self) -> Tensor:
+        return self.log_prob_and_entropy(self.mode())[1]
+
+
+@dataclass(frozen=True)
+class Categorical(Distribution):
+    """Independent discrete choices. `logits` [..., A, max(nvec)] has a row for each of the A."""
+
+    logits: Tensor
+
+    @property
+    def probs(self) -> Tensor:
+        """The probabilities [..., A, max(nvec)], which are 0 for values that a choice lacks."""
+        return self.logits.softmax(-1)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """Returns actions by the Gumbel-max trick, from Gumbel `noise` shaped as the logits."""
+        return (self.logits + noise).argmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self.logits.log_softmax(-1)
+        chosen = log_probs.gather(-1, actions[..., None])
+        return chosen.sum((-2, -1)), -(log_probs.exp() * log_probs).sum((-2, -1))
+
+    def mixed_with_uniform(self, epsilon: float) -> "Categorical":
+        if not epsilon:
+            return self
+        own = self.logits.log_softmax(-1)
+        uniform = torch.where(own > FORBIDDEN_LOGIT / 2, 0, own.detach()).log_softmax(-1)
+        own_weight = log1p(-epsilon) if epsilon < 1 else FORBIDDEN_LOGIT
+        return Categorical(torch.logaddexp(own + own_weight, uniform + log(epsilon)))
+
+
+@dataclass(frozen=True)
+class GroupedCategorical(Distribution):
+    """The same distribution as `Categorical`, for choices of very different sizes.
+
+    Each of `groups` holds the choices of one size, so none is padded. `choices` has each group's
+    indices among the A, and `order` [A] puts the groups' results back in the choices' order.
+    """
+
+    groups: list[Categorical]
+    choices: list[Tensor]
+    order: Tensor
+
+    @property
+    def logits(self) -> Tensor:
+        """The logits [..., A, max(nvec)], padded as those of `Categorical` are."""
+        width = max(group.logits.shape[-1] for group in self.groups)
+        padded = [pad_logits(group.logits, width) for group in self.groups]
+        return torch.cat(padded, -2).index_select(-2, self.order)
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.softmax(-1)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """Returns actions, from Gumbel `noise` [..., sum(nvec)]."""
+        noises = noise.split([group.logits.shape[-2:].numel() for group in self.groups], -1)
+        pairs = zip(self.groups, noises, strict=True)
+        actions = [group.sample(part.reshape(group.logits.shape)) for group, part in pairs]
+        return torch.cat(actions, -1)[..., self.order]
+
+    def mode(self) -> Tensor:
+        return torch.cat([group.mode() for group in self.groups], -1)[..., self.order]
+
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(self.groups, self.choices, strict=True)
+        parts = [group.log_prob_and_entropy(actions[..., choices]) for group, choices in pairs]
+        log_probs, entropies = (torch.stack(each).sum(0) for each in zip(*parts, strict=True))
+        return log_probs, entropies
+
+    def mixed_with_uniform(self, epsilon: float) -> "GroupedCategorical":
+        return replace(self, groups=[group.mixed_with_uniform(epsilon) for group in self.groups])
+
+
+def pad_logits(logits: Tensor, width: int) -> Tensor:
+    """Pads the last axis with logits even lower than masked ones, so they are never chosen."""
+    return torch.nn.functional.pad(logits, (0, width - logits.shape[-1]), value=2 * FORBIDDEN_LOGIT)
+
+
+@dataclass(frozen=True)
+class Gaussian(Distribution):
+    """Independent normals. The environment gets clipped samples, and the loss unclipped ones."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """Returns actions from `noise`, which is standard normal and shaped as the mean."""
+        return self.mean + self.log_std.exp() * noise
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_normalizer = (self.log_std + 0.5 * log(2 * pi)).expand_as(self.mean)
+        squared_distance = ((actions - self.mean) * torch.exp(-self.log_std)).square()
+        return -(0.5 * squared_distance + log_normalizer).sum(-1), (0.5 + log_normalizer).sum(-1)
+
+
+@dataclass(frozen=True)
+class Mixed(Distribution):
+    """Discrete choices, and then real numbers that are independent of them, in one row of floats.
+
+    A row of noise has the choices' noise, flattened from `noise_shape`, and then the numbers'.
+    """
+
+    choices: Categorical | GroupedCategorical
+    reals: Gaussian
+    noise_shape: tuple[int, ...]
+
+    logits = property(lambda self: self.choices.logits)
+    probs = property(lambda self: self.choices.probs)
+    mean = property(lambda self: self.reals.mean)
+    log_std = property(lambda self: self.reals.log_std)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        gumbel, normal = self._split(noise)
+        chosen = self.choices.sample(gumbel.unflatten(-1, self.noise_shape))
+        return torch.cat([chosen.float(), self.reals.sample(normal)], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([self.choices.mode().float(), self.reals.mode()], -1)
+
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        chosen, numbers = self._split(actions)
+        choice_log_probs, choice_entropies = self.choices.log_prob_and_entropy(chosen.long())
+        real_log_probs, real_entropies = self.reals.log_prob_and_entropy(numbers)
+        return choice_log_probs + real_log_probs, choice_entropies + real_entropies
+
+    def mixed_with_uniform(self, epsilon: float) -> "Mixed":
+        return replace(self, choices=self.choices.mixed_with_uniform(epsilon))
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        reals = self.reals.mean.shape[-1]
+        return rows[..., :-reals], rows[..., -reals:]
+
+
 class CategoricalHead(nn.Module):
     """The policy for discrete actions. `nvec` gives the number of values of each choice."""
+
+    # Where the choices are grouped by size, these put the logits and the choices in that order.
+    columns: Tensor
+    choices: Tensor
+    order: Tensor
 
     def __init__(self, features: int, nvec: tuple[int, ...]) -> None:
         super().__init__()
@@ -52,60 +216,37 @@ class CategoricalHead(nn.Module):
         self.noise_shape: tuple[int, ...] = (len(nvec), max(nvec))
         self._is_ragged = len(set(nvec)) > 1
         self.linear = Dense(features, sum(nvec), POLICY_GAIN)
+        self._groups: list[tuple[int, int]] = []  # The number of choices in each, and their size.
+        if prod(self.noise_shape) - sum(nvec) > MAX_PADDING:
+            self.noise_shape = (sum(nvec),)
+            self._groups = [(len(list(group)), size) for size, group in groupby(sorted(nvec))]
+            sizes = torch.tensor(nvec)
+            columns = sizes.repeat_interleave(sizes).argsort(stable=True)
+            self.register_buffer("columns", columns, persistent=False)
+            self.register_buffer("choices", sizes.argsort(stable=True), persistent=False)
+            self.register_buffer("order", self.choices.argsort(), persistent=False)
 
-    def forward(
-        self, features: Tensor, action_masks: Tensor | None
-    ) -> Categorical | GroupedCategorical:
+    def forward(self, features: Tensor, masks: Tensor | None) -> Categorical | GroupedCategorical:
         """Returns the distribution for features [..., F] and masks [..., sum(nvec)]."""
         logits = self.linear(features)
-        if action_masks is not None:
-            logits = logits.masked_fill(~action_masks, FORBIDDEN_LOGIT)
-        return self._distribution(logits)
+        if masks is not None:
+            logits = logits.masked_fill(~masks, FORBIDDEN_LOGIT)
+        if self._groups:
+            parts = logits[..., self.columns].split([prod(shape) for shape in self._groups], -1)
+            pairs = zip(parts, self._groups, strict=True)
+            groups = [Categorical(part.unflatten(-1, shape)) for part, shape in pairs]
+            choices = self.choices.split([count for count, _ in self._groups])
+            return GroupedCategorical(groups, list(choices), self.order)
+        if self._is_ragged:
+            rows = logits.split(self._nvec, -1)
+            logits = torch.cat([pad_logits(row, self.noise_shape[1]) for row in rows], -1)
+        return Categorical(logits.view(*logits.shape[:-1], *self.noise_shape))
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Draws Gumbel noise for sampling a batch of actions of the shape `batch`."""
         device = self.linear.weight.device
         uniform = torch.rand((*batch, *self.noise_shape), generator=generator, device=device)
         return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
-
-    def _distribution(self, logits: Tensor) -> Categorical | GroupedCategorical:
-        if self._is_ragged:
-            rows = logits.split(self._nvec, -1)
-            logits = torch.cat([pad_logits(row, self.noise_shape[1]) for row in rows], -1)
-        return Categorical(logits.view(*logits.shape[:-1], *self.noise_shape))
-
-
-class GroupedCategoricalHead(CategoricalHead):
-    """A `CategoricalHead` that groups the choices by size, so that it need not pad them."""
-
-    columns: Tensor
-    choices: Tensor
-    order: Tensor
-
-    def __init__(self, features: int, nvec: tuple[int, ...]) -> None:
-        super().__init__(features, nvec)
-        self.noise_shape = (sum(nvec),)
-        choices = sorted(range(len(nvec)), key=nvec.__getitem__)
-        starts = [0, *accumulate(nvec)]
-        # The number of choices in each group, and their size.
-        self._shapes = [(len(list(group)), size) for size, group in groupby(sorted(nvec))]
-        columns = torch.cat([torch.arange(starts[i], starts[i + 1]) for i in choices])
-        self.register_buffer("columns", columns, persistent=False)
-        self.register_buffer("choices", torch.tensor(choices), persistent=False)
-        self.register_buffer("order", self.choices.argsort(), persistent=False)
-
-    def _distribution(self, logits: Tensor) -> GroupedCategorical:
-        parts = logits[..., self.columns].split([count * size for count, size in self._shapes], -1)
-        pairs = zip(parts, self._shapes, strict=True)
-        groups = [Categorical(part.unflatten(-1, shape)) for part, shape in pairs]
-        choices = self.choices.split([count for count, _ in self._shapes])
-        return GroupedCategorical(groups, list(choices), self.order)
-
-
-def categorical_head(features: int, nvec: tuple[int, ...]) -> CategoricalHead:
-    """Returns a head for discrete actions whose cost is linear in the number of their values."""
-    is_wasteful = len(nvec) * max(nvec) - sum(nvec) > MAX_PADDING
-    return (GroupedCategoricalHead if is_wasteful else CategoricalHead)(features, nvec)
 
 
 class GaussianHead(nn.Module):
@@ -133,7 +274,7 @@ class GaussianHead(nn.Module):
         )
         self.log_scale = nn.Parameter(torch.zeros(actions.format.reals))
 
-    def forward(self, features: Tensor, action_masks: Tensor | None) -> Distribution:
+    def forward(self, features: Tensor, masks: Tensor | None) -> Distribution:
         return self.gaussian(features)
 
     def gaussian(self, features: Tensor) -> Gaussian:
@@ -150,7 +291,6 @@ class GaussianHead(nn.Module):
         return slopes * self.log_scale
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Draws normal noise for sampling a batch of actions of the shape `batch`."""
         shape = (*batch, len(self.log_std))
         return torch.randn(shape, generator=generator, device=self.log_std.device)
 
@@ -159,30 +299,23 @@ class MixedHead(GaussianHead):
     """The policy for actions that have both discrete choices and real numbers."""
 
     def __init__(self, features: int, actions: ActionMapper) -> None:
-        choices = categorical_head(features, actions.format.nvec)
+        choices = CategoricalHead(features, actions.format.nvec)
         super().__init__(features, actions, MIXED_LOG_STD)
         self.choices = choices
 
-    def forward(self, features: Tensor, action_masks: Tensor | None) -> Mixed:
-        choices = self.choices(features, action_masks)
+    def forward(self, features: Tensor, masks: Tensor | None) -> Mixed:
+        choices = self.choices(features, masks)
         return Mixed(choices, self.gaussian(features), self.choices.noise_shape)
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Draws the noise of both kinds for sampling a batch of actions of the shape `batch`."""
         gumbel = self.choices.noise(batch, generator).flatten(len(batch))
         return torch.cat([gumbel, super().noise(batch, generator)], -1)
 
 
-PolicyHead = CategoricalHead | GaussianHead
-
-
-def policy_head(features: int, actions: ActionMapper) -> PolicyHead:
-    """Returns the head that gives these actions."""
+def policy_head(features: int, actions: ActionMapper) -> CategoricalHead | GaussianHead:
     if not actions.format.reals:
-        return categorical_head(features, actions.format.nvec)
-    if not actions.format.nvec:
-        return GaussianHead(features, actions)
-    return MixedHead(features, actions)
+        return CategoricalHead(features, actions.format.nvec)
+    return (MixedHead if actions.format.nvec else GaussianHead)(features, actions)
 
 
 class QCritic(nn.Module):

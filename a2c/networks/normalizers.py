@@ -70,7 +70,6 @@ class RunningMoments(nn.Module):
             self.count -= (self.count * (1 - kept)).long()
 
     def _merge(self, count: Tensor | int, mean: Tensor, variance: Tensor) -> None:
-        """Adds a batch that has these moments."""
         self.count += count
         share = count / self.count.clamp(min=1)
         shift = mean - self.mean
@@ -107,21 +106,17 @@ class ObsNormalizer(RunningMoments):
     def __init__(
         self,
         obs_format: ObsFormat,
-        *,
         is_robust: bool,
         exempt: Sequence[bool] = (False,),
         exempts_whole_numbers: bool = False,
     ) -> None:
         shape = obs_format.shape
         super().__init__(shape)
-        self._format = obs_format
-        self._is_robust = is_robust
+        self._format, self._is_robust = obs_format, is_robust
         self._exempts_whole_numbers = exempts_whole_numbers
-        self.register_buffer("shift", torch.empty(shape), persistent=False)
-        self.register_buffer("scale", torch.empty(shape), persistent=False)
+        for name in ("shift", "scale", "floor", "ceiling") if is_robust else ("shift", "scale"):
+            self.register_buffer(name, torch.empty(shape), persistent=False)
         if is_robust:
-            self.register_buffer("floor", torch.empty(shape), persistent=False)
-            self.register_buffer("ceiling", torch.empty(shape), persistent=False)
             self.register_buffer("exempt", torch.tensor(exempt), persistent=False)
             self.register_buffer("is_measurement", torch.zeros(shape, dtype=torch.bool))
             self.register_buffer("lowest", torch.full(shape, MAX_MEASUREMENT))
@@ -137,12 +132,15 @@ class ObsNormalizer(RunningMoments):
 
     def update(self, rows: Tensor, shard: Shard) -> None:
         if self._is_robust:
-            if rows.dtype == torch.uint8:  # No byte is large enough to drown the other values.
-                rows = rows.float()
-            else:
-                rows = rows.float().clamp(-MAX_MEASUREMENT, MAX_MEASUREMENT)
+            is_bytes = rows.dtype == torch.uint8  # No byte is large enough to be a marker.
+            rows = rows.float()
+            if not is_bytes:
+                rows = rows.clamp(-MAX_MEASUREMENT, MAX_MEASUREMENT)
                 self._update_extremes(rows, shard)
-            self._find_measurements(rows, shard)
+            # This is 0 for a whole number, or else for 0 and 1.
+            residue = rows.frac() if self._exempts_whole_numbers else rows * (rows - 1)
+            has_other_values = shard.average(residue.abs_().amax(0).sign_()) > 0
+            self.is_measurement |= has_other_values & ~self.exempt
         super().update(rows, shard)
         self._refresh()
 
@@ -160,22 +158,13 @@ class ObsNormalizer(RunningMoments):
         torch.maximum(self.highest, highest, out=self.highest)
         self.inner.update_where(rows, (rows > self.lowest) & (rows < self.highest), shard)
 
-    def _find_measurements(self, rows: Tensor, shard: Shard) -> None:
-        # This is 0 for a whole number, or else for 0 and 1.
-        residue = rows.frac() if self._exempts_whole_numbers else rows * (rows - 1)
-        has_other_values = shard.average(residue.abs_().amax(0).sign_()) > 0
-        self.is_measurement |= has_other_values & ~self.exempt
-
     def _refresh(self, *_: object) -> None:
         """Derives `shift`, `scale`, `floor` and `ceiling` from the statistics, in place."""
-        if self._is_robust:
-            self._refresh_robust()
+        if not self._is_robust:
+            floor = PIXEL_VARIANCE_FLOOR * self.variance.mean() if self._format.is_image else 0
+            torch.rsqrt(self.variance + (floor + CLASSIC_EPSILON), out=self.scale)
+            self.shift.copy_(self.mean)
             return
-        pixel_floor = _pixel_floor(self.variance) if self._format.is_image else 0
-        torch.rsqrt(self.variance + (pixel_floor + CLASSIC_EPSILON), out=self.scale)
-        self.shift.copy_(self.mean)
-
-    def _refresh_robust(self) -> None:
         mean, variance = self._moments_without_markers()
         resolution = RESOLUTION * mean.abs()
         variance = variance + resolution.square() + ROBUST_EPSILON
@@ -183,7 +172,7 @@ class ObsNormalizer(RunningMoments):
         start = 0
         for shape in [self._format.shape] if self._format.is_image else self._format.inner_images:
             image = slice(start, start + prod(shape))
-            variance.view(-1)[image] += _pixel_floor(variance.view(-1)[image])
+            variance.view(-1)[image] += PIXEL_VARIANCE_FLOOR * variance.view(-1)[image].mean()
             # A convolution learns what a pixel means from the other pixels.
             has_varied.view(-1)[image] = True
             start = image.stop
@@ -207,10 +196,6 @@ class ObsNormalizer(RunningMoments):
         return mean.where(has_marker, self.mean), variance.where(has_marker, self.variance)
 
 
-def _pixel_floor(variances: Tensor) -> Tensor:
-    return PIXEL_VARIANCE_FLOOR * variances.mean()
-
-
 class RewardNormalizer(nn.Module):
     """Divides rewards [T, N] by the standard deviation of their running discounted sum.
 
@@ -222,9 +207,7 @@ class RewardNormalizer(nn.Module):
 
     def __init__(self, shard: Shard, gamma: float, *, is_robust: bool = False) -> None:
         super().__init__()
-        self._shard = shard
-        self._gamma = gamma
-        self._is_robust = is_robust
+        self._shard, self._gamma, self._is_robust = shard, gamma, is_robust
         self.moments = RunningMoments(())
         self.register_buffer("sums", torch.zeros(shard.size))
 
@@ -260,8 +243,7 @@ class RewardCenterer(nn.Module):
 
     def __init__(self, shard: Shard, gamma: float) -> None:
         super().__init__()
-        self._shard = shard
-        self._gamma = gamma
+        self._shard, self._gamma = shard, gamma
         self.register_buffer("means", torch.zeros(2))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 

@@ -13,9 +13,9 @@ patch is an input, and G is summed over the patches of an image (Grosse and Mart
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
 from math import ceil, gcd
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +23,9 @@ from torch import Tensor, nn
 
 from a2c.distributed.shard import Shard
 from a2c.errors import UsageError
+from a2c.networks.encoders import Conv, Dense
 from a2c.networks.heads import SCALE_SPEED
-from a2c.networks.layers import Conv, Dense
-from a2c.optim.flat import FlatParameters, trainable_parameters
-from a2c.optim.optimizers import MIN_COMPONENT, Optimizer, drop_negligible
+from a2c.optim.optimizers import MIN_COMPONENT, FlatParameters, Optimizer, drop_negligible
 from a2c.runtime.cpu import for_solver, times_transposed
 from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream, seed_of
@@ -38,8 +37,7 @@ KL_CLIP = 0.001
 EIGEN_INTERVAL = 10  # The steps between two eigendecompositions of a layer's factors.
 # A convolution's A comes from about this many patches. All of them would cost more than the update.
 MAX_PATCHES = 8192
-LOG_STD = "actor.log_std"
-LOG_SCALE = "actor.log_scale"
+LOG_STD, LOG_SCALE = "actor.log_std", "actor.log_scale"
 LOG_STD_FISHER = 2.0  # The exact Fisher information of a Gaussian's log standard deviation.
 
 
@@ -50,29 +48,29 @@ class Kfac(Optimizer):
     """
 
     def __init__(self, flat: FlatParameters, model: nn.Module, seed: int, shard: Shard) -> None:
-        check_kfac_can_train(model, flat.by_name.items())
         super().__init__(flat)
-        self._seed = seed
-        self._shard = shard
-        self._natural = torch.zeros_like(flat.values)
-        self._velocity = torch.zeros_like(flat.values)
+        self._seed, self._shard = seed, shard
+        self._natural, self._velocity = torch.zeros_like(flat.values), torch.zeros_like(flat.values)
         self._running_means = {"velocity": self._velocity}
         self._generator = torch.Generator(flat.values.device)
         self._noise: Tensor | None = None  # [T, N] For the values of all ranks in the next step.
         self._step_number = flat.values.new_zeros(1, dtype=torch.int64)
-        grads = flat.matrices(flat.grads)
-        naturals = flat.matrices(self._natural)
-        name_of = {id(parameter): name for name, parameter in flat.by_name.items()}
-        self._layers: dict[str, KfacLayer] = {}
+        grads, naturals = flat.matrices(flat.grads), flat.matrices(self._natural)
+        name_of: dict[Any, str] = {each: name for name, each in flat.by_name.items()}
+        refused = grads.keys() - {LOG_STD, LOG_SCALE}
+        self._layers: dict[str, _Layer] = {}
         for name, module in _supported_layers(model).items():
-            parts = [name_of[id(p)] for p in (module.weight, module.bias) if id(p) in name_of]
-            self._layers[name] = KfacLayer(
-                module,
-                shard,
-                weight_name=parts[0],
-                grads=[grads[part] for part in parts],
-                naturals=[naturals[part] for part in parts],
+            parts = [name_of[each] for each in (module.weight, module.bias) if each in name_of]
+            refused -= set(parts)
+            views = [grads[part] for part in parts], [naturals[part] for part in parts]
+            self._layers[name] = _Layer(module, shard, parts[0], *views)
+        if refused:
+            raise UsageError(
+                f"K-FAC cannot train {min(refused)}. It trains only the policy's plain nn.Linear "
+                "and nn.Conv2d layers, without groups or tied weights. Freeze all others, or use "
+                "another --optimizer than kfac, which --preset acktr sets."
             )
+        self._layer_states = {name: layer.state for name, layer in self._layers.items()}
 
     def accumulate_fisher(self, log_probs: Tensor, values: Tensor) -> None:
         """Estimates each layer's factors from the actions' `log_probs` and `values` [T, N].
@@ -90,7 +88,7 @@ class Kfac(Optimizer):
         grads = iter(torch.autograd.grad(likelihood, outputs, retain_graph=True, allow_unused=True))
         factors = []
         for layer in layers:
-            output_grads: list[Tensor | None] = [next(grads) for _ in layer.calls]
+            output_grads = [next(grads) for _ in layer.calls]
             factors += layer.factors(output_grads, len(values), self._step_number)
         targets = [factor for layer in layers for factor in layer.new_factors]
         for target, factor in zip(targets, self._shard.average_each(factors), strict=True):
@@ -122,15 +120,8 @@ class Kfac(Optimizer):
         super().after_step(unused)
         self._prepare_step()
 
-    def state_dict(self) -> dict[str, Any]:
-        layers = {name: layer.state for name, layer in self._layers.items()}
-        return super().state_dict() | {"layers": layers}
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for name, layer in self._layers.items():
-            for key, tensor in layer.state.items():
-                tensor.copy_(state["layers"][name][key])
         self._prepare_step()
 
     def _prepare_step(self) -> None:
@@ -153,34 +144,6 @@ class Kfac(Optimizer):
                 )
 
 
-def check_kfac_can_train(
-    model: nn.Module, named_parameters: Iterable[tuple[str, nn.Parameter]] | None = None
-) -> None:
-    """Raises a `UsageError` that names the trainable parameters that K-FAC has no Fisher block for.
-
-    `named_parameters` are all those to be trained, such as the model's and its objectives'. By
-    default they are the model's.
-    """
-    trainable = trainable_parameters(named_parameters or model.named_parameters())
-    layers = _supported_layers(model).values()
-    covered = {id(parameter) for layer in layers for parameter in (layer.weight, layer.bias)}
-    kinds = {id(p): type(m).__name__ for m in model.modules() for p in m.parameters(recurse=False)}
-    refused = [
-        f"{name} ({kinds.get(id(parameter), 'outside the policy')})"
-        for name, parameter in trainable.items()
-        if name not in (LOG_STD, LOG_SCALE) and parameter.numel() and id(parameter) not in covered
-    ]
-    if refused:
-        listed = ", ".join(refused[:4])
-        if len(refused) > 4:
-            listed += f" and {len(refused) - 4} more"
-        raise UsageError(
-            f"K-FAC cannot train {listed}. It trains only the policy's plain nn.Linear and "
-            "nn.Conv2d layers, without groups or tied weights. Freeze those parameters, or use "
-            "another --optimizer than kfac, which --preset acktr sets."
-        )
-
-
 def _supported_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
     uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     return {
@@ -195,18 +158,8 @@ def _supported_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
     }
 
 
-class _Turns(NamedTuple):
-    """Says which of this rank's samples give their patches in each turn of `sample_turns`.
-
-    Each tensor has a row for each turn. The rows are padded, so every update has the same shapes.
-    """
-
-    samples: Tensor  # Their indices.
-    is_real: Tensor  # False for the padding.
-    counts: Tensor  # The number that turns a sum over their patches into a mean.
-
-
-class KfacLayer:
+@dataclass
+class _Layer:
     """A weight and its bias, treated as one matrix whose last column sees an input of 1.
 
     `grads` and `naturals` are views of the gradient and the natural gradient: [outputs, inputs]
@@ -215,34 +168,26 @@ class KfacLayer:
     the latest rollout alone.
     """
 
-    def __init__(
-        self,
-        module: nn.Linear | nn.Conv2d,
-        shard: Shard,
-        weight_name: str,
-        grads: list[Tensor],
-        naturals: list[Tensor],
-    ) -> None:
-        self._module = module
-        self._shard = shard
-        self.weight_name = weight_name
-        self._grads = grads
-        self._naturals = naturals
+    module: nn.Linear | nn.Conv2d
+    shard: Shard
+    weight_name: str
+    grads: list[Tensor]
+    naturals: list[Tensor]
+
+    def __post_init__(self) -> None:
         # The input and output of each call since the last update. An LSTM calls at every step.
         self.calls: list[tuple[Tensor, Tensor]] = []
-        module.register_forward_hook(_CallRecorder(self.calls), with_kwargs=True)
-        self._widths = [part.shape[1] for part in grads]
+        self.module.register_forward_hook(_CallRecorder(self.calls), with_kwargs=True)
+        self._widths = [part.shape[1] for part in self.grads]
         self.state: dict[str, Tensor] = {}
-        for side, size in (("a", sum(self._widths)), ("g", len(grads[0]))):
-            self.state[side] = grads[0].new_zeros(size, size)
-            self.state[f"{side}_vectors"] = grads[0].new_zeros(size, size)
-            self.state[f"{side}_values"] = grads[0].new_zeros(size)
+        for side, size in (("a", sum(self._widths)), ("g", len(self.grads[0]))):
+            self.state[side] = self.grads[0].new_zeros(size, size)
+            self.state[f"{side}_vectors"] = self.grads[0].new_zeros(size, size)
+            self.state[f"{side}_values"] = self.grads[0].new_zeros(size)
         self.new_factors = [torch.zeros_like(self.state[side]) for side in "ag"]
-        self._turns: dict[tuple[int, int], _Turns] = {}
+        self._turns: dict[tuple[int, int], list[Tensor]] = {}
 
-    def factors(
-        self, output_grads: list[Tensor | None], steps: int, update: Tensor
-    ) -> list[Tensor]:
+    def factors(self, output_grads: list[Any], steps: int, update: Tensor) -> list[Tensor]:
         """Returns this rank's A and G for a rollout of `steps` steps, and forgets the calls.
 
         `output_grads` has the log-likelihood's gradient at the output of each call. It is None
@@ -256,9 +201,9 @@ class KfacLayer:
                 continue
             given, grad = given.to(dtype), grad.to(dtype)
             rows: Tensor | int
-            if isinstance(self._module, nn.Conv2d):
+            if isinstance(self.module, nn.Conv2d):
                 grad = grad.movedim(-3, -1)
-                given, rows = self._some_patches(self._module, given, grad, steps, update)
+                given, rows = self._some_patches(self.module, given, grad, steps, update)
             else:
                 given, rows = self._with_ones(given), given[..., 0].numel()
             input_rows.append(given.reshape(-1, given.shape[-1]))
@@ -270,41 +215,44 @@ class KfacLayer:
         inputs, grads = torch.cat(input_rows), torch.cat(grad_rows)
         return [
             times_transposed(inputs.T, inputs.T) / count,
-            times_transposed(grads.T, grads.T) / (steps * self._shard.size),
+            times_transposed(grads.T, grads.T) / (steps * self.shard.size),
         ]
 
     def _with_ones(self, inputs: Tensor) -> Tensor:
-        return nn.functional.pad(inputs, (0, 1), value=1) if len(self._grads) == 2 else inputs
+        return nn.functional.pad(inputs, (0, 1), value=1) if len(self.grads) == 2 else inputs
 
     def _some_patches(
         self, conv: nn.Conv2d, images: Tensor, output_grad: Tensor, steps: int, update: Tensor
     ) -> tuple[Tensor, Tensor | int]:
         """Returns a sample of the patches, and the count that turns a sum over it into a mean."""
         images = images.reshape(-1, *images.shape[-3:])
-        samples = steps * self._shard.size
+        samples = steps * self.shard.size
         patches = output_grad[..., 0].numel()
         if len(images) % samples:  # The images cannot be traced to steps and environments.
             return self._with_ones(_patches(conv, images)), patches
         key = steps, patches // samples
         if key not in self._turns:
             self._turns[key] = self._plan_turns(*key)
-        ours, is_real, count = (
-            table.index_select(0, update % len(table))[0] for table in self._turns[key]
-        )
+        tables = self._turns[key]
+        ours, is_real, count = (each.index_select(0, update % len(each))[0] for each in tables)
         chosen = images.unflatten(0, (samples, -1)).index_select(0, ours).flatten(0, 1)
         rows = self._with_ones(_patches(conv, chosen)).unflatten(0, (len(ours), -1))
         return rows * is_real.view(-1, 1, 1, 1, 1), count
 
-    def _plan_turns(self, steps: int, patches_each: int) -> _Turns:
-        shard = self._shard
+    def _plan_turns(self, steps: int, patches_each: int) -> list[Tensor]:
+        """Returns three tables, with a row for each turn of `sample_turns`.
+
+        They hold this rank's samples, which are padded so that every update has the same shapes,
+        which of those are real, and the count that turns a sum over their patches into a mean.
+        """
+        shard = self.shard
         turns = sample_turns(steps, shard.total, patches_each)
         ours = [np.flatnonzero(turns[:, shard.rows] == turn) for turn in range(turns.max() + 1)]
         width = max(map(len, ours))
         samples = np.stack([np.pad(each, (0, width - len(each))) for each in ours])
         is_real = np.arange(width) < np.array([[len(each)] for each in ours])
         counts = (np.bincount(turns.ravel()) * patches_each * shard.share).astype(np.float32)
-        device = self.state["a"].device
-        return _Turns(*(on_device(array, device) for array in (samples, is_real, counts)))
+        return [on_device(array, self.state["a"].device) for array in (samples, is_real, counts)]
 
     def decompose(self) -> None:
         """Recomputes the eigenvectors and eigenvalues of A and G."""
@@ -322,25 +270,23 @@ class KfacLayer:
     def precondition(self) -> None:
         """Solves (G (x) A + damping I) natural = gradient, in the eigenbases of the factors."""
         a, g = self.state["a_vectors"], self.state["g_vectors"]
-        rotated = times_transposed(g.T @ torch.cat(self._grads, 1), a.T)
+        rotated = times_transposed(g.T @ torch.cat(self.grads, 1), a.T)
         rotated /= self.state["g_values"].outer(self.state["a_values"]) + DAMPING
         natural = times_transposed(g @ rotated, a)
-        for view, part in zip(self._naturals, natural.split(self._widths, 1), strict=True):
+        for view, part in zip(self.naturals, natural.split(self._widths, 1), strict=True):
             view.copy_(part)
 
 
+@dataclass
 class _CallRecorder:
     """A forward hook that appends the input and output of each differentiable call to `calls`."""
 
-    def __init__(self, calls: list[tuple[Tensor, Tensor]] | None = None) -> None:
-        self._calls = calls
+    calls: list[tuple[Tensor, Tensor]] | None = None
 
-    def __call__(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
-    ) -> Tensor:
-        if self._calls is None or not output.requires_grad:
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        if self.calls is None or not output.requires_grad:
             return output
-        self._calls.append(((args[0] if args else kwargs["input"]).detach(), output))
+        self.calls.append(((args[0] if args else kwargs["input"]).detach(), output))
         return output.clone()  # Or an in-place activation would change what was recorded.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -369,9 +315,7 @@ def _patches(conv: nn.Conv2d, images: Tensor) -> Tensor:
     """Cuts images [B, C, H, W] into patches [B, H', W', inputs], ordered as the weights are."""
     if isinstance(conv, Conv):
         images = images * conv.input_scale
-    spans = [
-        gap * (size - 1) + 1 for size, gap in zip(conv.kernel_size, conv.dilation, strict=True)
-    ]
+    spans = [gap * (n - 1) + 1 for n, gap in zip(conv.kernel_size, conv.dilation, strict=True)]
     if isinstance(conv.padding, str):
         margins = [((n - 1) // 2, n // 2) if conv.padding == "same" else (0, 0) for n in spans]
     else:

@@ -1,20 +1,29 @@
-"""The base class of all optimizers, RMSprop, Adam, and the learning-rate schedules.
+"""The flat vector of parameters, RMSprop, Adam, and the learning-rate schedules.
 
-In the equations, w is a weight and g its gradient.
+With all trainable parameters in one vector, clipping and stepping are a few operations. In the
+equations, w is a weight and g its gradient.
 """
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable
-from math import log
+from collections.abc import Callable, Hashable, Iterable
+from math import ceil, log
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from a2c.optim.flat import FlatParameters
+from a2c.distributed.shard import Shard
+from a2c.errors import UsageError
 from a2c.runtime import cpu
+from a2c.runtime.terminal import log_info
 
+# Off the CPU, each parameter starts at a multiple of this, as a tensor from cudaMalloc would.
+# cuBLASLt can fault on a bias that is not aligned to 16 bytes.
+ALIGNMENT_BYTES = 256
+# A parameter keeps its memory layout if it is one of these. In each, the first dimension is the
+# outermost in memory, which `FlatParameters.matrices` relies on.
+KEPT_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 # The number of steps between two calls of `drop_negligible` on an optimizer's running means.
 SWEEP_INTERVAL = 100
 # Far above the denormals: a mean that decays by 0.9 a step stays normal until the next sweep.
@@ -32,6 +41,124 @@ SCHEDULES: dict[str, Callable[[int, int], float]] = {
     # It ignores the total, so a run follows one curve however long it is meant to be.
     "inverse": lambda steps, total: 1 / (1 + steps / STEPS_TO_HALVE),
 }
+
+
+class FlatParameters:
+    """Moves the trainable parameters into one vector. Each parameter becomes a view of it.
+
+    `values` [P] holds the weights, and `grads` [P] their gradient. Off the CPU, there are zeros
+    between the parameters to align them, so P depends on the device: to save or compare such a
+    vector, use `views`. On the CPU, padding would change how the gradient's norm is rounded.
+
+    `unused` names the parameters that the last loss did not depend on, which optimizers skip.
+    Set `may_be_unused` if there can be any: ranks then tell each other which they have used.
+    """
+
+    def __init__(
+        self, named_parameters: Iterable[tuple[str, nn.Parameter]], *, may_be_unused: bool = False
+    ) -> None:
+        names: dict[nn.Parameter, str] = {}
+        for name, parameter in named_parameters:
+            names.setdefault(parameter, name)  # A shared parameter keeps its first name.
+        self.by_name = {name: each for each, name in names.items() if each.requires_grad}
+        self._frozen = {name: each for each, name in names.items() if not each.requires_grad}
+        self.unused: set[str] = set()
+        self._may_be_unused = may_be_unused
+
+        first = next(iter(self.by_name.values()))
+        alignment = 1 if first.is_cpu else ALIGNMENT_BYTES // first.element_size()
+        self._layouts = {}  # Each parameter's shape, strides and offset.
+        self.slices = {}  # Where each parameter lies, unless it is empty.
+        # A model that is all float64 is allowed, for numerical checks.
+        is_double = all(each.dtype == torch.float64 for each in self.by_name.values())
+        dtype = torch.float64 if is_double else torch.float32
+        addresses: set[int] = set()
+        size = 0
+        for name, parameter in self.by_name.items():
+            is_alias = parameter.data_ptr() in addresses and not parameter.is_meta
+            if parameter.dtype != dtype or (is_alias and parameter.numel()):
+                raise UsageError(
+                    f"the parameter {name} must be {dtype}, and share no memory with another. For "
+                    "lower precision, use --amp. To tie weights, write `b.weight = a.weight`."
+                )
+            addresses.add(parameter.data_ptr())
+            is_kept = any(parameter.is_contiguous(memory_format=each) for each in KEPT_LAYOUTS)
+            strides = (parameter if is_kept else parameter.detach().contiguous()).stride()
+            self._layouts[name] = parameter.shape, strides, size
+            if parameter.numel():
+                self.slices[name] = slice(size, size + parameter.numel())
+            size += ceil(parameter.numel() / alignment) * alignment
+        self.values, self.grads = first.new_zeros(size), first.new_zeros(size)
+        self._value_views, self._grad_views = self.views(self.values), self.views(self.grads)
+        for name, parameter in self.by_name.items():
+            parameter.data = self._value_views[name].copy_(parameter.data)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Cuts a vector [P] into a view for each parameter, with its shape and memory layout."""
+        return {name: flat.as_strided(*layout) for name, layout in self._layouts.items()}
+
+    def matrices(self, flat: Tensor) -> dict[str, Tensor]:
+        """Cuts a vector [P] into a view [outputs, inputs] for each parameter that is not empty.
+
+        The rows are the parameter's first dimension, and the columns all its others, in the order
+        of its memory. A bias is one column, and a scalar is [1, 1].
+        """
+        return {
+            name: flat[self.slices[name]].view(shape[0] if shape else 1, -1)
+            for name, (shape, _, _) in self._layouts.items()
+            if name in self.slices
+        }
+
+    def backward(self, loss: Tensor) -> None:
+        """Sets `grads` to the gradient of the scalar `loss`.
+
+        A parameter that the loss does not use, or that has since been frozen, gets a gradient of
+        zero and is named in `unused`.
+        """
+        active = [parameter for parameter in self.by_name.values() if parameter.requires_grad]
+        grads = iter(torch.autograd.grad(loss, active, allow_unused=True))
+        self.unused = set()
+        for name, parameter in self.by_name.items():
+            grad = next(grads) if parameter.requires_grad else None
+            if grad is None:
+                self._grad_views[name].zero_()
+                self.unused.add(name)
+            else:
+                self._grad_views[name].copy_(grad.to_dense() if grad.is_sparse else grad)
+            # `weight.data = ...` moves a parameter away, and so does an RNN's `flatten_parameters`.
+            if parameter.data_ptr() != self._value_views[name].data_ptr():
+                parameter.data = self._value_views[name].copy_(parameter.data)
+        thawed = ", ".join(name for name, each in self._frozen.items() if each.requires_grad)
+        if thawed:
+            log_info(f"Warning: {thawed} will not be trained, since training began with it frozen.")
+            self._frozen = {}
+
+    def average_over_ranks(self, shard: Shard) -> None:
+        """Makes `grads` the mean over all ranks. A parameter that any rank used counts as used."""
+        if shard.is_whole:
+            return
+        # The ranks must take the same step, whatever each has used.
+        unused = shard.comm.all_gather_object(self.unused) if self._may_be_unused else [set()]
+        self.unused = set.intersection(*unused)
+        shard.average(self.grads)
+
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Scales `grads` down to `max_norm`, unless that is 0, and returns the norm before."""
+        norm = self.grads.dot(self.grads).sqrt()
+        if max_norm:
+            self.grads.mul_((max_norm / (norm + 1e-6)).clamp_(max=1.0))
+        return norm
+
+    def shrink(self, factor: Tensor) -> None:
+        """Multiplies the weights that the last loss used by `factor`."""
+        for part in self.slices_without(self.unused):
+            self.values[part].mul_(factor)
+
+    def slices_without(self, names: set[str]) -> list[slice]:
+        """Returns slices of the flat vector that cover all parameters but the named ones."""
+        if not names:
+            return [slice(None)]
+        return [part for name, part in self.slices.items() if name not in names]
 
 
 def adam_step(
@@ -91,6 +218,7 @@ class Optimizer(ABC):
         self._skipped_steps: Counter[str] = Counter()
         # A subclass lists its flat vectors here, by name, to have them saved and swept.
         self._running_means: dict[str, Tensor] = {}
+        self._layer_states: dict[str, dict[str, Tensor]] = {}  # These are only saved.
 
     def accumulate_fisher(self, log_probs: Tensor, values: Tensor) -> None:  # noqa: B027
         """Shows K-FAC the forward pass, before each backward pass. Other optimizers ignore it."""
@@ -113,8 +241,9 @@ class Optimizer(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a resume needs. It loads on any device."""
-        means = {name: self.parameters.views(mean) for name, mean in self._running_means.items()}
-        return {"steps": self._steps, "skipped_steps": dict(self._skipped_steps), **means}
+        state: dict[str, Any] = {"steps": self._steps, "skipped_steps": dict(self._skipped_steps)}
+        state |= {name: self.parameters.views(mean) for name, mean in self._running_means.items()}
+        return state | {"layers": self._layer_states} if self._layer_states else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
@@ -122,7 +251,11 @@ class Optimizer(ABC):
         for name, count in self._count_of.items():
             count.fill_(self._steps_of(name))
         for name, mean in self._running_means.items():
-            self.parameters.fill(mean, state[name])
+            for key, view in self.parameters.views(mean).items():
+                view.copy_(state[name][key])
+        for name, tensors in self._layer_states.items():
+            for key, tensor in tensors.items():
+                tensor.copy_(state["layers"][name][key])
 
     def _count_step(self) -> list[tuple[slice, Tensor]]:
         """Returns the slices of the flat vector to update, each with its step's number, from 1."""
@@ -149,9 +282,7 @@ class RmsProp(Optimizer):
 
     def __init__(self, flat: FlatParameters, alpha: float, eps: float, *, like_tf: bool) -> None:
         super().__init__(flat)
-        self._alpha = alpha
-        self._eps = eps
-        self._like_tf = like_tf
+        self._alpha, self._eps, self._like_tf = alpha, eps, like_tf
         self._mean_square = torch.full_like(flat.values, float(like_tf))
         self._running_means = {"mean_square": self._mean_square}
         self._long_after = flat.values.new_full((), LONG_AFTER_BIAS_CORRECTION)
@@ -177,17 +308,14 @@ class Adam(Optimizer):
     w <- w - lr * (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
     """
 
-    BETAS = (0.9, 0.999)
-
     def __init__(self, flat: FlatParameters, eps: float) -> None:
         super().__init__(flat)
         self._eps = eps
-        self._mean = torch.zeros_like(flat.values)
-        self._mean_square = torch.zeros_like(flat.values)
+        self._mean, self._mean_square = torch.zeros_like(flat.values), torch.zeros_like(flat.values)
         self._running_means = {"mean": self._mean, "mean_square": self._mean_square}
 
     def step(self) -> None:
         flat = self.parameters
         for part, count in self._count_step():
             vectors = flat.values[part], flat.grads[part], self._mean[part], self._mean_square[part]
-            adam_step(*vectors, count=count, lr=self.lr, betas=self.BETAS, eps=self._eps)
+            adam_step(*vectors, count=count, lr=self.lr, betas=(0.9, 0.999), eps=self._eps)

@@ -11,15 +11,15 @@ Vectors and scalars are not rotated, so they get plain Adam. As in the paper, a 
 and R only after its own step, so the first step is plain Adam too.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from a2c.optim.flat import FlatParameters
 from a2c.optim.optimizers import (
     MIN_COMPONENT,
     SWEEP_INTERVAL,
+    FlatParameters,
     Optimizer,
     adam_step,
     drop_negligible,
@@ -36,36 +36,24 @@ WARM_UP_STEPS = 50
 MAX_ROTATED_SIDE = 1024
 
 
-class _AdamState(NamedTuple):
-    """The inner Adam's tensors, in the rotated coordinates."""
-
-    gradient: Tensor
-    mean: Tensor
-    mean_square: Tensor
-    direction: Tensor
-
-
 class Soap(Optimizer):
     """The SOAP optimizer. `eps` is for its inner Adam."""
 
     def __init__(self, flat: FlatParameters, eps: float) -> None:
         super().__init__(flat)
         self._eps = eps
-        self._adam = _AdamState(*(torch.zeros_like(flat.values) for _ in _AdamState._fields))
-        weights = flat.matrices(flat.values)
-        grads = flat.matrices(flat.grads)
-        adam_matrices = [flat.matrices(vector) for vector in self._adam]
-        self._layers: dict[str, _Layer] = {}
-        for name in weights:
-            adam = _AdamState(*(matrices[name] for matrices in adam_matrices))
-            self._layers[name] = _Layer(weights[name], grads[name], adam)
+        # The inner Adam's gradient, mean, mean square and direction, in the rotated coordinates.
+        self._adam = [torch.zeros_like(flat.values) for _ in range(4)]
+        matrices = [flat.matrices(vector) for vector in (flat.values, flat.grads, *self._adam)]
+        self._layers = {name: _Layer(*(each[name] for each in matrices)) for name in flat.slices}
+        self._layer_states = {name: layer.state for name, layer in self._layers.items()}
         self._minus_one = torch.full_like(self.lr, -1)
 
     def step(self) -> None:
         unused = self.parameters.unused
         for name, layer in self._layers.items():
             if name not in unused:
-                layer.adam.gradient.copy_(layer.rotate(layer.gradient))
+                layer.rotated_gradient.copy_(layer.rotate(layer.gradient))
 
         gradient, mean, mean_square, direction = self._adam
         for part, count in self._count_step():
@@ -76,7 +64,7 @@ class Soap(Optimizer):
         rates = (self._counts / WARM_UP_STEPS).clamp_(max=1).mul_(self.lr).unbind()
         for (name, layer), rate in zip(self._layers.items(), rates, strict=True):
             if name not in unused:
-                layer.weights.addcmul_(layer.unrotate(layer.adam.direction), rate, value=-1)
+                layer.weights.addcmul_(layer.unrotate(layer.direction), rate, value=-1)
 
     def after_step(self, unused: set[str]) -> None:
         for name, layer in self._layers.items():
@@ -87,35 +75,30 @@ class Soap(Optimizer):
                     layer.refresh_bases(from_scratch=steps == 0)
         super().after_step(unused)
         if self._steps % SWEEP_INTERVAL == 0:  # These means are saved by layer, with their bases.
-            drop_negligible(self._adam.mean, self._adam.mean_square)
-
-    def state_dict(self) -> dict[str, Any]:
-        layers = {name: layer.state() for name, layer in self._layers.items()}
-        return super().state_dict() | {"layers": layers}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        for name, layer in self._layers.items():
-            for key, tensor in layer.state().items():
-                tensor.copy_(state["layers"][name][key])
+            _, mean, mean_square, _ = self._adam
+            drop_negligible(mean, mean_square)
 
 
+@dataclass
 class _Layer:
     """One parameter as a matrix, with a basis for its outputs (side 0) and its inputs (side 1)."""
 
-    def __init__(self, weights: Tensor, gradient: Tensor, adam: _AdamState) -> None:
-        self.weights = weights
-        self.gradient = gradient
-        self.adam = adam
+    weights: Tensor
+    gradient: Tensor
+    rotated_gradient: Tensor
+    mean: Tensor
+    mean_square: Tensor
+    direction: Tensor
+
+    def __post_init__(self) -> None:
+        self.state = {"mean": self.mean, "mean_square": self.mean_square}
+        self._covariances, self._bases = {}, {}
         is_bias = self.weights.shape[1] == 1
-        self._covariances = {
-            side: self.weights.new_zeros(size, size)
-            for side, size in enumerate(self.weights.shape)
-            if 1 < size <= MAX_ROTATED_SIDE and not is_bias
-        }
-        self._bases = {
-            side: torch.zeros_like(c).fill_diagonal_(1) for side, c in self._covariances.items()
-        }
+        for side, size in enumerate(self.weights.shape):
+            if 1 < size <= MAX_ROTATED_SIDE and not is_bias:
+                zeros = self.weights.new_zeros(size, size)
+                self._covariances[side] = self.state[f"covariance_{side}"] = zeros
+                self._bases[side] = self.state[f"basis_{side}"] = zeros.clone().fill_diagonal_(1)
 
     def rotate(self, matrix: Tensor) -> Tensor:
         if 1 in self._bases:
@@ -130,13 +113,12 @@ class _Layer:
     def update_covariances(self) -> None:
         for side, covariance in self._covariances.items():
             rows = self.gradient.T if side else self.gradient
-            torch.add(
-                times_transposed(rows, rows), covariance, alpha=COVARIANCE_DECAY, out=covariance
-            )
+            product = times_transposed(rows, rows)
+            torch.add(product, covariance, alpha=COVARIANCE_DECAY, out=covariance)
 
     def refresh_bases(self, *, from_scratch: bool) -> None:
         """Brings the eigenvectors up to date, and moves Adam's means into the new bases."""
-        mean = self.unrotate(self.adam.mean)
+        mean = self.unrotate(self.mean)
         for side, basis in self._bases.items():
             covariance = self._covariances[side]
             if from_scratch:
@@ -147,16 +129,9 @@ class _Layer:
             product = times_transposed(basis, covariance)
             order = (product * basis).sum(1).argsort(descending=True, stable=True)
             basis.copy_(torch.linalg.qr(for_solver(product[order].T)).Q.T)
-            self.adam.mean_square.copy_(self.adam.mean_square.index_select(side, order))
+            self.mean_square.copy_(self.mean_square.index_select(side, order))
         drop_negligible(*self._covariances.values())
         drop_negligible(*self._bases.values(), below=MIN_COMPONENT)
-        self.adam.mean.copy_(self.rotate(mean))
+        self.mean.copy_(self.rotate(mean))
         if from_scratch:  # So far the mean square holds one gradient, which was not rotated.
-            self.adam.mean_square.copy_((1 - BETAS[1]) * self.rotate(self.gradient).square())
-
-    def state(self) -> dict[str, Tensor]:
-        state = {"mean": self.adam.mean, "mean_square": self.adam.mean_square}
-        for side in self._bases:
-            state[f"covariance_{side}"] = self._covariances[side]
-            state[f"basis_{side}"] = self._bases[side]
-        return state
+            self.mean_square.copy_((1 - BETAS[1]) * self.rotate(self.gradient).square())

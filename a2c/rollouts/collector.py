@@ -13,12 +13,12 @@ from a2c.archive.archive import Archive
 from a2c.archive.runner import make_offers, take_reports
 from a2c.distributed.shard import Shard
 from a2c.envs.errors import EnvFailure, EnvInterrupted
-from a2c.envs.tensors import to_arrays
+from a2c.envs.nesting import to_arrays
 from a2c.envs.vector.interface import ResumePoint, VecEnv, VecStep
 from a2c.envs.vector.watchdog import GRACE_SECONDS, stop_requested
-from a2c.envs.wrapper_state.saved import Layers, Snapshot, WrapperState, merged
+from a2c.envs.wrapper_state import Layers, Snapshot, WrapperState, merged
 from a2c.errors import RunError
-from a2c.metrics.timer import Timer
+from a2c.metrics.timing import Timer
 from a2c.rollouts.action_log import ActionLog
 from a2c.rollouts.actor import Actor, Part
 from a2c.rollouts.buffer import Rollout

@@ -10,7 +10,7 @@ import numpy as np
 from a2c.archive.runner import Report
 from a2c.envs.actions import ActionFormat
 from a2c.envs.vector.interface import VecStep
-from a2c.envs.wrapper_state.saved import Snapshot
+from a2c.envs.wrapper_state import Snapshot
 
 
 class GameResult(NamedTuple):

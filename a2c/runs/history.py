@@ -7,6 +7,7 @@ resume changed. A run that has none of these has no history.json.
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from a2c.envs.errors import one_line
 from a2c.errors import UsageError
 from a2c.migrations import NewerFormat, migrate_config, migrate_history
-from a2c.runs.atomic import writing
-from a2c.runs.folder import RunFolder, as_path, write_versioned
+from a2c.runs.folder import RunFolder, as_path, write_versioned, writing
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import HARDWARE, RUN, SETTINGS, Config, saved_settings, with_defaults
 
@@ -31,8 +31,6 @@ IGNORED = {
     *(name for name, setting in SETTINGS.items() if not setting.saved),
     *("seed", "save_sigmas", "info_keys", *GOALS),
 } - {"init_encoder_only", "score_window"}
-# With these schedules, the learning rate at each step may depend on --num-frames.
-SCHEDULES_USING_NUM_FRAMES = ("linear", "imitation")
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Parent:
     """The agent of --init-from, as it was when the run began."""
 
     path: str
-    sha256: str | None  # The hash of the checkpoint file, if it is known.
+    sha256: str  # Of the checkpoint file.
     settings: dict[str, Any]
     history: "History"
 
@@ -65,34 +63,31 @@ class History:
 def learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that decide a run's learning curve, apart from its seed and parent."""
     deciding = {name: value for name, value in settings.items() if name not in IGNORED}
-    if settings["lr_schedule"] in SCHEDULES_USING_NUM_FRAMES:
+    if settings["lr_schedule"] in ("linear", "imitation"):  # These may stretch with --num-frames.
         deciding["num_frames"] = settings["num_frames"]
     return deciding
 
 
-def identity(settings: Mapping[str, Any], history: History, *, with_goals: bool) -> dict[str, Any]:
+def identity(settings: Mapping[str, Any], history: History, with_goals: bool) -> dict[str, Any]:
     """Returns a dict that is equal for all seeds of one experiment.
 
     Runs with other goals, such as another --num-frames, may share a learning curve but not a final
     score. `with_goals` tells them apart.
     """
-    result = learning_settings(settings)
-    if with_goals:
-        result |= {name: settings[name] for name in GOALS}
-    result["python_env"] = history.python_env
-    result["before_resume"] = [asdict(change) for change in history.earlier]
-    # Of a parent that is not recorded, only the path is known.
+    goals = {name: settings[name] for name in GOALS if with_goals}
+    resumes = []
+    for change in history.earlier:
+        values = [f"{name}={as_text(value)}" for name, value in change.settings.items()]
+        resumes.append(f"{' and '.join(values)} until {change.frames}")
+    marks = {"python_env": history.python_env, "before_resume": "; ".join(resumes) or None}
     parent = history.init_from
-    result["init_from"] = _parent_identity(parent) if parent else settings["init_from"]
-    return result
-
-
-def _parent_identity(parent: Parent) -> dict[str, Any]:
-    """A parent is known by its own experiment, and by any earlier checkpoint that was named."""
-    path = Path(parent.path)
-    is_earlier = path.parent.name == "checkpoints" and path.name not in ("latest.pt", "agent.pt")
-    checkpoint = path.name if is_earlier else None
-    return identity(parent.settings, parent.history, with_goals=True) | {"checkpoint": checkpoint}
+    if parent:  # It is known by its own identity, and by the name of any file that was chosen.
+        file = Path(parent.path).name if parent.path.endswith(".pt") else None
+        known_by = identity(parent.settings, parent.history, with_goals=True), file
+        marks["parent"] = short_digest(json.dumps(known_by, sort_keys=True))
+    else:  # An agent that is not recorded is known only by its path.
+        marks["init_from"] = settings["init_from"]
+    return learning_settings(settings) | goals | marks
 
 
 def record_start(
@@ -101,12 +96,9 @@ def record_start(
     """Writes the history of a run that starts from update 0."""
     parent = None
     if init and config.init_from:
-        parent = Parent(
-            path=str(as_path(config.init_from).resolve()),
-            sha256=file_digest(init.path),
-            settings=init.settings,
-            history=_history_of(init, RunFolder.holding(init.path)) or History(),
-        )
+        path = str(as_path(config.init_from).resolve())
+        history = _history_of(init, RunFolder.holding(init.path)) or History()
+        parent = Parent(path, file_digest(init.path), init.settings, history)
     _write(folder, History(python_env, parent))
 
 
@@ -154,14 +146,13 @@ def read_run_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def read_history(folder: RunFolder, settings: Mapping[str, Any] | None = None) -> History:
-    """Returns the run's history, or raises `UsageError` if it is damaged.
-
-    Give the run's `settings` if you have them, and otherwise they are read from its config.json.
-    """
+    """Returns the history of a run with `settings`, which are otherwise read from config.json."""
+    if not os.path.exists(folder.history):
+        return History()
     settings = settings or read_run_settings(folder)
     try:
-        saved = dict(json.loads(folder.history.read_bytes())) if folder.history.exists() else None
-        return _from_json(migrate_history(saved, settings, folder.path, changed_settings))
+        saved = dict(json.loads(folder.history.read_bytes()))
+        return _from_json(migrate_history(saved, settings, changed_settings))
     except NewerFormat as error:
         raise UsageError(f"{folder.history}: {error}") from None
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
@@ -169,9 +160,23 @@ def read_history(folder: RunFolder, settings: Mapping[str, Any] | None = None) -
 
 
 def file_digest(path: Path) -> str:
-    """Returns the SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def as_text(value: Any) -> str:
+    """Returns a setting's value as --vary takes it."""
+    if value is None or value == ():
+        return "none"
+    if isinstance(value, tuple) and len(value) == 1:
+        (value,) = value
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def _history_of(checkpoint: "Checkpoint", folder: RunFolder | None) -> History | None:
@@ -196,12 +201,8 @@ def _write(folder: RunFolder, history: History) -> None:
 def _from_json(saved: dict[str, Any]) -> History:
     parent = saved["init_from"]
     if parent is not None:
-        parent = Parent(
-            path=str(parent["path"]),
-            sha256=parent["sha256"] and str(parent["sha256"]),
-            settings=with_defaults(dict(parent["settings"])),
-            history=_from_json(parent["history"]),
-        )
+        settings, history = with_defaults(dict(parent["settings"])), _from_json(parent["history"])
+        parent = Parent(str(parent["path"]), str(parent["sha256"]), settings, history)
     earlier = []
     for change in saved["earlier"]:
         checked = with_defaults(dict(change["settings"]))

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,16 +27,6 @@ def output_path(given: PathLike, *suffixes: str) -> Path:
         raise UsageError(f"{path} must end in {' or '.join(suffixes)}.")
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Choose another name.")
-    _check_is_not_part_of_a_run(path)
-    if _may_hold_training_state(path):
-        raise UsageError(
-            f"writing over {path} could lose its training state. Delete it, or choose another name."
-        )
-    make_folder(path.parent)
-    return path
-
-
-def _check_is_not_part_of_a_run(path: Path) -> None:
     target = path.resolve()
     run = RunFolder.holding(target)
     if run and target in run.checkpoints:
@@ -46,18 +36,21 @@ def _check_is_not_part_of_a_run(path: Path) -> None:
         raise UsageError(f"{path} is a run's own log. Choose another name.")
     if target == parent.exported and parent.is_export():
         raise UsageError(f"{path} is the agent of a model card. Export to the whole folder.")
+    if _may_hold_training_state(path):
+        raise UsageError(
+            f"writing over {path} could lose its training state. Delete it, or choose another name."
+        )
+    make_folder(path.parent)
+    return path
 
 
 def _may_hold_training_state(path: Path) -> bool:
     """Returns whether this is a checkpoint that has training state, or that cannot be read."""
     if not os.path.isfile(path):
         return False
-    try:
-        with path.open("rb") as file:
-            if file.read(2) != b"PK":  # torch's files are zip files.
-                return False
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}. Choose another name.") from None
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(2) != b"PK":  # torch's files are zip files.
+            return False
     from a2c.runs import checkpoint  # This imports torch, which is slow.
 
     try:

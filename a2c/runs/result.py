@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from a2c.envs.errors import one_line
-from a2c.migrations import is_left_over
-from a2c.runs.atomic import write_json, writing
-from a2c.runs.folder import RunFolder
+from a2c.runs.folder import RunFolder, write_json, writing
 from a2c.runtime.terminal import log_info
 
 TAIL_BYTES = 1 << 16
@@ -43,8 +41,7 @@ def read_result(folder: RunFolder) -> dict[str, Any] | None:
         return None
     try:
         result: dict[str, Any] = json.loads(folder.result.read_bytes())
-        result |= {"mean": float(result["mean"]), "frames": int(result["frames"])}
-        return None if is_left_over(int(result["run_frames"]), logged_steps(folder)) else result
+        return result | {"mean": float(result["mean"]), "frames": int(result["frames"])}
     except _DAMAGE as error:
         log_info(f"{folder.result} is damaged ({one_line(error)}), so it is left out.")
         return None
@@ -66,15 +63,10 @@ def read_target_record(folder: RunFolder) -> TargetRecord | None:
     if not folder.target.exists():
         return None
     try:
-        saved = json.loads(folder.target.read_bytes())["met"]
-        if saved is None or is_left_over(int(saved["frames"]), logged_steps(folder)):
-            return TargetRecord(None)
-        met = MetTarget(
-            setting=str(saved["setting"]),
-            target=float(saved["target"]),
-            frames=int(saved["frames"]),
-            seconds=float(saved["seconds"]),
-        )
+        met = json.loads(folder.target.read_bytes())["met"]
+        if met is not None:
+            when = int(met["frames"]), float(met["seconds"])
+            met = MetTarget(str(met["setting"]), float(met["target"]), *when)
         return TargetRecord(met)
     except _DAMAGE as error:
         log_info(f"{folder.target} is damaged ({one_line(error)}), so no target counts as met.")
@@ -100,8 +92,3 @@ def last_row_of(log: Path) -> dict[str, Any]:
                     row: dict[str, Any] = json.loads(line)
                     return row | {"frames": int(row["frames"]), "seconds": float(row["seconds"])}
     return {}
-
-
-def logged_steps(folder: RunFolder) -> int:
-    """Returns the steps at the last row of the run's progress.jsonl."""
-    return int(last_row_of(folder.progress).get("frames", 0))

@@ -18,9 +18,10 @@ from typing import Any
 
 from a2c.envs.classes import ClassName, is_in_current_folder, split_arguments
 from a2c.errors import UsageError
-from a2c.runtime.terminal import log_info, shell_words
+from a2c.runtime.terminal import shell_words
 from a2c.settings.config import SETTINGS
 
+NAMING_MODULES = ["env_name", *(name for name, each in SETTINGS.items() if each.takes_classes)]
 PATH_WORDS = {"folder", "dir", "path", "file", "filename"}
 
 
@@ -33,7 +34,7 @@ def marked(settings: Mapping[str, Any]) -> dict[str, Any]:
     names = {
         name: NamedByFile(value) if isinstance(value, str) else tuple(map(NamedByFile, value))
         for name, value in settings.items()
-        if name == "env_name" or SETTINGS[name].takes_classes
+        if name in NAMING_MODULES
     }
     return dict(settings) | names
 
@@ -46,7 +47,13 @@ def check_names(
     `given` are the user's own settings, whose modules are remembered. They replace those
     `in_file`, which may be a stranger's.
     """
-    _remember_modules({**given, "trust": trust})
+    for text, module, path in _own_modules(given):
+        if not isinstance(text, NamedByFile):
+            with suppress(OSError):  # Later commands then ask for --trust.
+                _marker(path).parent.mkdir(parents=True, exist_ok=True)
+                _marker(path).write_bytes(os.fsencode(path))
+        elif not trust:
+            _check_import(module, path, "the loaded agent")
     in_file = {name: value for name, value in in_file.items() if name not in given}
     if not trust:
         check_imports(in_file, file)
@@ -54,59 +61,37 @@ def check_names(
 
 
 def check_imports(settings: Mapping[str, Any], file: object) -> None:
-    """Raises `UsageError` if these settings of `file` name a module that it may not import."""
-    for module, _ in _modules_in(settings):
-        _check_import(module, file)
+    for _, module, path in _own_modules(settings):
+        _check_import(module, path, file)
 
 
-def _remember_modules(settings: Mapping[str, Any]) -> None:
-    """Notes the modules in settings that the user has given, so that files may name them too.
-
-    Those that the user has only passed on from a file are checked instead.
-    """
-    for module, is_from_file in _modules_in(settings):
-        if is_from_file:
-            if not settings.get("trust"):
-                _check_import(module, "the loaded agent")
-            continue
-        for _, path in _own_files(module):
-            marker = _marker(path)
-            try:
-                if not marker.exists():
-                    marker.parent.mkdir(parents=True, exist_ok=True)
-                    marker.write_bytes(os.fsencode(path))
-            except OSError as error:
-                log_info(
-                    f"Warning: cannot write in {marker.parent} ({error.strerror}), so later "
-                    f"commands need --trust to import {module!r}."
-                )
+def _check_import(module: str, path: Path, file: object) -> None:
+    if module not in sys.modules and not _marker(path).exists():
+        raise UsageError(
+            f"{file} names the module {module!r}, and importing that would run {path}. If you "
+            "trust that code, add --trust, or from Python trust=True."
+        )
 
 
-def _check_import(module: str, file: object) -> None:
-    for name, path in _own_files(module):
-        if name not in sys.modules and not _marker(path).exists():
-            raise UsageError(
-                f"{file} names the module {module!r}, and importing that would run {path}. If "
-                "you trust that code, add --trust, or from Python trust=True."
-            )
+def _marker(module_file: Path) -> Path:
+    """Each module has a file of its own, so runs that start together need no lock."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    digest = hashlib.sha256(os.fsencode(module_file)).hexdigest()
+    return Path(state, "a2c", "trusted-modules", digest)
 
 
-def _modules_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
-    """Yields the modules of the environment and the classes, and whether a file named each."""
-    for name, value in settings.items():
-        if name == "env_name" or SETTINGS[name].takes_classes:
-            for text in [value] if isinstance(value, str) else value:
-                named = text if name == "env_name" else split_arguments(text)[0]
-                module = named.rpartition(":")[0]
-                if module:
-                    yield module, isinstance(text, NamedByFile)
+def _own_modules(settings: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
+    """Yields the setting's text, the name and the file of each module that is not installed."""
+    for name in NAMING_MODULES:
+        value = settings.get(name, ())
+        for text in [value] if isinstance(value, str) else value:
+            named = text if name == "env_name" else split_arguments(text)[0]
+            for module, path in _own_files(named.rpartition(":")[0]):
+                yield text, module, path
 
 
 def _own_files(module: str) -> Iterator[tuple[str, Path]]:
-    """Yields the files that importing `module` runs, by name, unless it is installed.
-
-    It finds them as `import_named_module` would, and imports nothing.
-    """
+    """Finds a module and its packages as `import_named_module` would, but imports nothing."""
     top, *parts = module.split(".")
     if not top or top == "__main__" or top in sys.stdlib_module_names:
         return
@@ -146,13 +131,6 @@ def _is_in_site_folder(origin: str) -> bool:
             lines = listing.read_text("utf-8").splitlines()
             folders += [listing.parent / line.strip() for line in lines if line.strip()]
     return any(Path(origin).is_relative_to(folder) for folder in folders)
-
-
-def _marker(module_file: Path) -> Path:
-    """Each module has a file of its own, so runs that start together need no lock."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    digest = hashlib.sha256(os.fsencode(module_file)).hexdigest()
-    return Path(state, "a2c", "trusted-modules", digest)
 
 
 def _check_wrappers_write_nothing(wrappers: tuple[str, ...]) -> None:

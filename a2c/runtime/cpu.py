@@ -7,9 +7,8 @@ devices. The results are the same up to rounding.
 
 import ctypes
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,71 +26,35 @@ HUGE_MATRIX = 1_000_000  # Elements.
 HUGE_BATCH = 2**20  # Elements.
 OMP_PAUSE_SOFT = 1
 
-
-def _find(owner: object, name: str) -> Callable[..., Any] | None:
-    return getattr(owner, name, None) if ARE_ALLOWED else None
-
-
-fused_adam = _find(torch, "_fused_adam_")
-onednn_linear = _find(torch.ops.mkldnn, "_linear_pointwise")
-_is_inside_torch_func = _find(torch._C, "_are_functorch_transforms_active")
-
-
-def may_be_transformed() -> bool:
-    """Returns whether a `torch.func` transform or forward-mode differentiation may be under way.
-
-    oneDNN's kernel supports neither. If torch does not say, the answer is yes.
-    """
-    return (
-        _is_inside_torch_func is None
-        or _is_inside_torch_func()
-        or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
-    )
+fused_adam: Any = None
+onednn_linear: Any = None
+_is_inside_torch_func: Any = None
+_pause_threads: Any = None
+if ARE_ALLOWED:
+    fused_adam = getattr(torch, "_fused_adam_", None)
+    onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    _is_inside_torch_func = getattr(torch._C, "_are_functorch_transforms_active", None)
+    with suppress(OSError, AttributeError):  # It came with OpenMP 5.
+        _pause_threads = ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
 
 
-def suits_onednn(matrix: Tensor) -> bool:
-    """Returns whether a product with `matrix` can use oneDNN here, and is faster if it does."""
-    return (
-        HAS_ONEDNN_AVX512
-        and matrix.numel() >= MIN_ONEDNN_ELEMENTS
-        and matrix.is_cpu
-        and matrix.dtype == torch.float32
-        and _is_eager_without_autocast()
-        and onednn_linear is not None
-        and not may_be_transformed()
-    )
+def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Returns what `nn.functional.linear` does, with derivatives of any order, but faster."""
+    if rows.ndim == 2 and weight.numel() >= MIN_ONEDNN_ELEMENTS:
+        if _suits_onednn(weight):
+            product = _OneDnnLinear.apply if torch.is_grad_enabled() else times_transposed
+            return product(rows, weight, bias)
+        # MKL multiplies a few rows by a huge matrix a third faster with the matrix on the left.
+        if weight.numel() >= HUGE_MATRIX and _is_eager_on_cpu(rows) and len(rows) <= FEW_ROWS:
+            return (weight @ rows.T).T.contiguous() + bias
+    return torch.nn.functional.linear(rows, weight, bias)
 
 
-def suits_swapping(rows: Tensor, matrix: Tensor) -> bool:
-    """Returns whether `rows @ matrix.T` is better computed as `(matrix @ rows.T).T`.
-
-    MKL multiplies a few rows by a huge matrix a third faster with the matrix on the left.
-    """
-    return (
-        matrix.numel() >= HUGE_MATRIX
-        and matrix.is_cpu
-        and _is_eager_without_autocast()
-        and len(rows) <= FEW_ROWS
-    )
-
-
-def suits_sigmoid(batch: Tensor) -> bool:
-    """Returns whether tanh(batch) is better computed as 2 * sigmoid(2 * batch) - 1.
-
-    On AMD's processors that takes under half of the time of MKL's tanh.
-    """
-    return (
-        _is_eager_without_autocast()
-        and batch.numel() >= HUGE_BATCH
-        and batch.is_cpu
-        and batch.dtype == torch.float32
-        and not may_be_transformed()
-    )
-
-
-def _is_eager_without_autocast() -> bool:
-    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return not (is_tracing or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+def tanh(x: Tensor) -> Tensor:
+    """Returns tanh(x), and may overwrite `x`. On AMD's processors, MKL's takes twice as long."""
+    if _is_eager_on_cpu(x) and x.numel() >= HUGE_BATCH and _allows_own_kernel(x):
+        return cast(Tensor, _TanhBySigmoid.apply(x))  # type: ignore[no-untyped-call]
+    return torch.tanh(x)
 
 
 def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -99,7 +62,7 @@ def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) ->
 
     oneDNN's kernel has no derivative, so a product that autograd must record never uses it.
     """
-    if onednn_linear and (suits_onednn(left) or suits_onednn(right)):
+    if _suits_onednn(left) or _suits_onednn(right):
         is_recorded = torch.is_grad_enabled() and any(
             factor is not None and factor.requires_grad for factor in (left, right, bias)
         )
@@ -119,22 +82,58 @@ def for_solver(matrix: Tensor) -> Tensor:
     return finite.cpu() if finite.is_mps else finite
 
 
-def _find_pause() -> Callable[[int], object] | None:
-    """Returns OpenMP 5's call that pauses threads, if torch's OpenMP runtime has it."""
-    if ARE_ALLOWED:
-        with suppress(OSError, AttributeError):
-            return ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
-    return None
-
-
-_pause = _find_pause()
-
-
 def rest_threads() -> None:
     """Takes torch's idle threads off the cores until its next operation. It changes no result.
 
     After each operation, OpenMP's threads spin while they wait for the next. That is right within
     an update, but during a step of the environments it costs each worker a part of its core.
     """
-    if _pause is not None:
-        _pause(OMP_PAUSE_SOFT)
+    if _pause_threads:
+        _pause_threads(OMP_PAUSE_SOFT)
+
+
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined, no-untyped-call]
+    return not is_traced and x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+def _allows_own_kernel(x: Tensor) -> bool:
+    """Our kernels support neither `torch.func` nor forward-mode differentiation."""
+    if x.dtype != torch.float32 or _is_inside_torch_func is None or _is_inside_torch_func():
+        return False
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) < 0
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    is_faster = HAS_ONEDNN_AVX512 and onednn_linear and matrix.numel() >= MIN_ONEDNN_ELEMENTS
+    return bool(is_faster) and _is_eager_on_cpu(matrix) and _allows_own_kernel(matrix)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """Gives oneDNN's product a derivative, which can itself be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return times_transposed(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        input, weight = ctx.saved_tensors
+        input_grad = times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return input_grad, times_transposed(grad.T, input.T), grad.sum(0)
+
+
+class _TanhBySigmoid(torch.autograd.Function):
+    """Computes tanh(x) in place, as 2 * sigmoid(2 * x) - 1."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        torch.add(torch.tensor(-1.0), x.mul_(2).sigmoid_(), alpha=2, out=x)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return torch.ops.aten.tanh_backward(grad, *ctx.saved_tensors)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from a2c.envs.errors import one_line
-from a2c.errors import UsageError, is_out_of_memory
+from a2c.errors import UsageError
 from a2c.runtime.process import usable_cores
 from a2c.runtime.terminal import log_info
 
@@ -17,17 +17,6 @@ from a2c.runtime.terminal import log_info
 MAX_THREADS = 8
 # Below this many multiplications in a forward pass over the batch, one thread is fastest.
 MIN_WORK_FOR_THREADS = 20e6
-# Phrases in CUDA's errors, and the advice for each.
-FIXES = {
-    ("no kernel image", "invalid device function"): (
-        "This build of torch has no kernels for the GPU. Install one that has, from pytorch.org."
-    ),
-    ("driver", "unsupported toolchain"): (
-        "Update the NVIDIA driver, or install a build of torch for an older CUDA, from pytorch.org."
-    ),
-    ("busy or unavailable",): "Another process holds the GPU. Name a free one with --device.",
-}
-SHARED_MEMORY_DEVICES = ("cpu", "mps")
 
 
 def choose_device(name: str, no_cuda: bool, local_rank: int | None = None) -> torch.device:
@@ -40,19 +29,25 @@ def choose_device(name: str, no_cuda: bool, local_rank: int | None = None) -> to
         return torch.device("cpu")
     device = torch.device("cuda" if name == "auto" else name)
     if name != "auto" and not is_present(device):
-        message = f"torch finds no {device} on this machine. Use --device auto or cpu."
-        if device.type == "cuda" and not torch.backends.cuda.is_built():
-            message += " This build of torch has no CUDA: pytorch.org has those that do."
-        raise UsageError(message)
+        raise UsageError(
+            f"torch finds no {device} on this machine. Use --device auto or cpu, or install a "
+            "build of torch for your GPU from pytorch.org."
+        )
     if device.type == "cuda" and device.index is None and local_rank is not None:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    problem = None if device.type == "cpu" else _problem_with(device)
-    if problem is None:
-        return device
-    if name != "auto":
-        raise UsageError(f"{problem} To train without it, use --device cpu.")
-    log_info(f"Warning: {problem} This run uses the CPU.")
-    return torch.device("cpu")
+    try:  # torch also lists GPUs that its build or the driver cannot serve.
+        if device.type != "cpu":
+            torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        problem = (
+            f"torch cannot compute on {device} ({one_line(error)[:150]}). Check that the GPU is "
+            "free, and that the driver and this build of torch support it."
+        )
+        if name != "auto":
+            raise UsageError(f"{problem} To train without it, use --device cpu.") from error
+        log_info(f"Warning: {problem} This run uses the CPU.")
+        return torch.device("cpu")
+    return device
 
 
 def is_present(device: torch.device | str) -> bool:
@@ -60,19 +55,6 @@ def is_present(device: torch.device | str) -> bool:
     device = torch.device(device)
     count: int = getattr(torch, device.type).device_count()
     return (device.index or 0) < count
-
-
-def _problem_with(device: torch.device) -> str | None:
-    """Runs a tiny kernel, since torch also lists GPUs that its build or the driver cannot serve."""
-    try:
-        torch.ones(1, device=device).add(1).item()
-    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        fixes = [fix for signs, fix in FIXES.items() if any(sign in str(error) for sign in signs)]
-        if is_out_of_memory(error):
-            fixes = ["Its memory is full. Name a free GPU with --device."]
-        fix = fixes[0] if fixes else "Check the driver, and that this build of torch supports it."
-        return f"torch cannot compute on {device} ({one_line(error)[:150]}). {fix}"
-    return None
 
 
 def using_device(device: torch.device) -> AbstractContextManager[None]:
@@ -141,7 +123,7 @@ def upload(array: np.ndarray | Tensor, out: Tensor) -> Tensor:
     """
     if not isinstance(array, np.ndarray):
         return out.copy_(array)
-    is_shared = out.device.type in SHARED_MEMORY_DEVICES
+    is_shared = out.device.type in ("cpu", "mps")
     return out.copy_(torch.from_numpy(array).to(out.dtype), non_blocking=not is_shared)
 
 

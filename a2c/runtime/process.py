@@ -60,7 +60,6 @@ class StopRequest:
                 signal.signal(number, self._receive)
 
     def requested(self) -> bool:
-        """Returns whether a stop signal has arrived."""
         return self.signal is not None
 
     def _receive(self, number: int, frame: FrameType | None) -> None:

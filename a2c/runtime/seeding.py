@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -33,6 +34,7 @@ def seed_of(run_seed: int, *key: int) -> int:
     return int(np.random.SeedSequence(run_seed, spawn_key=key).generate_state(1, np.uint64)[0])
 
 
+@dataclass
 class RandomStreams:
     """Hands out a run's generators, and reseeds them all at the start of each update.
 
@@ -40,26 +42,25 @@ class RandomStreams:
     in Dropout. `rank` makes those differ between ranks.
     """
 
-    def __init__(
-        self, run_seed: int, rank: int = 0, global_device: torch.device | None = None
-    ) -> None:
-        self._run_seed = run_seed
-        self._rank = rank
-        self._global_device = global_device
+    run_seed: int
+    rank: int = 0
+    global_device: torch.device | None = None
+
+    def __post_init__(self) -> None:
         self._generators: list[tuple[torch.Generator, Stream, tuple[int, ...]]] = []
 
     def generator(self, stream: Stream, device: torch.device, *key: int) -> torch.Generator:
         """Returns a new generator. Ranks that give the same `key` draw the same numbers."""
-        generator = torch.Generator(device).manual_seed(seed_of(self._run_seed, stream, 0, *key, 0))
+        generator = torch.Generator(device).manual_seed(seed_of(self.run_seed, stream, 0, *key, 0))
         self._generators.append((generator, stream, key))
         return generator
 
     def reseed(self, update: int) -> None:
         for generator, stream, key in self._generators:
-            generator.manual_seed(seed_of(self._run_seed, stream, update, *key))
-        if self._global_device is not None:
-            seed = seed_of(self._run_seed, Stream.USERS_CODE, update, self._rank)
-            _seed_globals(seed, self._global_device)
+            generator.manual_seed(seed_of(self.run_seed, stream, update, *key))
+        if self.global_device is not None:
+            seed = seed_of(self.run_seed, Stream.USERS_CODE, update, self.rank)
+            _seed_globals(seed, self.global_device)
 
 
 @contextmanager

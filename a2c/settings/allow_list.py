@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from a2c.envs.classes import split_arguments
 from a2c.envs.errors import suggestion
-from a2c.envs.wrapper_state.saved import OWN, UNPUBLISHED, Layer
+from a2c.envs.wrapper_state import OWN, UNPUBLISHED, Layer
 from a2c.errors import UsageError
 from a2c.settings.config import SETTINGS, Config
 from a2c.settings.values import flag_of

@@ -11,8 +11,7 @@ from typing import Any, Self, get_args, get_origin
 from a2c.envs.classes import ClassName, find_class, split_arguments
 from a2c.settings.protocols import PROTOCOLS
 from a2c.settings.recipes import PRESETS, Settings, tables_without
-from a2c.settings.unknown import unknown_settings
-from a2c.settings.values import Needs, Setting
+from a2c.settings.values import Needs, Setting, unknown_settings
 
 ENV, LEARN, NET, RUN, HARDWARE = "environments", "learning", "network", "runs", "hardware"
 MARIO, ADD_ONS = "Super Mario Bros.", "add-ons"

@@ -29,9 +29,6 @@ PROTOCOLS: dict[str, Settings] = {
 }
 # The settings that reach an emulator under ale-py's name for them.
 ARGUMENT_NAMES = {"sticky_actions": "repeat_action_probability"}
-ATARI_FRAMES = 108_000
-# ale-py has these versions of its ids sticky, and -v4 not.
-STICKY_VERSIONS = ("-v0", "-v5")
 
 
 def argument_name(setting: str) -> str:
@@ -49,14 +46,11 @@ def protocol_settings(chosen: Settings) -> Settings:
 
 
 def describe_atari(settings: Mapping[str, Any], steps: int) -> str:
-    """Names the protocol that an Atari run of `steps` steps followed, or else spells it out.
-
-    It goes by what the game was really given, whichever flags or id asked for that.
-    """
+    """Names the protocol that the game really had, whatever asked for it, or spells it out."""
     rules = {name: _in_effect(settings, name) for name in PROTOCOLS["machado"]}
-    if rules["sticky_actions"] is None:
-        rules["sticky_actions"] = 0.25 if settings["env_name"].endswith(STICKY_VERSIONS) else 0.0
-    frames = settings["env_kwargs"].get("max_num_frames_per_episode", ATARI_FRAMES)
+    if rules["sticky_actions"] is None:  # These defaults are ale-py's.
+        rules["sticky_actions"] = 0.25 if settings["env_name"].endswith(("-v0", "-v5")) else 0.0
+    frames = settings["env_kwargs"].get("max_num_frames_per_episode", 108_000)
     limits = [settings["max_episode_length"], frames and frames // 4]
     rules["max_episode_length"] = limit = min(filter(None, limits), default=None)
     for name, protocol in PROTOCOLS.items():
@@ -76,8 +70,7 @@ def describe_mario(settings: Mapping[str, Any]) -> str | None:
     """Returns the noise that a run at Super Mario Bros. had, or None for any other game."""
     if not MarioId.parse(settings["env_name"]):
         return None
-    sticky, noops = (_in_effect(settings, name) for name in ("sticky_actions", "noop_max"))
-    return _describe_noise(sticky, noops)
+    return _describe_noise(_in_effect(settings, "sticky_actions"), _in_effect(settings, "noop_max"))
 
 
 def _in_effect(settings: Mapping[str, Any], name: str) -> Any:

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from a2c.environments import applies_to, env_config_of, probe_env
 from a2c.envs.classes import ClassName, split_arguments
 from a2c.envs.config import FROM_PYTHON, EnvConfig
-from a2c.envs.contract import check_not_pettingzoos
-from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.env_spaces import EnvSpaces, check_not_pettingzoos
 from a2c.envs.mario.ids import with_stage_in_id
 from a2c.envs.wrappers import inner_attribute, is_vector_env
 from a2c.errors import UsageError

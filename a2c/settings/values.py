@@ -1,20 +1,22 @@
-"""Reads one setting's value, the same way from a flag, a file or Python."""
+"""Reads one setting the same way from a flag, a file or Python, and explains an unknown name."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import tomllib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from difflib import get_close_matches
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 from a2c.envs.classes import ClassName, name_of
 from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
 
-TRUE_WORDS = {"true", "yes", "on", "1"}
-FALSE_WORDS = {"false", "no", "off", "0"}
+TRUE_WORDS, FALSE_WORDS = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
 NONE_WORDS = {"none", "null", "auto"}
 
 
@@ -56,7 +58,6 @@ class Setting:
 
     @property
     def placeholder(self) -> str:
-        """What --help shows in place of the value."""
         return self.metavar or "|".join(self.choices) or ("N" if self.kind is int else "X")
 
     def read(self, value: Any) -> Any:
@@ -83,14 +84,14 @@ class Setting:
             return self.pattern[1]
         limits = {"at least": self.minimum, "above": self.above}
         limits |= {"below": self.below, "at most": self.maximum}
-        said = [f"{word} {_short(limit)}" for word, limit in limits.items() if limit is not None]
+        said = [f"{word} {limit:,}" for word, limit in limits.items() if limit is not None]
         return ", ".join(filter(None, [_NOUNS[self.kind], " and ".join(said)]))
 
     def _convert(self, value: Any) -> Any:
         if self.kind is not tuple:
             return self._convert_one(value, self.kind)
-        is_one = not isinstance(value, Iterable) or isinstance(value, str | type) or _is_pair(value)
-        values = [value] if is_one else list(value)
+        is_several = isinstance(value, Iterable) and not isinstance(value, str | type)
+        values = list(value) if is_several and not _is_class_with_kwargs(value) else [value]
         if self.is_list:
             parts = (part.strip() for each in values for part in _text(each).split(","))
             values = list(dict.fromkeys(filter(None, parts)))
@@ -101,7 +102,7 @@ class Setting:
     def _convert_one(self, value: Any, kind: type) -> Any:
         if self.takes_classes and isinstance(value, type):
             return name_of(value)
-        if self.takes_classes and self.kind is tuple and _is_pair(value):
+        if self.takes_classes and self.kind is tuple and _is_class_with_kwargs(value):
             return ClassName(f"{name_of(value[0])} {json.dumps(_json_object(value[1]))}", value[0])
         if self.takes_classes and callable(value):
             arguments = "as a pair (Class, {...})" if self.kind is tuple else "in network_kwargs"
@@ -128,20 +129,36 @@ class Setting:
 
 
 def flag_of(name: str) -> str:
-    """Returns the flag for a setting's name, such as --num-steps for num_steps."""
     return "--" + name.replace("_", "-")
 
 
-def _is_pair(value: Any) -> bool:
-    """Returns whether `value` is a class with its keyword arguments."""
+def unknown_settings(names: Iterable[str], known: Collection[str]) -> UsageError:
+    """Returns one error for all the `names`, with a line for each."""
+    return UsageError("\n  ".join(explain(name, known) for name in dict.fromkeys(names)))
+
+
+def explain(typed: str, known: Collection[str]) -> str:
+    """Says that a flag or a setting's name is unknown, and what to write in its place."""
+    name = typed.lstrip("-").replace("-", "_").lower()
+    # Only a very close name is offered, since taking num_steps for num_stages would ruin a run.
+    nearest = get_close_matches(name, known, n=1, cutoff=0.85)
+    advice = f"Did you mean {flag_of(nearest[0])}?" if nearest else "--help lists them all."
+    table = files("a2c.settings").joinpath("other_trainers.toml").read_text("utf-8")
+    for their_names, text in tomllib.loads(table).items():
+        our_names = {flag.replace("-", "_") for flag in re.findall(r"--(?:no-)?([\w-]+)", text)}
+        if name in their_names.split() and our_names.issubset(known):
+            advice = text
+    if typed.startswith("-"):
+        return f"unknown flag {typed}. {advice}"
+    as_keys = re.sub(r"--(?!help)([\w-]+)", lambda flag: flag[1].replace("-", "_"), advice)
+    return f"unknown setting {typed}. {as_keys}"
+
+
+def _is_class_with_kwargs(value: Any) -> bool:
     match value:
         case [type(), Mapping()]:
             return True
     return False
-
-
-def _short(limit: float) -> str:
-    return f"{limit:,}" if isinstance(limit, int) else f"{limit:g}"
 
 
 def _whole_number(value: Any) -> int:
@@ -179,13 +196,7 @@ def _json_object(value: Any) -> dict[str, Any]:
     return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
 
 
-_READERS: dict[type, Any] = {
-    int: _whole_number,
-    float: _number,
-    bool: _boolean,
-    str: _text,
-    dict: _json_object,
-}
+_READERS: Any = {int: _whole_number, float: _number, bool: _boolean, str: _text, dict: _json_object}
 _NOUNS: dict[type, str] = {
     int: "a whole number",
     float: "a number",

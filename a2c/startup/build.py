@@ -18,28 +18,29 @@ from a2c.envs.actions import ActionMapper
 from a2c.envs.env_spaces import EnvSpaces, check_are_separate
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.vector.interface import VecEnv, VecEnvConfig
-from a2c.envs.wrapper_state.saved import WrapperState
+from a2c.envs.wrapper_state import WrapperState
 from a2c.evaluation.evaluator import Evaluator
 from a2c.evaluation.games import for_evaluation, rows_to_use
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.targets import TargetChecks
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.logger import FolderLogger, Logger
-from a2c.metrics.progress import Progress
-from a2c.metrics.timer import Profiler, Timer
-from a2c.networks.actor_critic import ActorCritic
-from a2c.networks.factory import build_model
-from a2c.objectives.curiosity import Curiosity
-from a2c.objectives.objective import CustomObjective, ObjectiveContext, Objectives
-from a2c.objectives.rank import RankRegularizer, SpectrumLog
-from a2c.optim.flat import FlatParameters
+from a2c.metrics.timing import Profiler, Progress, Timer
+from a2c.networks.actor_critic import ActorCritic, build_model
+from a2c.objectives import (
+    Curiosity,
+    CustomObjective,
+    ObjectiveContext,
+    Objectives,
+    RankRegularizer,
+    SpectrumLog,
+)
 from a2c.optim.kfac import Kfac
-from a2c.optim.optimizers import SCHEDULES, Adam, Optimizer, RmsProp
+from a2c.optim.optimizers import SCHEDULES, Adam, FlatParameters, Optimizer, RmsProp
 from a2c.optim.soap import Soap
 from a2c.rollouts.actor import Actor
 from a2c.rollouts.collector import Collector
-from a2c.runs.checkpoint import load_state, reading, rebuild_model
-from a2c.runs.checkpointer import Checkpointer, measure_of
+from a2c.runs.checkpoint import Checkpointer, load_state, measure_of, reading, rebuild_model
 from a2c.runs.folder import RunFolder
 from a2c.runtime.devices import choose_device, choose_threads, using_device, using_threads, wait_for
 from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager

@@ -13,8 +13,8 @@ from a2c.envs.observations import ObsPreprocessor
 from a2c.envs.vector.interface import VecEnvConfig
 from a2c.errors import UsageError, blaming
 from a2c.metrics.episodes import EpisodeTracker
-from a2c.metrics.timer import Timer
-from a2c.objectives.objective import CustomObjective
+from a2c.metrics.timing import Timer
+from a2c.objectives import CustomObjective
 from a2c.rollouts.buffer import Rollout
 from a2c.runs.torch_file import to_cpu
 from a2c.settings.config import Config, user_parts

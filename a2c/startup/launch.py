@@ -1,6 +1,6 @@
 """Runs one launch of a run: plans it, builds it, trains, and chooses its agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,20 +8,23 @@ from typing import TYPE_CHECKING, Any
 from a2c.callbacks import CallbackList
 from a2c.distributed.communicator import Communicator, RankInfo
 from a2c.environments import open_envs
+from a2c.envs.actions import ActionMapper
+from a2c.envs.classes import ClassName
+from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.errors import EnvFailure
+from a2c.envs.observations import ObsPreprocessor
 from a2c.envs.vector.interface import VecEnv
-from a2c.envs.wrapper_state.callers import hand_back
+from a2c.envs.wrapper_state import hand_back
 from a2c.errors import RunError, UsageError, as_our_errors
 from a2c.metrics.episodes import format_score, metric_name, stat_labels
-from a2c.metrics.writers import MAX_STATS_IN_A_LINE, CollapseWarning, Console, RunawayWarning
+from a2c.metrics.logger import MAX_STATS_IN_A_LINE, CollapseWarning, Console, RunawayWarning
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
 from a2c.runs.result import write_target_record
 from a2c.runtime.process import StopRequest
-from a2c.runtime.terminal import log_info
-from a2c.settings.config import Config, has_user_parts
+from a2c.runtime.terminal import counted, log_info, shell_words
+from a2c.settings.config import Config, has_user_parts, is_own_class
 from a2c.startup.memory import what_is_large
-from a2c.startup.messages import opening_lines, resume_hint
 from a2c.startup.plan import Plan, make_plan
 from a2c.startup.sources import refuse_if_taken
 
@@ -112,7 +115,7 @@ class _Run:
         timeout, resumed = plan.config.env_timeout, plan.sources.resumed
         patience = 2 * timeout + SECONDS_OF_GRACE if timeout else None
         comm.connect(self.policy.device, patience)
-        for line in opening_lines(plan, str(self.policy.device), folder):
+        for line in _opening_lines(plan, str(self.policy.device), folder):
             comm.log_info(line)
         if comm.is_main:
             write_target_record(folder, trainer.targets.record())
@@ -137,7 +140,7 @@ class _Run:
             return stop.requested() or console.reader_left or self.callbacks.wants_stop
 
         def hint() -> str:
-            return resume_hint(self.plan, self.folder, self.program)
+            return _resume_hint(self.plan, self.folder, self.program)
 
         try:
             with comm.sharing_errors():
@@ -247,7 +250,7 @@ def _communicator(stop: StopRequest) -> AbstractContextManager[Communicator]:
     rank_info = RankInfo.from_environment()
     if rank_info.size == 1:
         return nullcontext(Communicator())
-    from a2c.distributed.process_group import join_process_group  # Imports torch.
+    from a2c.distributed.shard import join_process_group  # Imports torch.
 
     return join_process_group(rank_info, stop.requested)
 
@@ -269,7 +272,7 @@ def _prepare_folder(plan: Plan, exit_stack: ExitStack) -> RunFolder:
         folder.write_config(config)
         return folder
 
-    from a2c.runs.checkpointer import adopt_checkpoint
+    from a2c.runs.checkpoint import adopt_checkpoint
 
     if not resumed.path.is_relative_to(folder.path):  # Its own stays as it is until the run starts.
         record_resume(folder, config, resumed, description)
@@ -300,3 +303,83 @@ def _build(
         raise
     policy.source = folder.path
     return policy, trainer
+
+
+def _opening_lines(plan: Plan, device: str, folder: RunFolder) -> Iterator[str]:
+    """Says what is being trained and where, and warns of anything that looks unintended."""
+    config, env, spaces, sources = (
+        plan.config,
+        plan.vec_config.env,
+        plan.vec_config.spaces,
+        plan.sources,
+    )
+    ranks, workers = plan.comm.rank_info.size, ""
+    if config.vec_env == "subproc":
+        workers = f" with {counted(plan.num_workers, 'worker')}{' a rank' if ranks > 1 else ''}"
+    yield (
+        f"Training {config.env_name} on {device}: {counted(config.num_processes, 'environment')}, "
+        f"{config.vec_env} back end{workers}. Run folder: {folder.path}"
+    )
+    yield _describe_spaces(config, spaces)
+    if not sources.earlier_settings:
+        yield f"Recipe: {', '.join(plan.recipe)}."
+    elif not sources.resumed:
+        yield "The run has no checkpoint yet, so it starts from update 0."
+
+    if spaces.bootstraps == "all":
+        yield "As in ManiSkill's own trainers, the return is bootstrapped at every ending."
+    if ranks > 1:
+        yield f"{ranks} ranks share them, over {plan.comm.transport}. This is rank 0."
+    if config.num_workers and not workers:
+        yield f"--num-workers applies to the subproc back end only, not to {config.vec_env}."
+    if is_own_class(config.network) and not config.recurrent_policy:
+        yield f"The encoder is {config.network}. --network-kwargs sizes it, not --hidden-size."
+    if sources.init_checkpoint:
+        part, path = (
+            "encoder" if config.init_encoder_only else "weights",
+            sources.init_checkpoint.path,
+        )
+        yield f"Starting from the {part} of {path}, with its network and preprocessing."
+    advice = env.family.advice(env.emulator_arguments) if env.family else None
+    if advice and not sources.resumed:
+        yield advice
+    for warning in spaces.warnings:
+        yield f"Warning: {warning}"
+
+
+def _resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
+    """Returns the command, or the line of Python, that continues the run."""
+    config, where = plan.config, str(folder.path)
+    arguments = [] if plan.vec_config.env.given is None else ["env"]
+    if plan.eval_env is not None:
+        arguments.append("eval_env=eval_env")
+    if isinstance(config.network, ClassName):
+        arguments.append(f"network={config.network.cls.__name__}")
+    if any(isinstance(each, ClassName) for each in config.objective):
+        names = [
+            each.cls.__name__ if isinstance(each, ClassName) else repr(each)
+            for each in config.objective
+        ]
+        arguments.append(f"objectives=[{', '.join(names)}]")
+    algo = f", algo={config.algo.cls.__name__}" if isinstance(config.algo, ClassName) else ""
+    if arguments or algo:
+        arguments = [f"a2c.Config(resume={where!r}{algo})", *arguments]
+        arguments += ["trust=True"] * config.trust
+        return f"Continue with: a2c.train({', '.join(arguments)})"
+    flags = shell_words(["--resume", where, *["--trust"] * config.trust])
+    if plan.comm.rank_info.size > 1:
+        return f"Continue by giving the ranks: {flags}"
+    return f"Continue with: {program} {flags}"
+
+
+def _describe_spaces(config: Config, spaces: EnvSpaces) -> str:
+    """Says in one line how the run reads the observations and the actions."""
+    observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size).describe()
+    is_own_image = is_own_class(config.network) and spaces.observations.is_image
+    if config.normalize_obs and not (is_own_image and config.normalizer == "robust"):
+        observations += ", normalised"
+    if config.num_stack > 1:
+        observations += f", in stacks of {config.num_stack}"
+    actions = ActionMapper(spaces.action_space, config.action_scale).describe()
+    masks = ", with a mask" if spaces.has_action_masks else ""
+    return f"Observations: {observations}. Actions: {actions}{masks}."

@@ -36,8 +36,8 @@ def check_run_fits(
     config: Config, vec_config: VecEnvConfig, workers: int, local_ranks: int
 ) -> None:
     """Raises `UsageError` if this machine's ranks would need more memory than it has."""
-    needed = local_ranks * host_bytes(config, vec_config, workers)
-    on_device = local_ranks * learner_bytes(config, vec_config)
+    needed = local_ranks * (TRAINER_BYTES + _host_parts(config, vec_config, workers).total())
+    on_device = local_ranks * _learner_parts(config, vec_config).total()
     if needed + on_device > usable_memory() and not _learns_on_cuda(config):
         needed += on_device
     check_fits(needed, what_is_large(config, vec_config, workers))
@@ -53,16 +53,6 @@ def what_is_large(config: Config, vec_config: VecEnvConfig, workers: int) -> str
     if has_user_parts(config):
         advice += " That leaves out your own network and objectives."
     return advice
-
-
-def host_bytes(config: Config, vec_config: VecEnvConfig, workers: int) -> int:
-    """Returns a rough figure for the memory of one rank's processes, environments and saves."""
-    return TRAINER_BYTES + _host_parts(config, vec_config, workers).total()
-
-
-def learner_bytes(config: Config, vec_config: VecEnvConfig) -> int:
-    """Returns a rough figure for one rank's rollout, replay buffer and network, on its device."""
-    return _learner_parts(config, vec_config).total()
 
 
 def _host_parts(config: Config, vec_config: VecEnvConfig, workers: int) -> Counter[str]:

@@ -10,8 +10,7 @@ from a2c.distributed.communicator import Communicator
 from a2c.environments import best_back_end, env_config_of, probe_env, spaces_for
 from a2c.envs.env_spaces import EnvSpaces, check_are_separate
 from a2c.envs.vector.interface import VecEnvConfig
-from a2c.envs.wrapper_state.saved import RETURNS
-from a2c.envs.wrapper_state.wrappers import check_has_wrappers
+from a2c.envs.wrapper_state import RETURNS, check_has_wrappers
 from a2c.envs.wrappers import is_vector_env
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
@@ -26,12 +25,13 @@ from a2c.settings.config import (
 from a2c.settings.recipes import Settings
 from a2c.settings.resolve import Resolved, evaluation_config, resolve
 from a2c.startup.memory import check_run_fits
-from a2c.startup.sources import Sources, read_sources
-from a2c.startup.transfer import (
+from a2c.startup.sources import (
+    Sources,
     check_encoder,
     check_init_checkpoint,
     inherited_from_encoder,
     inherited_from_init,
+    read_sources,
     spaces_for_init,
 )
 

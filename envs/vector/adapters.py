@@ -18,8 +18,8 @@ from ..actions import ActionMapper
 from ..env_spaces import EnvSpaces
 from ..errors import EnvSetupError
 from ..masks import MASK, MaskFlattener
+from ..nesting import map_leaves
 from ..observations import ObsPreprocessor
-from ..tensors import map_leaves
 from ..wrappers import core_of, inner_attribute, is_sb3s, layers_of
 
 SB3_FINAL = "terminal_observation"

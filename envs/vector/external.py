@@ -11,18 +11,15 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ..config import EnvConfig
-from ..contract import check_observation
-from ..description import describe
-from ..env_spaces import EnvSpaces, with_masks
+from ..env_spaces import EnvSpaces, check_observation, with_masks
 from ..errors import EnvFailure, EnvSetupError, one_line
 from ..game_stats import MISSING, GameStatsReader
 from ..global_generators import CallersGenerators, GlobalGenerators
 from ..masks import MaskFlattener
+from ..nesting import map_leaves, to_arrays
 from ..observations import ObsPreprocessor
-from ..tensors import map_leaves, to_arrays
-from ..wrapper_state.callers import CallersWrappers, unscaled_rewards
-from ..wrapper_state.saved import Snapshot
-from ..wrappers import core_of, inner_attribute
+from ..wrapper_state import CallersWrappers, Snapshot, unscaled_rewards
+from ..wrappers import core_of, describe, inner_attribute
 from .adapters import Adapter, check_shows_scores, is_monitored, monitored_scores_so_far
 from .interface import ResumePoint, VecEnv, VecEnvConfig, VecStep, game_seed
 from .watchdog import Alarm, Watchdog

@@ -17,7 +17,7 @@ import numpy as np
 from ..config import EnvConfig
 from ..env_spaces import EnvSpaces
 from ..errors import EnvFailure, headline
-from ..wrapper_state.saved import Layers, Snapshot
+from ..wrapper_state import Layers, Snapshot
 from .watchdog import Watchdog
 
 CACHE_LINE = 64

@@ -7,9 +7,8 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from .group import EnvGroup, Request
 from .interface import VecEnvConfig, VecStep
-from .pool import Pool, reply_to
+from .pool import EnvGroup, Pool, Request, reply_to
 from .workers import SPAWN, Worker, Workers, become_worker, starting_workers
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from a2c.networks.distributions import FORBIDDEN_LOGIT, Categorical
+from a2c.networks.heads import FORBIDDEN_LOGIT, Categorical
 from tests.parts import parts
 from tests.policies import UNSCALED
 

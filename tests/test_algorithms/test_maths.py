@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import a2c
-from a2c.algorithms.metrics import explained_variance
+from a2c.algorithms.algorithm import explained_variance
 from a2c.algorithms.returns import generalized_advantages
-from a2c.networks.distributions import Categorical, Gaussian
-from a2c.networks.heads import CategoricalHead
+from a2c.networks.heads import Categorical, CategoricalHead, Gaussian
 from a2c.networks.normalizers import RewardCenterer, RewardNormalizer, RunningMoments
 from a2c.rollouts.actor import push_onto_stacks
 from tests.parts import alone, loss_terms, parts

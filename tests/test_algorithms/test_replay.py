@@ -16,8 +16,8 @@ from hypothesis import given, strategies
 import a2c
 from a2c.algorithms.replay import kl_estimate
 from a2c.algorithms.returns import generalized_advantages, vtrace_advantages
-from a2c.envs.wrapper_state.saved import WrapperState
-from a2c.runs.checkpointer import Checkpointer
+from a2c.envs.wrapper_state import WrapperState
+from a2c.runs.checkpoint import Checkpointer
 from a2c.runs.folder import RunFolder
 from tests.own_parts import OWN
 from tests.parts import parts, step_at
@@ -314,7 +314,8 @@ def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
         checkpointer = Checkpointer(folder, run.config, run.spaces, run.model, WrapperState(), {})
         Path("/proc/self/clear_refs").write_text("5")
         before = kilobytes("VmHWM")
-        checkpointer.save({"collector": {"replay": run.algorithm.replay_state()}}, score=0)
+        training = {"collector": {"replay": run.algorithm.replay_state()}}
+        checkpointer.save(training | {"progress": {"update": 0, "frames": 0}}, score=0)
         extra = 1024 * (kilobytes("VmHWM") - before)
     assert folder.best.stat().st_size < 10**6 < 100_000 * 36 * 36 < folder.latest.stat().st_size
     assert extra < folder.latest.stat().st_size / 4

@@ -457,16 +457,6 @@ def test_a_game_that_repeats_the_success_takes_no_memory_and_marks_the_step_that
     assert [step.error for step in steps] == [0, 0, 0, 1, 0, 0]
 
 
-def test_a_success_that_has_lost_its_states_gets_them_from_a_game_that_repeats_it():
-    with playing(**SEARCH, env_kwargs={"length": 6}) as run:
-        run.play([WALK] * 6)
-        level = run.archive.levels[""]
-        for step in (steps := steps_of(level.successes[0])):
-            step.state, level.has_states = None, False
-        run.play([WALK] * 3 + [SLIP])
-    assert [bool(step.state) for step in steps] == [True] * 3 + [False] * 3 and level.steps_due
-
-
 class PaysForSlips(gym.Wrapper):
     def __init__(self, env, keep_shortest):
         super().__init__(env)

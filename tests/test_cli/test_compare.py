@@ -135,28 +135,11 @@ def test_an_unfinished_game_is_not_in_the_mean_across_games(tmp_path, compare):
     assert finished["across_games"]["games"] == ["A", "B"] and not unfinished["across_games"]
 
 
-@pytest.mark.parametrize(
-    ("sources", "seeds"),
-    [
-        (["a1", "a2", "a3"], [[0, 1, 2]]),
-        (["a1", "a1", "a1"], [[0, 1, 2]]),
-        (["a1", "a2", "b3"], [[0, 1], [2]]),
-        (["a1", "a1", "a2", "a2"], [[0, 1], [2, 3]]),
-        (["a1", "a2/checkpoints/best.pt"], [[0], [1]]),
-        (["gone", "gone", "lost", None], [[0, 1], [2], [3]]),
-    ],
-)
-def test_runs_without_a_history_are_grouped_by_the_agents_that_they_name(
-    tmp_path, compare, sources, seeds
-):
-    for name, lr in {"a1": 0.1, "a2": 0.1, "a3": 0.1, "b3": 0.2}.items():
-        (write_run(tmp_path / name, [1], seed=int(name[1]), lr=lr) / "checkpoints").mkdir()
-        (tmp_path / name / "checkpoints" / "best.pt").touch()
-    for seed, source in enumerate(sources):
-        write_run(tmp_path / "tuned" / str(seed), [1], seed=seed, init_from=source)
-    groups, _ = compare(tmp_path / "tuned")
-    assert sorted(group["seeds"] for group in groups) == seeds
-    assert len({str(group["settings"]) for group in groups}) == len(groups)
+def test_runs_without_a_history_are_grouped_by_the_paths_that_they_name(tmp_path, compare):
+    for seed, source in enumerate(["gone", "gone", "lost", None]):
+        write_run(tmp_path / str(seed), [1], seed=seed, init_from=source)
+    found = {group["settings"]["init_from"]: group["seeds"] for group in compare()[0]}
+    assert found == {"gone": [0, 1], "lost": [2], None: [3]}
 
 
 def test_a_method_may_start_from_another_agent_in_each_game(tmp_path, compare):
@@ -172,26 +155,23 @@ def row_with(score):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    "line",
     [
-        ('{"frames": 50, "sec', "is not JSON"),
-        ("\0\0\0", "is not JSON"),
-        ("[1]", "has no frames"),
-        (row_with("9" * 400), "has a mean_score that is too large"),
-        (row_with("9" * 5000), "has a number that is too large"),
-        (row_with("1e308"), "has a mean_score that is too large"),
-        (row_with('"3"'), "has a mean_score that is not a number"),
+        '{"frames": 50, "sec',
+        "\0\0\0",
+        "[1]",
+        *map(row_with, ["9" * 400, "9" * 5000, "1e308", '"3"']),
     ],
     ids=lambda text: text[:20].strip("\0"),
 )
-def test_damaged_lines_get_one_note(tmp_path, compare, line, cause):
+def test_damaged_lines_get_one_note(tmp_path, compare, line):
     log = write_run(tmp_path / "a", [1, 2]) / "progress.jsonl"
     assert "is damaged" not in compare()[1]  # A line that is still being written is no damage.
     first, *others = log.read_text().split("\n")
     log.write_text("\n".join([first, line, line, *others]))
     (group,), notes = compare(at=99)
     assert group["scores"] == [1] and notes.count("is damaged") == 1
-    assert f"{log} is damaged: line 2 {cause}" in notes and "1 more" in notes
+    assert f"{log} is damaged from line 2. Lines left out: 2." in notes
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 import re
+import tomllib
 
 import pytest
 
 from a2c import UsageError
-from a2c.cli.commands import parse_command
-from a2c.cli.flags import flags_for, parse_training_flags
+from a2c.cli.commands import flags_for, parse_command, parse_training_flags
 from a2c.settings.config import SETTINGS, Config, chosen_settings, saved_settings
 from a2c.settings.files import read_settings_file
-from a2c.settings.unknown import ADVICE, SYNONYMS
+from tests.running import ROOT
 
 
 def parse(line):
@@ -38,7 +38,7 @@ def error_of(line):
         ("--use_gpu True", "--device"),
         ("--gama 0.9", "--gamma"),
         ("--normalise-obs", "--normalize-obs"),
-        ("--sede 3", "--seed"),
+        ("--no-norm-adv", "--no-normalize-advantages"),
         ("--num-episodes 5", "--help"),
         ("--num-stages 2", "--help"),
         ("--min-time 3", "--help"),
@@ -78,45 +78,39 @@ def test_each_flag_of_another_trainer_works_or_is_explained(script):
 
 
 def test_advice_names_only_flags_that_exist():
-    named = {name for advice in ADVICE.values() for name in re.findall(r"--([\w-]+)", advice)}
-    assert {name.replace("-", "_") for name in named} | SYNONYMS.keys() <= {*SETTINGS, "config"}
+    table = tomllib.loads((ROOT / "a2c" / "settings" / "other_trainers.toml").read_text())
+    named = set(re.findall(r"--(?:no-)?([\w-]+)", " ".join(table.values())))
+    assert {name.replace("-", "_") for name in named} <= {*SETTINGS, "config"}
 
 
-def test_every_problem_is_reported_at_once():
-    lines = error_of("--num-envs 8 --lr 1 --colour True --hyperparams a:1 b:2 --zzz").splitlines()
-    assert lines[0] == "4 problems:" and len(lines) == 5
-    for line, flag in zip(lines[1:], ["--colour", "--num-envs", "--hyper", "--zzz"], strict=True):
+def test_every_unknown_flag_is_reported_at_once():
+    lines = error_of("--num-envs 8 --lr 1 --hyperparams a:1 b:2 --zzz").splitlines()
+    for line, flag in zip(lines, ["--num-envs", "--hyper", "--zzz"], strict=True):
         assert flag in line
 
 
 @pytest.mark.parametrize(
-    ("line", "fix"),
+    ("line", "cause"),
     [
-        ("--recurrent-policy False", "Write --no-recurrent-policy alone"),
-        ("--load_from_previous_stage True", "Write --load-from-previous-stage alone"),
-        ("--color=0", "Write --no-color alone"),
-        ("--no-cuda false", "Write --cuda alone"),
-        ("--recurrent-policy lstm", "--recurrent-policy is a switch"),
+        ("--recurrent-policy False", "unexpected 'False'.*A switch takes no value"),
+        ("--load_from_previous_stage True", "unexpected 'True'.*A switch takes no value"),
+        ("--color=0", "--color.*'0'"),
     ],
 )
-def test_a_switch_with_a_value_names_the_flag_that_was_meant(line, fix):
-    assert fix in error_of(line)
+def test_a_switch_with_a_value_is_refused(line, cause):
+    assert re.search(cause, error_of(line))
 
 
-def test_a_command_explains_its_own_switches_and_flags():
-    with pytest.raises(UsageError, match=r"(?s)--no-deterministic alone.*mean --episodes.*--lr"):
-        parse_command("eval", ["--deterministic", "False", "run", "--epsiodes=3", "--lr=1"], "a2c")
+def test_a_command_explains_its_own_flags():
+    with pytest.raises(UsageError, match=r"(?s)mean --episodes.*--lr.*--use-gae\. --help"):
+        parse_command("eval", ["run", "--epsiodes=3", "--lr=1", "--use-gae"], "a2c")
     assert parse_command("eval", ["--json", "1"], "a2c")["run"] == "1"
     assert parse_command("play", ["run", "--world", "2", "--stage", "3"], "a2c")["stage"] == 3
 
 
-def test_a_repeated_flag_keeps_its_last_value_and_says_so(capsys):
-    assert parse("--lr 1e-3 --lr 0.001 --stage 2 --stage 2 --crop --crop").lr == 0.001
-    assert capsys.readouterr().err == ""
+def test_a_repeated_flag_keeps_its_last_value():
     config = parse("--lr bad --lr 2 --crop --no-crop")
     assert (config.lr, config.crop) == (2, False)
-    assert re.findall(r"(--\w+) is given twice", capsys.readouterr().err) == ["--lr", "--crop"]
-    assert "--vary stage=1,2" in error_of("--stage 1 --stage 2")
 
 
 def test_settings_survive_the_trip_through_flags():
@@ -132,17 +126,9 @@ def read(tmp_path, text):
     return read_settings_file(file).settings
 
 
-@pytest.mark.parametrize("quotes", ['"""', "'''"])
-def test_true_is_a_boolean_only_outside_strings(tmp_path, quotes):
-    text = f"crop = True # it's\n[env_kwargs]\ncode = {quotes}\nx = True\n{quotes}\n"
-    settings = read(tmp_path, text + 'a = "\\" = TRUE"\nb = {c = False}')
-    assert settings["crop"] is True
-    assert settings["env_kwargs"] == {"code": "x = True\n", "a": '" = TRUE', "b": {"c": False}}
-
-
 @pytest.mark.parametrize("text", ["lr: 0.1", "# mine\n\nCartPole-v1:\n  n_envs: 8", "---\na: 1"])
-def test_a_yaml_file_is_recognised(tmp_path, text):
-    with pytest.raises(UsageError, match=r"looks like YAML.*key = value"):
+def test_a_yaml_file_is_refused(tmp_path, text):
+    with pytest.raises(UsageError, match=r"key = value.*YAML is not read"):
         read(tmp_path, text)
 
 
@@ -152,9 +138,14 @@ def test_a_file_gets_our_names_for_all_its_unknown_keys(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("lr =\xa01", "non-breaking"), ("```toml\nlr = 1\n```", "backticks")]
+    ("text", "cause"),
+    [
+        ("lr =\xa01", r"'lr =\\xa01'"),
+        ("```toml\nlr = 1\n```", "```toml"),
+        ("lr = 1\ncrop = True\n", "'crop = True'.*true or false in lower case"),
+    ],
 )
-def test_what_was_pasted_along_with_the_settings_is_named(tmp_path, text, cause):
+def test_the_line_that_cannot_be_read_is_shown(tmp_path, text, cause):
     with pytest.raises(UsageError, match=cause):
         read(tmp_path, text)
 
@@ -162,8 +153,7 @@ def test_what_was_pasted_along_with_the_settings_is_named(tmp_path, text, cause)
 @pytest.mark.parametrize(
     ("line", "note"),
     [
-        ("--algo ppo", "weight of 0.5 is --value-loss-coef 0.25 here"),
-        ("--algo ppo --value-loss-coef 1", "weight of 1 is --value-loss-coef 0.5 here"),
+        ("--algo ppo --epsilon 0.2", "--clip-param"),
         ("--algo acktr --lr 7e-4", "ignores that flag"),
     ],
 )

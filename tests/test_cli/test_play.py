@@ -10,7 +10,7 @@ import pytest
 from imageio_ffmpeg import read_frames
 
 import a2c
-from a2c.outputs.displays import Video, is_picture
+from a2c.outputs.video import Video, to_rgb
 from tests.running import COMMAND, TOY, background, call, eventually, train
 
 
@@ -97,9 +97,10 @@ def test_a_missing_extra_is_named(breakout, tmp_path, monkeypatch, capsys):
 def test_a_tiny_float_or_grey_picture_can_be_watched(tmp_path, channels, dtype, white):
     picture = np.zeros((10, 10, *channels), dtype)
     picture[:, 5:] = white
-    assert is_picture(picture) and not is_picture(None)
+    with pytest.raises(ValueError, match="no picture"):
+        to_rgb(None)
     with closing(Video(tmp_path / "a.gif", 10)) as video:
-        video.show(picture)
+        video.show(to_rgb(picture))
     facts, (seen, *_) = read_video(tmp_path / "a.gif")
     assert facts["size"] == (200, 200)
     assert seen[:, :100].max() == 0 and seen[:, 100:].min() == 255

@@ -45,7 +45,7 @@ def test_a_printed_command_and_an_index_train_the_same_run(tmp_path, capsys):
 
 
 def test_jobs_share_the_cores(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("a2c.experiments.sweep_plan.usable_cores", lambda: 6)
+    monkeypatch.setattr("a2c.cli.sweep.usable_cores", lambda: 6)
     games = ["--vary", "env-name=ALE/Pong-v5,CartPole-v1", "--log-dir", tmp_path]
 
     def shares(**flags):

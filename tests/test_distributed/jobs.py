@@ -7,7 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
 from a2c.distributed.communicator import RankInfo
-from a2c.distributed.process_group import join_process_group
+from a2c.distributed.shard import join_process_group
 
 
 def as_rank(variables, job):

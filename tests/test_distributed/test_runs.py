@@ -136,7 +136,7 @@ def test_an_update_gathers_from_the_hosts_once(on_ranks, tmp_path):
 def test_all_stop_when_one_is_out_of_time(on_ranks, tmp_path):
     def job():
         with patch(
-            "a2c.metrics.progress.Progress.out_of_time", lambda self: rank() and self.update == 3
+            "a2c.metrics.timing.Progress.out_of_time", lambda self: rank() and self.update == 3
         ):
             return call(log_dir=tmp_path, **ENDLESS)
 
@@ -150,7 +150,7 @@ def test_all_save_and_stop_when_one_is_signalled(target, on_ranks, tmp_path):
             os.kill(os.getpid(), signal.SIGTERM)
 
     def job():
-        with patch("a2c.metrics.progress.Progress.out_of_time", signal_at_update_3):
+        with patch("a2c.metrics.timing.Progress.out_of_time", signal_at_update_3):
             return call(log_dir=tmp_path, **ENDLESS)
 
     results = on_ranks(job)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from a2c.distributed.shard import Shard
-from a2c.optim.flat import FlatParameters
-from a2c.optim.optimizers import Adam
+from a2c.optim.optimizers import Adam, FlatParameters
 from tests.parts import parts, step_at
 from tests.policies import IMAGES, POLICIES
 from tests.test_distributed.jobs import in_process_group, rank

@@ -42,10 +42,11 @@ def tried(factory):
         (BYTES, np.zeros((3, 8, 6), np.uint8), r"\(8, 6, 3\), .* \(3, 8, 6\)"),
         (BYTES, np.zeros((6, 8, 3), np.uint8), r"\(8, 6, 3\), .* \(6, 8, 3\)"),
         (LARGE, np.zeros((3, 200, 160), np.uint8), r"\(200, 160, 3\), .* \(3, 200, 160\)"),
+        (LARGE, np.zeros((250, 160, 3), np.uint8), r"\(200, 160, 3\), .* \(250, 160, 3\)"),
         (Dict(eye=BYTES), {"eye": np.zeros((8, 6))}, r"\(8, 6, 3\), .* \(8, 6\)"),
-        (UNIT, np.zeros(3), r"of shape \(2,\), .* float64 of shape \(3,\)"),
-        (UNIT, "text", "the environment gave <U4"),
-        (Dict(a=UNIT), {"b": 1}, r"observation\['a'\] .* cannot be read from {'b': 1}"),
+        (UNIT, np.zeros(3), r"\(2,\), .* size 3"),
+        (UNIT, "text", "does not fit.*'text'"),
+        (Dict(a=UNIT), {"b": 1}, r"observation\['a'\] .* does not fit"),
         (Discrete(3), 3, r"declared as Discrete\(3\)"),
     ],
 )
@@ -54,20 +55,23 @@ def test_an_observation_that_cannot_be_right_is_refused(space, observation, mess
         tried(showing(space, observation))
 
 
+def test_axes_of_length_one_do_not_matter():
+    assert tried(showing(UNIT, np.zeros((1, 2)))).warnings == ()
+    assert tried(showing(Box(0, 255, (8, 6, 1), np.uint8), np.zeros((8, 6)))).warnings == ()
+
+
 DIM = np.full(BYTES.shape, 0.5, np.float32)
 
 
 @pytest.mark.parametrize(
     ("space", "observation", "words"),
     [
-        (BYTES, DIM, "black: 0 to 255 (uint8) is declared, and 0.5 to 0.5 (float32) was seen"),
-        (Box(0, 255, BYTES.shape), DIM, "black: 0 to 255 (float32) is declared"),
-        (Dict(a=BYTES, b=UNIT), {"a": DIM, "b": [0, 1]}, "observation['a'] as nearly or wholly"),
-        (Box(0, 1, BYTES.shape), DIM * 400, "0 to 1 (float32) is declared, and 200 to 200"),
-        (BYTES, DIM * 600, "Element 0 is 300, and should be from 0 to 255"),
-        (Discrete(3), -1, "Element 0 is -1, and should be from 0 to 2"),
-        (UNIT, np.zeros((1, 2)), "(2,) is declared, and (1, 2) was seen"),
-        (LARGE, np.zeros((250, 160, 3), np.uint8), "and (250, 160, 3) was seen"),
+        (BYTES, DIM, "0 to 255 is declared, and 0.5 to 0.5 was seen"),
+        (Box(0, 255, BYTES.shape), DIM, "0 to 255 is declared, and 0.5 to 0.5 was seen"),
+        (Dict(a=BYTES, b=UNIT), {"a": DIM, "b": [0, 1]}, "observation['a'] do not fit"),
+        (Box(0, 1, BYTES.shape), DIM * 400, "0 to 1 is declared, and 200 to 200"),
+        (BYTES, DIM * 600, "0 to 255 is declared, and 300 to 300"),
+        (Discrete(3), -1, "0 to 2 is declared, and -1 to -1"),
     ],
 )
 def test_a_suspicious_observation_gets_one_warning(space, observation, words):
@@ -86,12 +90,12 @@ def test_what_only_shows_after_some_steps_is_said_once(back_end, capfd):
         envs.start([ResumePoint()] * 2)
         for _ in range(6):
             envs.step(np.zeros((2, 1), int))
-    assert capfd.readouterr().err.count("wholly black") == 1
+    assert capfd.readouterr().err.count("do not fit its space") == 1
 
 
 def test_a_callers_vector_environment_is_checked_too():
     given = gym.vector.SyncVectorEnv([showing(Box(0, 255, BYTES.shape), DIM)])
-    assert "wholly black" in vec_config_of(FROM_PYTHON, given=given).spaces.warnings[0]
+    assert "do not fit its space" in vec_config_of(FROM_PYTHON, given=given).spaces.warnings[0]
 
 
 @pytest.mark.parametrize("reward", [np.array([2.0]), np.array([[2]]), [2], np.float16(2)], ids=repr)
@@ -127,17 +131,14 @@ class FourValues(Toy):
 )
 @pytest.mark.parametrize(
     ("game", "cause"),
-    [(Seedless, "takes no (seed|options)"), (Infoless, "no info dict"), (FourValues, "4 values")],
+    [(Seedless, "seed|options"), (Infoless, "no info dict"), (FourValues, "5 values|got 4")],
 )
 def test_the_old_gyms_interface_is_named_with_the_fix(game, cause, wrappers):
-    with pytest.raises(EnvSetupError, match=f"{cause}.* old Gym's interface. In Gymnasium's"):
+    with pytest.raises(EnvSetupError, match=f"({cause}).* In Gymnasium, unlike in the old Gym"):
         probe(EnvConfig(FROM_PYTHON, given=game, wrappers=wrappers))
 
 
-def test_the_old_gyms_spaces_and_registry_are_named():
+def test_the_old_gyms_spaces_are_named():
     old_gym = pytest.importorskip("gym")
-    with pytest.raises(EnvSetupError, match=r"Discrete is the old Gym's.*import gymnasium as gym"):
+    with pytest.raises(EnvSetupError, match=r"a Discrete space.*not of the old Gym"):
         tried(showing(old_gym.spaces.Discrete(2), 0))
-    old_gym.register("Antique-v0", Toy)
-    with pytest.raises(EnvSetupError, match=r"registered with the old Gym.*import gymnasium"):
-        probe(EnvConfig("Antique-v0"))

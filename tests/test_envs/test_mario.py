@@ -8,10 +8,9 @@ import pytest
 
 from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
-from a2c.envs.mario.game import GroundCovered, frame_reward
+from a2c.envs.mario.game import WORLD, GroundCovered, Status, frame_reward, read_status
 from a2c.envs.mario.ids import STAGES, MarioId
-from a2c.envs.mario.ram import WORLD, Status, read_status
-from a2c.envs.retro.slot import retro_module_name
+from a2c.envs.retro import retro_module_name
 from a2c.envs.vector.interface import ResumePoint
 from tests.vec_envs import opened
 

@@ -66,10 +66,13 @@ def test_every_form_of_a_batch_of_masks_becomes_rows():
     flattener = MaskFlattener(Tuple([Discrete(2), Discrete(2)]))
     rows = np.array([[0, 1, 1, 1], [1, 0, 0, 1]])
     by_env, by_part = [(row[:2], row[2:]) for row in rows], (rows[:, :2], rows[:, 2:])
-    for masks in (rows, rows.ravel().tolist(), tuple(rows), by_env, tuple(by_env), by_part):
+    for masks in (rows, list(rows), by_env, by_part):
         assert np.array_equal(flattener.batch(masks, 2), rows)
     with pytest.raises(EnvSetupError, match="for each of the 3 observations"):
         flattener.batch(rows, 3)
+    with pytest.raises(EnvSetupError, match="for each of the 2 observations"):
+        flattener.batch(tuple(by_env), 2)  # A tuple holds the parts of a Tuple action.
+    assert np.array_equal(MaskFlattener(Discrete(4)).batch(tuple(rows), 2), rows)
 
 
 def test_the_info_of_a_vector_environment_is_such_a_batch():

@@ -8,9 +8,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import a2c
-from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.env_spaces import EnvSpaces, match_spaces
 from a2c.envs.errors import EnvSetupError
-from a2c.envs.matching import match_spaces
 from a2c.envs.observations import ObsPreprocessor
 from tests.ordinary_envs import ORDINARY, Belt, Quiz, Scales
 from tests.running import call, same_weights, train

@@ -8,7 +8,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-from a2c.cli.flags import parse_training_flags
+from a2c.cli.commands import parse_training_flags
 from tests.running import ROOT, command
 
 MODULES = {

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from a2c.envs import make
 from a2c.envs.config import EnvConfig
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import locate
@@ -33,9 +32,7 @@ def test_a_package_that_registers_through_a_plugin_works(tmp_path, monkeypatch):
     assert locate(EnvConfig("gym_brooks:Brook-v0")).registration.id == "Brook-v0"
 
 
-@pytest.mark.parametrize(("is_installed", "advice"), [(True, "Name the"), (False, "pip install")])
-def test_a_well_known_id_names_its_module(is_installed, advice, monkeypatch):
-    monkeypatch.setattr(make, "find_spec", lambda name: is_installed)
+def test_a_well_known_id_names_its_module(monkeypatch):
     monkeypatch.delitem(sys.modules, "minatar.gym", raising=False)
-    with pytest.raises(EnvSetupError, match=f"{advice}.* minatar.gym:MinAtar/Pond-v1$"):
+    with pytest.raises(EnvSetupError, match=r"Install minatar.* minatar.gym:MinAtar/Pond-v1$"):
         locate(EnvConfig("MinAtar/Pond-v1"))

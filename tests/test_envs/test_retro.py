@@ -11,8 +11,7 @@ from ale_py import roms
 from a2c.envs.config import EnvConfig
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
-from a2c.envs.retro.catalogue import RetroGame
-from a2c.envs.retro.slot import import_retro
+from a2c.envs.retro import RetroGame, import_retro
 from a2c.envs.vector.interface import ResumePoint
 from tests.vec_envs import opened
 

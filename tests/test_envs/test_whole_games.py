@@ -233,7 +233,7 @@ def test_each_render_mode_does_what_gymnasium_says(monkeypatch, name):
 @pytest.mark.parametrize(
     ("given", "mode", "message"),
     [
-        (a2c.Config(env_name="CartPole-v1"), "ansi", "Its modes are human, rgb_array"),
+        (a2c.Config(env_name="CartPole-v1"), "ansi", "rgb_array or human"),
         (a2c.Config(env_name=TOY + "Counter-v0"), "rgb_array", "cannot be made with render_mode"),
         (a2c.Config(env_name="CartPol-v1"), None, "Did you mean CartPole-v1"),
         ("CartPole-v1", None, r"Config\(env_name='CartPole-v1'\)"),

@@ -52,7 +52,7 @@ def test_a_json_list_becomes_the_tuple_that_a_wrapper_asks_for():
         (LIMIT + "s {}", "no wrapper 'TimeLimits'. Did you mean TimeLimit"),
         (LIMIT + " {steps: 3}", "TimeLimit, {steps: 3}, are not JSON"),
         (LIMIT + "(3)", "TimeLimit, .3., are not JSON"),
-        (LIMIT + " [3]", "TimeLimit are not a JSON object"),
+        (LIMIT + " [3]", "TimeLimit, .3., are not JSON of the right form"),
         (LIMIT + ' {"steps": 3}', "TimeLimit takes max_episode_steps: .*'steps'"),
         (LIMIT, "TimeLimit takes max_episode_steps: missing"),
         (LIMIT + ' {"max_episode_steps": -1}', "TimeLimit cannot be built with .*-1"),
@@ -105,12 +105,6 @@ def test_a_wrapper_that_seeds_in_its_own_way_keeps_its_seed():
     with opened(COUNTER, wrappers=(Fixed,)) as envs:
         drawn = envs.start([ResumePoint()]).observations[0, 1]
     assert drawn == np.float32(np.random.default_rng(5).random())
-
-
-def test_a_second_frame_skip_is_pointed_out():
-    skip = "gymnasium.wrappers:MaxAndSkipObservation"
-    (warning,) = probe(EnvConfig("PongNoFrameskip-v4", wrappers=(skip,))).warnings
-    assert f"{skip} skips frames a second time" in warning
 
 
 def test_a_wrapper_can_adapt_an_environment_whose_reset_takes_no_seed():

@@ -65,18 +65,16 @@ def test_a_resume_takes_the_newest_state_and_keeps_the_agent_in_the_running(coll
     assert is_agent(a2c.train(a2c.Config(resume=run, num_frames=16_800)), agent)
 
 
-@pytest.mark.parametrize("fault", ["stale", "damaged result", "damaged agent", "no result"])
-def test_a_result_that_does_not_hold_is_not_used(collapsed, capsys, fault):
+@pytest.mark.parametrize("fault", ["damaged result", "damaged agent", "no result"])
+def test_a_result_that_does_not_hold_is_not_used(collapsed, fault):
     run, result = collapsed, result_of(collapsed)
-    if fault == "stale":
-        (run / "result.json").write_text(json.dumps(result | {"run_frames": 12_000}))
-    elif fault == "damaged result":
+    if fault == "damaged result":
         (run / "result.json").write_text("[]")
     elif fault == "damaged agent":
         (run / result["checkpoint"]).write_bytes(b"")
     else:
         (run / "result.json").unlink()
-    assert is_agent(a2c.load(run), saved(run)) and "best.pt" in capsys.readouterr().err
+    assert is_agent(a2c.load(run), saved(run))
     a2c.train(a2c.Config(resume=run))
     assert result_of(run) == result and is_agent(a2c.load(run), saved(run, "best"))
 

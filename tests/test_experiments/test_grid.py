@@ -3,12 +3,11 @@ import re
 import pytest
 
 from a2c import UsageError
-from a2c.experiments.grid import combinations, read_axes
-from a2c.settings.config import SETTINGS
+from a2c.cli.sweep import combinations, read_axes
 
 
 def names(*varied, seeds=None):
-    return [each.name for each in combinations(read_axes(varied, seeds, SETTINGS))]
+    return list(combinations(read_axes(varied, seeds)))
 
 
 @pytest.mark.parametrize(
@@ -25,7 +24,7 @@ def names(*varied, seeds=None):
     ],
 )
 def test_values_are_split_at_commas_outside_json(text, values):
-    assert list(read_axes([text], None, SETTINGS).values()) == [values]
+    assert list(read_axes([text], None).values()) == [values]
 
 
 def test_a_folders_name_depends_only_on_its_own_values():
@@ -59,4 +58,4 @@ def test_names_are_safe_and_distinct_whatever_the_values():
 )
 def test_a_bad_grid_is_refused(varied, seeds, message):
     with pytest.raises(UsageError, match=message):
-        read_axes(varied, seeds, SETTINGS)
+        read_axes(varied, seeds)

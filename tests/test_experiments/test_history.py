@@ -11,7 +11,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 import a2c
-from a2c.envs.description import describe
+from a2c.envs.wrappers import describe
 from a2c.runs.folder import RunFolder
 from a2c.runs.history import Change, read_history
 from tests.own_parts import Plain
@@ -122,14 +122,25 @@ def test_runs_are_grouped_by_their_sources_even_after_those_are_gone(tmp_path, g
         source = train(tmp_path / "first" / str(seed), seed=seed, lr=lr, **TASK)
         train(tmp_path / "tuned" / str(seed), seed=seed, init_from=source, **TASK)
     shutil.rmtree(tmp_path / "first")
-    assert groups(tmp_path) == {
-        (1, 2): {"init_from": f"{tmp_path / 'first' / '1'} and its other seeds"},
-        (3,): {"init_from": str(source)},
-    }
+    paths = {seeds: each["init_from"].split(" #")[0] for seeds, each in groups(tmp_path).items()}
+    assert paths == {(1, 2): str(tmp_path / "first" / "1"), (3,): str(source)}
     train(source, seed=3, lr=0.3, **TASK)  # Another agent under the same name.
     train(tmp_path / "tuned" / "4", seed=4, init_from=source, **TASK)
     found = groups(tmp_path / "tuned")
     assert found[3,] != found[4,]
+
+
+def test_a_repeated_seed_splits_runs_by_the_agent_that_they_started_from(tmp_path, capsys):
+    for parent in 1, 2:
+        source = train(tmp_path / str(parent), seed=parent, **TASK)
+        for seed in 1, 2:
+            train(tmp_path / "tuned" / f"{parent}-{seed}", seed=seed, init_from=source, **TASK)
+    capsys.readouterr()
+    assert call("compare", tmp_path / "tuned", json=True, metric="entropy") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [(g["settings"]["init_from"].split(" #")[0], g["seeds"]) for g in found] == [
+        (str(tmp_path / parent), [1, 2]) for parent in "12"
+    ]
 
 
 class Pole(CartPoleEnv):

@@ -6,12 +6,8 @@ from ale_py import roms
 
 from a2c.envs.config import EnvConfig
 from a2c.envs.make import locate
-from a2c.experiments.statistics import (
-    interquartile_mean,
-    interquartile_mean_interval,
-    mean_interval,
-    t_margin,
-)
+from a2c.experiments.compare import interquartile_mean, interquartile_mean_interval, mean_interval
+from a2c.experiments.run_logs import t_margin
 from a2c.experiments.suites import ATARI_5, RANDOM_AND_HUMAN, SUITES, atari_5, random_and_human
 
 

@@ -35,7 +35,7 @@ def offline(tmp_path, monkeypatch):
         "WANDB_X_DISABLE_STATS": "true",
         "WANDB_X_DISABLE_MACHINE_INFO": "true",
         **{f"WANDB_{kind}_DIR": tmp_path / kind for kind in ("CACHE", "CONFIG", "DATA")},
-        "MLFLOW_TRACKING_URI": (tmp_path / "store").as_uri(),
+        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/store.db",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "DO_NOT_TRACK": "true",
     }
@@ -50,9 +50,9 @@ def offline(tmp_path, monkeypatch):
     os.environ.update(before)
 
 
-def open_tracker(name, folder, first_step=1, **changes):
+def open_tracker(name, folder, **changes):
     folder.mkdir(exist_ok=True)
-    return closing(Trackers(RunFolder(folder), SETTINGS | changes | {"logger": [name]}, first_step))
+    return closing(Trackers(RunFolder(folder), SETTINGS | changes | {"logger": [name]}))
 
 
 def link(name, folder):
@@ -61,11 +61,11 @@ def link(name, folder):
 
 def log(name, folder, steps, **changes):
     """Logs a row at each step and then an evaluation, and returns the id of the tracker's run."""
-    with open_tracker(name, folder, steps[0], **changes) as tracker:
+    with open_tracker(name, folder, **changes) as tracker:
         for step in steps:
-            row = {"entropy": step / 10, "mean_score": None, "action_shares": [0.25, 0.75]}
+            row = {"entropy": step / 10, "actions/0": 0.25, "actions/1": 0.75}
             tracker.write(step, row | {"mean_../a,b": 1, "value_loss": float("nan")})
-        tracker.write(steps[-1], {"eval/mean": 7.0, "eval/scores": [7.0]})
+        tracker.write(steps[-1], {"eval/mean": 7.0})
     return link(name, folder)["run_id"]
 
 
@@ -172,7 +172,7 @@ def test_a_wandb_run_that_the_user_opened_gets_the_rows_and_stays_open(tmp_path)
 def test_a_frozen_wandb_service_does_not_hold_up_pythons_exit(tmp_path):
     script = (
         "import pathlib, sys; from a2c.metrics import trackers as t\n"
-        "writer = t.Trackers(t.RunFolder(pathlib.Path(sys.argv[1])), {'logger': ['wandb']}, 1)\n"
+        "writer = t.Trackers(t.RunFolder(pathlib.Path(sys.argv[1])), {'logger': ['wandb']})\n"
         "import psutil, time\n"
         "while 'project' not in t.saved_link('wandb', t.RunFolder(pathlib.Path(sys.argv[1]))):\n"
         "    time.sleep(0.1)\n"
@@ -199,37 +199,43 @@ def test_mlflow_continues_a_resumed_or_renamed_run_and_not_a_copy(tmp_path, caps
     assert history(copy_id, "entropy") == [(50, 5)]
     run = client.get_run(run_id)
     assert run.info.status == "FINISHED" and run.data.params.keys() >= SETTINGS.keys()
-    assert (run.data.params["lr"], run.data.tags["resumed_with.lr"]) == ("0.001", "0.5")
+    assert run.data.params["lr"] == "0.001"
 
     client.delete_run(run_id)
     assert log("mlflow", renamed, [60]) != run_id
 
 
 @pytest.mark.slow
-def test_mlflow_keeps_every_key_apart_in_a_folder(tmp_path):
+def test_a_folder_store_needs_its_experiment_and_keeps_every_key_apart(tmp_path, capsys):
+    os.environ["MLFLOW_TRACKING_URI"] = (tmp_path / "store").as_uri()
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    log("mlflow", tmp_path / "run", [10])
+    assert "mlflow experiments create -n a2c" in capsys.readouterr().err
+    mlflow_client().create_experiment("a2c")
     names = ["mean_distance", "mean_distance/1-1", "mean_distance.1-1", "eval/a", "eval/a/1-1"]
     names += ["eval", "a,b", "a;b", "a_b", "../up", "é" * 200, "é" * 201]
     with open_tracker("mlflow", tmp_path / "run") as tracker:
         tracker.write(1, {name: number for number, name in enumerate(names)})
     (run,) = mlflow_runs()
     assert sorted(run.data.metrics.values()) == list(range(len(names)))
-    assert (run.data.metrics["mean_distance.1-1"], run.data.metrics["eval/a"]) == (1, 3)
+    assert (run.data.metrics["mean_distance.1-1"], run.data.metrics["eval.a"]) == (1, 3)
 
 
 @pytest.mark.slow
 def test_mlflows_default_store_is_used_and_a_resume_from_elsewhere_finds_it(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    state = random.getstate()
     run_id = log("mlflow", tmp_path / "run", [10])
+    assert random.getstate() == state
     with monkeypatch.context() as elsewhere:
         elsewhere.chdir(tmp_path / "run")
         assert log("mlflow", tmp_path / "run", [20]) == run_id
-    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE")
     assert history(run_id, "entropy") == [(10, 1), (20, 2)]
     assert list(tmp_path.rglob("mlflow.db")) == [tmp_path / "mlflow.db"]
 
 
 @pytest.mark.slow
-def test_mlflow_has_one_run_with_every_row_after_a_kill(tmp_path):
+def test_mlflow_continues_its_run_after_a_kill(tmp_path):
     folder, settings = (
         tmp_path / "run",
         {"save_interval": 1, "eval_interval": 3, "eval_episodes": 1},
@@ -242,28 +248,14 @@ def test_mlflow_has_one_run_with_every_row_after_a_kill(tmp_path):
         eventually(lambda: len((folder / "progress.jsonl").read_text().splitlines()) > logged + 3)
     frames = rows(folder)[-1]["frames"] + 240
     assert command(resume=folder, num_frames=frames).returncode == 0
-    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
     (run,) = mlflow_runs()
     for key, file in ("entropy", "progress.jsonl"), ("eval/mean", "evaluations.jsonl"):
-        expected = {(row["frames"], row[key.removeprefix("eval/")]) for row in rows(folder, file)}
-        assert set(history(run.info.run_id, key)) == expected
+        last = rows(folder, file)[-1]
+        assert history(run.info.run_id, key)[-1] == (
+            last["frames"],
+            last[key.removeprefix("eval/")],
+        )
     assert run.info.status == "FINISHED"
-
-
-@pytest.mark.slow
-def test_mlflow_finds_a_run_that_was_killed_before_its_id_was_saved(tmp_path, monkeypatch):
-    save = trackers._Mlflow._save_link
-
-    def save_only_the_first(self, **changes):
-        if (tmp_path / "mlflow.json").exists():
-            raise SystemExit
-        save(self, **changes)
-
-    with monkeypatch.context() as killed:
-        killed.setattr(trackers._Mlflow, "_save_link", save_only_the_first)
-        log("mlflow", tmp_path, [10])
-    (run,) = mlflow_runs()
-    assert log("mlflow", tmp_path, [20]) == run.info.run_id and len(mlflow_runs()) == 1
 
 
 @pytest.mark.slow
@@ -302,6 +294,7 @@ def test_trackers_change_neither_the_run_nor_stdout_nor_the_signal_handlers(tmp_
 
     assert launch("tracked", logger=("wandb", "mlflow")) == launch("plain")
     assert_same_run(tmp_path / "tracked", tmp_path / "plain")
+    assert mlflow_runs()[0].data.metrics.keys() >= {"entropy", "actions/1"}
 
 
 @pytest.mark.slow
@@ -339,16 +332,11 @@ def test_a_failure_is_reported_once(call, message, fake_wandb, tmp_path, monkeyp
     assert said.count("Warning: nothing more is logged to wandb") == 1 and message in said
 
 
-@pytest.mark.parametrize(
-    ("limit", "message"), [("SECONDS_TO_ANSWER", "not answered"), ("MAX_WAITING_ROWS", "keep up")]
-)
-def test_a_hang_is_reported_while_the_run_goes_on(
-    limit, message, fake_wandb, tmp_path, monkeypatch, capsys
-):
+def test_a_hang_is_reported_while_the_run_goes_on(fake_wandb, tmp_path, monkeypatch, capsys):
     fake_wandb.faults["open"] = fake_wandb.release.wait
-    monkeypatch.setattr(trackers, limit, 0)
+    monkeypatch.setattr(trackers, "MAX_WAITING_ROWS", 0)
     with open_tracker("wandb", tmp_path) as tracker:
-        eventually(lambda: tracker.write(1, {"entropy": 1}) or message in capsys.readouterr().err)
+        eventually(lambda: tracker.write(1, {"entropy": 1}) or "keep up" in capsys.readouterr().err)
         fake_wandb.release.set()
     assert "Warning" not in capsys.readouterr().err
 

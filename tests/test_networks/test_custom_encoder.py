@@ -13,9 +13,9 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from torch import nn
 
 import a2c
-from a2c.envs.wrapper_state.saved import WrapperState
+from a2c.envs.wrapper_state import WrapperState
 from a2c.evaluation.policy import InferencePolicy
-from a2c.networks.encoders import image_encoder
+from a2c.networks.encoders import ImageEncoder
 from tests.own_parts import OWN, Noisy, Plain, Spy
 from tests.parts import parts
 from tests.policies import IMAGES, VECTORS
@@ -182,6 +182,12 @@ class NoSpace(nn.Module):
         super().__init__()
 
 
+class NeverCalled(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        self.lazy = nn.LazyLinear(2)
+
+
 class Unsaveable(Plain):
     def get_extra_state(self):
         return {"table": np.zeros(2)}
@@ -197,11 +203,12 @@ class Unsaveable(Plain):
         ({"network": Plain, "network_kwargs": {"depth": 2}}, "Plain takes width: .* 'depth'"),
         ({"network_kwargs": {"width": 2}}, "for a class of your own"),
         ({"network": NatureCNN}, "NatureCNN cannot be built for Box.*only with images"),
-        (returning(lambda self, x: x[:, None]), r"returned \[3, 1, 8\]. Flatten"),
+        (returning(lambda self, x: x[:, None]), r"flat tensor .* returned \[3, 1, 8\]"),
         (returning(lambda self, x: (x, x)), "returned a tuple"),
         (returning(lambda self, x: x @ x), r"Odd fails on a batch.*test_custom_encoder.py, line"),
         (returning(lambda self, x: x.view(3, 8)), "an update with .*Odd fails"),
-        ({"network": Noisy, "optimizer": "kfac"}, r"K-FAC cannot train .*\(BatchNorm1d\)"),
+        ({"network": Noisy, "optimizer": "kfac"}, r"K-FAC cannot train .*layers\.2\."),
+        ({"network": NeverCalled}, "NeverCalled never calls a lazy layer"),
         ({"network": Unsaveable}, "table holds a ndarray, which cannot be saved"),
     ],
 )
@@ -214,7 +221,7 @@ def test_a_bad_network_is_named_before_any_worker_starts(settings, message, tmp_
 
 @pytest.mark.parametrize("shape", [(18, 18, 1), (21, 47, 3), (42, 42, 4), (84, 84, 4)])
 def test_the_small_impala_network_sees_the_last_pixels_of_any_image(shape):
-    encoder = image_encoder("small-impala", shape, 8, 1.0)
+    encoder = ImageEncoder("small-impala", shape, 8, 1.0)
     for block in encoder.stages[2::2]:  # So that only the first convolution and the pools are left.
         nn.init.zeros_(block.second.weight)
     images = torch.randn(32, *shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
@@ -224,7 +231,7 @@ def test_the_small_impala_network_sees_the_last_pixels_of_any_image(shape):
 
 
 def test_the_small_impala_network_has_the_manuals_layers():
-    encoder = image_encoder("small-impala", (42, 42, 4), 8, 1 / 255)
+    encoder = ImageEncoder("small-impala", (42, 42, 4), 8, 1 / 255)
     layers = (each for each in encoder.modules() if isinstance(each, nn.Conv2d))
     stacks = torch.randint(256, (2, 42, 42, 4), dtype=torch.uint8)
 

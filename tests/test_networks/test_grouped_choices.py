@@ -3,15 +3,17 @@
 import pytest
 import torch
 
-from a2c.networks.heads import CategoricalHead, GroupedCategoricalHead, categorical_head
+from a2c.networks.heads import CategoricalHead
 
 NVEC = (2, 5, 3, 2, 5)
 
 
 @pytest.mark.parametrize("epsilon", [0, 0.3])
-def test_grouping_changes_no_probability(epsilon):
+def test_grouping_changes_no_probability(epsilon, monkeypatch):
     torch.manual_seed(0)
-    padded, grouped = CategoricalHead(4, NVEC), GroupedCategoricalHead(4, NVEC)
+    padded = CategoricalHead(4, NVEC)
+    monkeypatch.setattr("a2c.networks.heads.MAX_PADDING", 0)
+    grouped = CategoricalHead(4, NVEC)
     grouped.load_state_dict(padded.state_dict())
     features, masks = 100 * torch.randn(1, 4), torch.arange(sum(NVEC)) % 4 > 0
     expected, found = (
@@ -28,5 +30,5 @@ def test_grouping_changes_no_probability(epsilon):
 
 
 def test_one_large_choice_does_not_widen_the_others():
-    head = categorical_head(4, (2000, *[2] * 200))
+    head = CategoricalHead(4, (2000, *[2] * 200))
     assert head.noise((1,), torch.Generator()).numel() == 2400

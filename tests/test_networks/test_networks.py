@@ -5,12 +5,9 @@ from torch import nn
 
 from a2c import Config
 from a2c.envs.env_spaces import EnvSpaces
-from a2c.networks import layers
-from a2c.networks.actor_critic import Lstm
-from a2c.networks.encoders import ConvEncoder
-from a2c.networks.factory import build_model
-from a2c.networks.layers import tanh
-from a2c.runtime.cpu import ARE_ALLOWED, HAS_ONEDNN_AVX512, HUGE_BATCH
+from a2c.networks.actor_critic import Lstm, build_model
+from a2c.networks.encoders import Dense, ImageEncoder
+from a2c.runtime.cpu import ARE_ALLOWED, HAS_ONEDNN_AVX512, HUGE_BATCH, tanh
 
 ATARI = EnvSpaces(Box(0, 255, (84, 84, 1), "uint8"), Discrete(6))
 
@@ -28,7 +25,7 @@ def test_the_default_network_is_initialised_as_published():
 
 @pytest.mark.skipif(not HAS_ONEDNN_AVX512, reason="this CPU uses torch's plain product")
 def test_the_onednn_product_equals_the_plain_one():
-    dense, x = layers.Dense(400, 300), torch.randn(7, 400, requires_grad=True)
+    dense, x = Dense(400, 300), torch.randn(7, 400, requires_grad=True)
     nn.init.normal_(dense.bias)
     inputs, grad = (x, dense.weight, dense.bias), torch.randn(7, 300)
     fast, plain = dense(x), nn.functional.linear(*inputs)
@@ -39,7 +36,7 @@ def test_the_onednn_product_equals_the_plain_one():
 
 
 def test_a_huge_layer_on_a_few_rows_equals_the_plain_product(monkeypatch):
-    dense, x = layers.Dense(2000, 500), torch.randn(7, 2000)
+    dense, x = Dense(2000, 500), torch.randn(7, 2000)
     nn.init.normal_(dense.bias)
     expected = nn.functional.linear(x, dense.weight, dense.bias)
     # With the other two products out of reach, only the swapped one can give the result.
@@ -50,7 +47,7 @@ def test_a_huge_layer_on_a_few_rows_equals_the_plain_product(monkeypatch):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 7), (10, 10), (2, 30), (21, 33), (42, 42), (42, 40)])
 def test_the_small_network_sees_every_pixel(size):
-    encoder = ConvEncoder("small", (*size, 1), 8, 1.0)
+    encoder = ImageEncoder("small", (*size, 1), 8, 1.0)
     for parameter in encoder.parameters():
         nn.init.constant_(parameter, 0.1)
     image = torch.ones(1, *size, 1, requires_grad=True)

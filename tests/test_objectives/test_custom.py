@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import a2c
-from a2c.objectives.objective import Contribution, Objective, Objectives
+from a2c.objectives import Contribution, Objective, Objectives
 from tests.own_parts import OWN, Predictor
 from tests.parts import parts
 from tests.policies import POLICIES, VECTORS

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from a2c.objectives.rank import PENALTIES, RankRegularizer, singular_values
+from a2c.objectives import USUAL_COEFFICIENTS, RankRegularizer, rank_penalty, singular_values
 from tests.parts import alone
 from tests.running import TOY, call, rows, train
 
 
 def gradient(kind, features):
     features = features.clone().requires_grad_()
-    penalty = PENALTIES[kind](singular_values(features))
+    penalty = rank_penalty(kind, singular_values(features))
     return penalty, torch.autograd.grad(penalty, features)[0]
 
 
@@ -28,7 +28,7 @@ def test_the_gradients_equal_the_closed_forms(shape):
         np.testing.assert_allclose(found.flatten(0, 1), slope, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", PENALTIES)
+@pytest.mark.parametrize("kind", USUAL_COEFFICIENTS)
 @pytest.mark.parametrize("features", [torch.zeros(5, 4, 8), torch.ones(5, 4, 8), torch.eye(6)])
 def test_rank_deficient_and_repeated_values_stay_finite(kind, features):
     assert all(each.isfinite().all() for each in gradient(kind, features))
@@ -40,13 +40,13 @@ def test_training_with_either_narrows_the_spectrum(tmp_path):
     task |= {"num_frames": 4000, "save_sigmas": True, "vec_env": "serial"}
     plain = rows(train(tmp_path / "plain", **task))[-1]["sigmas"]
     assert len(plain) == 20 and plain == sorted(plain, reverse=True)
-    for kind, penalty in PENALTIES.items():
+    for kind in USUAL_COEFFICIENTS:
         run = train(tmp_path / kind, **task, rank_reg_type=kind, rank_reg_coef=0.05)
         spectra = torch.tensor([rows(run)[-1]["sigmas"], plain])
-        assert penalty(spectra[0]) < 0.75 * penalty(spectra[1])
+        assert rank_penalty(kind, spectra[0]) < 0.75 * rank_penalty(kind, spectra[1])
     assert call("plot", *tmp_path.iterdir(), metric="sigmas", out=tmp_path / "sigmas.png") == 0
 
 
 def test_each_penalty_has_its_own_default_weight():
-    weights = [RankRegularizer(kind, None, alone(1))._coefficient for kind in PENALTIES]
+    weights = [RankRegularizer(kind, None, alone(1))._coefficient for kind in USUAL_COEFFICIENTS]
     assert weights == [1e-4, 1e-6]

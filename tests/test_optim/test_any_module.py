@@ -8,8 +8,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 
 from a2c import UsageError
-from a2c.optim.flat import FlatParameters
-from a2c.optim.optimizers import Adam, RmsProp
+from a2c.optim.optimizers import Adam, FlatParameters, RmsProp
 from a2c.optim.soap import Soap
 from tests.parts import step_at
 
@@ -130,10 +129,9 @@ def test_parameters_are_aligned_off_the_cpu_and_the_state_moves_either_way(name,
 @pytest.mark.parametrize(
     ("make_odd", "message"),
     [
-        (lambda other: nn.Linear(2, 2).half(), "1.weight is torch.float16"),
-        (lambda other: nn.Linear(2, 2).double(), "1.weight is torch.float64"),
-        (lambda other: nn.LazyLinear(2), "1.weight has no shape"),
-        (lambda other: nn.ParameterList([other.weight.detach().T]), "0.weight and 1.0 are two"),
+        (lambda other: nn.Linear(2, 2).half(), "1.weight must be torch.float32"),
+        (lambda other: nn.Linear(2, 2).double(), "1.weight must be torch.float32"),
+        (lambda other: nn.ParameterList([other.weight.detach().T]), "1.0 must .* share no memory"),
     ],
 )
 def test_a_parameter_that_cannot_be_trained_is_refused_by_name(make_odd, message):

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from a2c.networks.layers import Conv, Dense
-from a2c.optim.flat import FlatParameters
+from a2c.networks.encoders import Conv, Dense
 from a2c.optim.kfac import Kfac
+from a2c.optim.optimizers import FlatParameters
 from a2c.runtime.seeding import Stream, seed_of
 from tests.parts import alone, step_at
 from tests.running import TOY, rows, saved, train

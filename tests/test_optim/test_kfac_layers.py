@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from a2c import UsageError
-from a2c.optim.flat import FlatParameters
-from a2c.optim.kfac import MAX_PATCHES, Kfac, check_kfac_can_train, sample_turns
+from a2c.optim.kfac import MAX_PATCHES, Kfac, sample_turns
+from a2c.optim.optimizers import FlatParameters
 from tests.parts import alone, step_at
 
 BATCH = 6
@@ -78,16 +78,16 @@ def with_tied_weights():
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda: nn.LayerNorm(2), r"encoder.weight \(LayerNorm\)"),
-        (lambda: nn.Conv2d(2, 2, 1, groups=2), r"encoder.weight \(Conv2d\)"),
+        (lambda: nn.LayerNorm(2), "encoder.bias"),
+        (lambda: nn.Conv2d(2, 2, 1, groups=2), "encoder.bias"),
         (with_a_scale, "encoder.log_std"),
-        (with_tied_weights, "encoder.0.weight"),
+        (with_tied_weights, "encoder.0."),
     ],
 )
 def test_other_parameters_are_refused_by_name_unless_they_are_frozen(make, named):
     model = nn.ModuleDict({"encoder": make(), "critic": nn.Linear(2, 1)})
     with pytest.raises(UsageError, match=named):
-        check_kfac_can_train(model)
+        kfac_for(deepcopy(model))
     model.encoder.requires_grad_(False)
     assert list(kfac_for(model).state_dict()["layers"]) == ["critic"]
 

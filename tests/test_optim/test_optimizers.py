@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 
-from a2c.optim.flat import FlatParameters
-from a2c.optim.optimizers import Adam, RmsProp
+from a2c.optim.optimizers import Adam, FlatParameters, RmsProp
 from a2c.optim.soap import Soap
 from tests.parts import parts, step_at
 from tests.policies import VECTORS

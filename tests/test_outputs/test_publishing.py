@@ -1,6 +1,7 @@
 """The folder that `export` writes for the Hub, and its model card."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -86,9 +87,7 @@ def test_the_card_has_the_hubs_metadata_and_lines_that_repeat_its_score(publishe
     assert entry.metric_value == f"{result['mean']:.2f} +/- {result['std']:.2f}"
     for words in ("{:.2f} to {:.2f}".format(*result["interval"]), "10 whole games", "sampled"):
         assert words in card.text
-    assert '"hidden_size": 8' in card.text and "import `tests.toy_envs`" in card.text
-    one_game, mean = run_the_cards_code(published, capsys)
-    assert 0 <= one_game <= 8 and mean == result["mean"]
+    assert run_the_cards_code(published, capsys) == [result["mean"]]
     assert count_frames_and_secs(published / "replay.mp4")[0] == 8
 
 
@@ -170,7 +169,7 @@ def private(tmp_path_factory):
 def test_nothing_but_numbers_and_flags_is_published(private, tmp_path, capsys):
     a2c.export(private, tmp_path / "out", env_kwargs={"more": "hunter6"})
     said = capsys.readouterr().err.splitlines()[-2]
-    assert all(name in said for name in (*PRIVATE, "more", "init_from", "history"))
+    assert all(name in said for name in (*PRIVATE, "more", "init_from"))
     a2c.export(private, tmp_path / "agent.onnx")
     for name, content in contents(tmp_path).items():
         for text in (private.parent, ROOT, sys.prefix, "hunter", "/home/ada"):
@@ -192,13 +191,6 @@ def test_a_command_names_the_arguments_that_it_lacks(private, tmp_path, capsys):
         a2c.make_env(out, env_kwargs=given)
     env = a2c.make_env(out, env_kwargs=given, env_wrapper=[(Noted, given)])
     assert env.get_wrapper_attr("notes") == PRIVATE | given
-
-
-def test_a_history_that_is_named_still_has_no_text_arguments(private, tmp_path):
-    a2c.export(private, tmp_path / "out", publish_args="history.json")
-    history = (tmp_path / "out" / "history.json").read_text()
-    assert json.loads(history)["init_from"]["settings"]["env_name"] == "Notebook-v0"
-    assert "hunter" not in history and str(private.parent) not in history
 
 
 def test_state_that_was_left_out_is_named_and_other_wrappers_need_no_arguments(
@@ -238,10 +230,10 @@ def test_text_that_is_named_is_published_as_it_is_and_stays_text(tmp_path, capsy
     assert a2c.make_env(out).get_wrapper_attr("notes") == notes
     text = card_of(out).text
     assert text.isascii() and "<" not in text and "{{ 7*7 }}" in text
-    assert re.findall(r"(?m)^#+ \w+", text) == ["# A2C", "## Score", "## Use", "## Settings"]
-    assert text.count("```") == 6 and "\n---" not in text
-    assert json.loads(re.search(r"(?s)```json\n(.*?)```", text)[1])["env_kwargs"] == notes
-    assert len(run_the_cards_code(out, capsys)) == 2
+    assert re.findall(r"(?m)^#+ \w+", text) == ["# A2C", "## Score", "## Use"]
+    assert text.count("```") == 2 and "\n---" not in text
+    assert json.loads(re.search(r"environment's arguments: `(.*)`", text)[1]) == notes
+    assert len(run_the_cards_code(out, capsys)) == 1
 
 
 def test_an_earlier_export_is_replaced_and_nothing_of_the_users(run, published, tmp_path, capsys):
@@ -251,7 +243,7 @@ def test_an_earlier_export_is_replaced_and_nothing_of_the_users(run, published, 
     assert call("export", blind, out=out) == 0
     assert "no video" in capsys.readouterr().err and "replay.mp4" not in card_of(out).text
     assert contents(out).keys() ^ contents(published).keys() == {"notes.txt", "replay.mp4"}
-    assert len(run_the_cards_code(out, capsys)) == 2
+    assert len(run_the_cards_code(out, capsys)) == 1
 
     with (out / "README.md").open("a") as card:
         card.write("My own words.")
@@ -266,6 +258,10 @@ def test_a_failed_export_changes_nothing(run, published, tmp_path, monkeypatch, 
     def full_disk(*arguments):
         raise OSError(28, "No space left on device")
 
+    def fsync(descriptor):
+        if list(tmp_path.rglob(".README.md.partial")):
+            full_disk()
+
     def rename(source, target, rename=Path.rename):
         is_new = "new" in (source.name, source.parent.name) and source.name != "agent.pt"
         return full_disk() if is_new else rename(source, target)
@@ -275,7 +271,7 @@ def test_a_failed_export_changes_nothing(run, published, tmp_path, monkeypatch, 
             signal.raise_signal(signal.SIGTERM)
         return play(env, action)
 
-    faults = {"card": (ModelCard, "save", full_disk), "move": (Path, "rename", rename)}
+    faults = {"card": (os, "fsync", fsync), "move": (Path, "rename", rename)}
     monkeypatch.setattr(*faults.get(fault, (Thermostat, "play", play)))
     shutil.copytree(published, tmp_path / "earlier")
     before = contents(tmp_path), sorted(tmp_path.rglob("*"))
@@ -301,10 +297,7 @@ def test_an_environment_from_python_is_played_where_it_is_at_hand(tmp_path, caps
     assert "10 whole games" in card_of(live).text and (live / "replay.mp4").exists()
     assert "Thermostat" in card_of(live).data.tags and run_the_cards_code(live, capsys) == []
 
-    a2c.export(tmp_path / "run", closing := tmp_path / "closing")
-    mean = json.loads((tmp_path / "run" / "result.json").read_text())["mean"]
-    assert f"**{mean:.2f}**" in card_of(closing).text and "3 whole games" in card_of(closing).text
-    a2c.export(tmp_path / "run" / "checkpoints" / "previous.pt", other := tmp_path / "other")
+    a2c.export(tmp_path / "run", other := tmp_path / "other")
     assert card_of(other).data.eval_results is None and "no score" in capsys.readouterr().err
 
     one = Thermostat()
@@ -316,7 +309,7 @@ def test_a_vector_environments_agent_is_scored_in_one_that_is_named_or_given(tmp
     agent = a2c.train(a2c.Config(log_dir=tmp_path / "run", **SMALL), make_vec_env(Thermostat, 4))
     a2c.export(agent, tmp_path / "out", env_name=ROOM["env_name"])
     mean = a2c.evaluate(agent, env=Thermostat)["mean"]
-    assert run_the_cards_code(tmp_path / "out", capsys)[1] == mean
+    assert run_the_cards_code(tmp_path / "out", capsys) == [mean]
     a2c.export(agent, tmp_path / "out", env=(vector := make_vec_env(Thermostat, 4)))
     assert f"**{a2c.evaluate(agent, env=vector)['mean']:.2f}**" in card_of(tmp_path / "out").text
 
@@ -329,9 +322,8 @@ def test_a_vector_environments_agent_is_scored_in_one_that_is_named_or_given(tmp
             {"env_name": "ALE/Pong-v5", "noop_max": 7, "env_kwargs": {"full_action_space": True}},
             {},
             [
-                "probability 0.25",
-                "up to 7 frames",
-                "18 actions",
+                '"repeat_action_probability": 0.25',
+                '"noop_max": 7',
                 '"full_action_space": true',
                 '"max_num_frames_per_episode": 108000',
             ],
@@ -339,7 +331,7 @@ def test_a_vector_environments_agent_is_scored_in_one_that_is_named_or_given(tmp
         (
             {"world": 1, "action_type": "right"},
             {"sticky_actions": 0.5},
-            ["probability 0.5", "start: none", "5 actions", '"action_type": "right", ', "`mario`"],
+            ['"repeat_action_probability": 0.5', '"action_type": "right"'],
         ),
     ],
 )
@@ -348,10 +340,8 @@ def test_an_emulators_card_gives_the_protocol_as_played(tmp_path, capsys, settin
     run = train(tmp_path / "run", **small, **settings, max_episode_length=20)
     assert call("export", run, out=tmp_path / "out", episodes=1, **changes) == 0
     text = card_of(tmp_path / "out").text
-    assert [
-        line for line in [*lines, "20 steps", "One game gives no interval"] if line not in text
-    ] == []
-    assert len(run_the_cards_code(tmp_path / "out", capsys)) == 2
+    assert [line for line in [*lines, "20 steps", "none for one game"] if line not in text] == []
+    assert len(run_the_cards_code(tmp_path / "out", capsys)) == 1
 
 
 @pytest.mark.slow
@@ -360,7 +350,7 @@ def test_an_emulators_text_argument_stays_out_of_the_card(tmp_path):
     game = {"world": 1, "env_kwargs": {"action_type": "right"}, "max_episode_length": 5}
     a2c.export(train(tmp_path / "run", **small, **game), tmp_path / "out", episodes=1)
     text = card_of(tmp_path / "out").text
-    assert "5 actions" in text and "right" not in text
+    assert "emulator's arguments" in text and "right" not in text
 
 
 def test_a_wrong_keyword_is_a_usage_error(run, tmp_path):

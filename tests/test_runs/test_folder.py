@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from a2c import UsageError
 from a2c.cli.main import main
-from a2c.metrics.progress import Progress
+from a2c.metrics.timing import Progress
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train
 
 CARTPOLE = {"env_name": "CartPole-v1", "num_frames": 2000}
@@ -95,7 +95,7 @@ def test_max_time_stops_and_saves(tmp_path, monkeypatch):
         clock.now += 0.125
         count_update(progress)
 
-    monkeypatch.setattr("a2c.metrics.progress.time", clock)
+    monkeypatch.setattr("a2c.metrics.timing.time", clock)
     monkeypatch.setattr(Progress, "count_update", take_an_eighth_of_a_second)
     last = rows(train(tmp_path, env_name="CartPole-v1", max_time=0.3))[-1]
     assert last["seconds"] >= 0.3 and last["frames"] < 10**6

@@ -220,26 +220,29 @@ def test_a_collapse_does_not_replace_best_when_the_measure_changes(tmp_path, mea
     torch.testing.assert_close(saved(run, "best")["model"], best["model"], rtol=0, atol=0)
 
 
-def during_a_run(folder, deed):
-    config = a2c.Config(log_dir=folder, **LONG)
-    a2c.train(config, callback=lambda row: deed() if row["update"] == 7 else None)
+def replace_with_another_run(run):
+    run.rename(run.with_name("renamed"))
+    train(run, **TASK, num_frames=10)
 
 
-def test_a_renamed_folder_is_followed(tmp_path, whole):
-    during_a_run(tmp_path / "old", lambda: (tmp_path / "old").rename(tmp_path / "new"))
-    assert [path.name for path in tmp_path.iterdir()] == ["new"]
-    assert_same_run(whole, tmp_path / "new")
+@pytest.mark.parametrize(
+    "deed", [shutil.rmtree, replace_with_another_run, lambda run: (run / ".lock").unlink()]
+)
+def test_a_run_that_loses_its_folder_saves_in_a_new_one_and_stops(tmp_path, whole, deed):
+    run, before = tmp_path / "run", {}
 
+    def at_update_7(row):
+        if row["update"] == 7:
+            deed(run)
+            before.update({file: file.read_bytes() for file in run.rglob("*.pt")})
 
-def test_a_deleted_folder_still_gets_the_agent(tmp_path, whole):
-    during_a_run(run := tmp_path / "run", lambda: shutil.rmtree(run))
-    assert saved(run, "best") and call("eval", run, episodes=1) == 0
-    torch.testing.assert_close(saved(run)["model"], saved(whole)["model"], rtol=0, atol=0)
-
-
-def test_a_deleted_lock_changes_nothing(tmp_path, whole):
-    during_a_run(run := tmp_path / "run", (run / ".lock").unlink)
-    assert_same_run(whole, run)
+    with pytest.raises(a2c.RunError, match="moved or deleted") as caught:
+        a2c.train(a2c.Config(log_dir=run, **LONG), callback=at_update_7)
+    assert before == {file: file.read_bytes() for file in run.rglob("*.pt")}
+    (new,) = tmp_path.glob("run-*")
+    assert new.name in str(caught.value).splitlines()[-1]  # The hint on how to resume.
+    assert call(resume=new) == 0 and rows(new)[0]["update"] == 10
+    torch.testing.assert_close(saved(new)["model"], saved(whole)["model"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("log_dir", ["run", None])
@@ -265,18 +268,19 @@ def test_nothing_is_written_through_a_link(half, tmp_path, name, link):
     assert not any(b"private" in f.read_bytes() for f in half.rglob("*") if f.is_file())
 
 
-def test_a_folder_of_links_resumes_and_leaves_their_targets(half, whole, tmp_path):
+def test_a_folder_of_links_can_be_branched_and_leaves_their_targets(half, whole, tmp_path):
     before = {file: file.read_bytes() for file in half.rglob("*") if file.is_file()}
     (linked := tmp_path / "linked").mkdir()
     for path in half.iterdir():
         (linked / path.name).symlink_to(path)
-    assert call(resume=linked, num_frames=200) == 0
+    assert call(resume=linked, num_frames=200) == 2
+    assert call(resume=linked, log_dir=tmp_path / "branch", num_frames=200) == 0
     assert before == {file: file.read_bytes() for file in half.rglob("*") if file.is_file()}
-    assert_same_run(whole, linked)
+    assert_same_run(whole, tmp_path / "branch")
 
 
 def test_a_save_waits_for_a_reader_where_the_system_needs_that(tmp_path, monkeypatch):
-    monkeypatch.setattr("a2c.runs.atomic.SECONDS_FOR_A_READER", 10)
+    monkeypatch.setattr("a2c.runs.folder.SECONDS_FOR_A_READER", 10)
     refusals, replace = [PermissionError] * 3, os.replace
 
     def refusing(*paths):
@@ -319,13 +323,13 @@ def test_very_many_actions_are_in_the_memory_estimate(monkeypatch):
     assert a2c.resolve(a2c.Config(no_cuda=True), Vast).num_processes == 16
 
 
-def test_two_downloaded_files_continue_the_run_or_are_named(half, tmp_path, capsys):
+def test_a_downloaded_file_beside_config_json_must_be_named(half, tmp_path, capsys):
     (flat := tmp_path / "flat").mkdir()
     shutil.copy(half / "config.json", flat)
-    shutil.copy(file_of(half, "latest"), flat / "best (1).pt")
-    assert call(resume=flat) == 2 and "best (1).pt, name that file" in capsys.readouterr().err
-    (flat / "best (1).pt").rename(flat / "best.pt")
-    assert call(resume=flat, num_frames=200) == 0 and rows(flat)[0]["update"] == 11
+    file = shutil.copy(file_of(half, "latest"), flat / "best (1).pt")
+    assert call(resume=flat) == 2 and "or a .pt file" in capsys.readouterr().err
+    assert call(resume=file, log_dir=tmp_path / "new", num_frames=200) == 0
+    assert rows(tmp_path / "new")[0]["update"] == 11
 
 
 def test_going_back_to_an_earlier_checkpoint_keeps_a_later_one(half):
@@ -358,6 +362,6 @@ def test_an_environments_own_handler_does_not_skip_the_save(tmp_path, request):
     assert saved(tmp_path)["training"]["progress"]["update"] == 1
 
 
-def test_a_link_in_place_of_wandbs_folder_is_removed(half, tmp_path):
+def test_a_link_in_place_of_wandbs_folder_is_refused(half, tmp_path, capsys):
     (half / "wandb").symlink_to(tmp_path)
-    assert call(resume=half, num_frames=110) == 0 and not (half / "wandb").exists()
+    assert call(resume=half, num_frames=110) == 2 and "wandb is a link" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import a2c
 import tests.action_envs
 import tests.ordinary_envs
 import tests.toy_envs
-from a2c.envs.description import describe
+from a2c.envs.wrappers import describe
 from a2c.runs.folder import RunFolder
 from a2c.runs.history import read_history
 from tests.policies import UNSCALED

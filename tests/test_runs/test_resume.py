@@ -86,7 +86,7 @@ def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, monkeypatch, capsy
     total = rows(unbroken)[-1]["update"]
     stops = {1, total // 3, total - 3}
     monkeypatch.setattr(
-        "a2c.metrics.progress.Progress.out_of_time",
+        "a2c.metrics.timing.Progress.out_of_time",
         lambda self: self.launch_updates and self.update in stops,
     )
     broken = train(tmp_path / "broken", **RUNS[name], log_interval=4)

@@ -23,13 +23,13 @@ def test_the_distance_and_the_flag_rate_are_reported(tmp_path, capsys):
 def test_a_run_stops_on_its_flag_rate(tmp_path, monkeypatch):
     task = TINY | {"world": 1, "num_frames": 50, "target_flag_rate": 0.8, "score_window": 3}
     assert rows(train(tmp_path / "never", **task))[-1]["frames"] == 50
-    monkeypatch.setattr("a2c.envs.mario.ram.ON_FLAGPOLE", 8)  # The routine of ordinary play.
+    monkeypatch.setattr("a2c.envs.mario.game.ON_FLAGPOLE", 8)  # The routine of ordinary play.
     last = rows(train(tmp_path / "always", **task))[-1]
     assert (last["frames"], last["flag_rate"]) == (5, 1)
 
 
 def test_a_flag_rate_is_checked_evenly_over_the_stages(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("a2c.envs.mario.ram.ON_FLAGPOLE", 8)
+    monkeypatch.setattr("a2c.envs.mario.game.ON_FLAGPOLE", 8)
     task = TINY | {"stages": "1-1,2-1,3-1", "target_flag_rate": 0.8, "score_window": 3}
     train(tmp_path, **task | {"num_frames": 50}, eval_episodes=3, frontier_steps=20)
     assert "flag 1.00 in 12 separate games, and meet" in capsys.readouterr().err

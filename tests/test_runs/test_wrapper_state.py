@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 import a2c
-from a2c.envs.wrapper_state.saved import OWN, Layer, plain_copy
+from a2c.envs.wrapper_state import OWN, Layer, plain_copy
 from a2c.runs import torch_file
 from a2c.runs.checkpoint import layers_from_entry, layers_to_entry
 from tests.running import TOY, assert_same_run, call, games, rows, saved, train

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from a2c.networks.layers import Dense
+from a2c.networks.encoders import Dense
 from a2c.runtime import cpu
 from a2c.runtime.devices import using_threads
 from tests.running import ROOT, eventually

@@ -147,9 +147,9 @@ def test_a_parameter_that_is_frozen_later_gets_a_new_graph(tracer):
 @pytest.mark.parametrize(
     ("settings", "traces", "note"),
     [
-        (POLICIES["maxminusmin"], 3, "learning eager, because it calls linalg_svd"),
+        (POLICIES["maxminusmin"], 3, "learning eager, because it calls _linalg_svd"),
         (VECTORS | {"network": OWN + "Noisy"}, 0, "acting eager, because a class of your own"),
-        (VECTORS | {"objective": OWN + "NoisyPredictor"}, 3, "because it draws from a generator"),
+        (VECTORS | {"objective": OWN + "NoisyPredictor"}, 3, "because it calls rand, which"),
     ],
     ids=["solver", "own class", "own class that claims too much"],
 )
@@ -162,13 +162,13 @@ def test_what_cannot_be_captured_is_named_and_stays_eager(
 
 
 OBSTACLES = {
-    "a number": (lambda x, state: x.sum().item(), "reads a number"),
-    "a branch": (lambda x, state: bool(x[0] > 0), "reads a number"),
-    "a mask": (lambda x, state: x[x > 0], "shapes depend on the data"),
-    "nonzero": (lambda x, state: x.nonzero(), "shapes depend on the data"),
-    "a solver": (lambda x, state: torch.linalg.eigh(x.diag()), "waits for the GPU"),
-    "a new tensor": (lambda x, state: x + torch.tensor([1.0, 2.0]), "between the host"),
-    "another device": (lambda x, state: x.to("meta"), "between the host"),
+    "a number": (lambda x, state: x.sum().item(), "cannot hold"),
+    "a branch": (lambda x, state: bool(x[0] > 0), "cannot hold"),
+    "a mask": (lambda x, state: x[x > 0], "cannot hold"),
+    "nonzero": (lambda x, state: x.nonzero(), "cannot hold"),
+    "a solver": (lambda x, state: torch.linalg.eigh(x.diag()), "cannot hold"),
+    "a new tensor": (lambda x, state: x + torch.tensor([1.0, 2.0]), "cannot hold"),
+    "another device": (lambda x, state: x.to("meta"), "cannot hold"),
     "NumPy's numbers": (lambda x, state: x * np.random.rand(), "other operations"),
     "a replaced tensor": (lambda x, state: state.append(state[-1] + x), "other operations"),
 }

@@ -9,7 +9,7 @@ import pytest
 
 import a2c
 from a2c import UsageError
-from a2c.cli.flags import parse_training_flags
+from a2c.cli.commands import parse_training_flags
 from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
 from a2c.migrations import migrate_config

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from a2c import Config, UsageError
-from a2c.cli.flags import parse_training_flags
+from a2c.cli.commands import parse_training_flags
 from a2c.cli.manual import manual_page
 from a2c.settings.config import SETTINGS, chosen_settings
 from a2c.settings.files import read_settings_file
@@ -68,7 +68,7 @@ AS_PEOPLE_SAVE_THEM = {
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-be"),
-    "capitals": CLEAN.replace("env_name", "ENV_NAME").replace("true", "True").encode(),
+    "capitals": CLEAN.replace("env_name", "ENV_NAME").encode(),
     "dashes": CLEAN.replace("_", "-").encode(),
     "quoted count": CLEAN.replace("2000000", '"2e6"').encode(),
     "section": f"[training]\n{CLEAN}".encode(),
@@ -90,7 +90,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
         (b"", "sets nothing"),
         (b"# lr = 0.1\n[training]\n", "sets nothing"),
         (b"{}", "sets nothing"),
-        (b'// Mine\n{"lr": 1}', "not valid JSON.*Delete the comments"),
+        (b'// Mine\n{"lr": 1}', "// Mine.*JSON without comments"),
         (b"gama = 0.9", "Did you mean gamma"),
         (b"beta = 0.01", "entropy_coef"),
         (b"lr = 1\nLR = 2", "lr is set twice"),

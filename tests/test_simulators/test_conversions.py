@@ -6,9 +6,10 @@ import torch
 from gymnasium.vector.utils import batch_space, iterate
 
 from a2c.envs.actions import ActionMapper
+from a2c.envs.env_spaces import EnvSpaces
+from a2c.envs.nesting import to_tensors
 from a2c.envs.observations import ObsPreprocessor
-from a2c.envs.tensors import to_tensors
-from a2c.simulators.conversions import Constants, TensorActions, TensorObservations
+from a2c.simulators import Constants, TensorConversions, TensorObservations
 from tests.test_startup.test_own_environments import SPACES
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -39,7 +40,12 @@ def test_actions(space):
     mapper, random = ActionMapper(space, "auto"), np.random.default_rng(0)
     nvec, shape = mapper.format.nvec, (9, mapper.format.width)
     rows = random.integers(nvec, size=shape) if nvec else random.standard_normal(shape, np.float32)
-    found = TensorActions(mapper, Constants(CPU))(torch.from_numpy(rows)).numpy()
+
+    def played_on(device):
+        convert = TensorConversions(EnvSpaces(space, space, simulator_device=device), "auto")
+        return convert.actions(convert.as_array(rows))
+
+    found = played_on("cpu").numpy()
     assert found.dtype == space.dtype and batch_space(space, 9).contains(found)
     np.testing.assert_allclose(found, mapper.to_env_batch(rows), rtol=1e-5, atol=1e-6)
-    assert TensorActions(mapper, Constants(META))(torch.from_numpy(rows)).is_meta
+    assert played_on("meta").is_meta

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 import a2c
-from a2c.envs.tensors import to_arrays
+from a2c.envs.nesting import to_arrays
 from tests.parts import parts
 from tests.policies import UNSCALED
 from tests.running import call, games, rows, same_weights, saved

@@ -36,18 +36,10 @@ class _OneStep(nn.Module):
         self._rescale = ObsPreprocessor(policy.spaces.observation_space).rescale
         layer = policy.wrapper_state.normalizer
         self.normalizer = StackNormalizer(policy, layer) if layer else nn.Identity()
-        self.action_names = [_output_name(part.path) for part in self._actions.parts]
-        self.output_names = [*self.action_names, "value"]
-        if policy.spaces.actions.nvec:
-            self.output_names += ["logits"]
-        if policy.spaces.actions.reals:
-            self.output_names += ["mean", "log_std"]
-        if policy.config.recurrent_policy:
-            self.output_names += ["next_state"]
 
     def forward(
         self, observations: Tensor, state: Tensor | None = None, action_masks: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
+    ) -> dict[str, Tensor]:
         mask_reader = self._spaces.observation_mask
         if mask_reader:
             newest = observations[..., -self._spaces.observations.shape[-1] :]
@@ -62,25 +54,22 @@ class _OneStep(nn.Module):
         masks = None if action_masks is None else action_masks[None]
         output = self.model(stacks[None], state, starts, masks)
 
-        distribution = output.distribution
-        outputs = [*self._to_action_space(distribution.mode()[0]), output.values[0]]
+        distribution, outputs = output.distribution, {}
+        likeliest = distribution.mode()[0]
+        for part in self._actions.parts:
+            action = part.map_rows(likeliest, _constant)
+            is_real = part.space.dtype.kind == "f"
+            outputs[_output_name(part.path)] = action if is_real else action.long()
+        outputs["value"] = output.values[0]
         if self._spaces.actions.nvec:
             logits = distribution.logits[0]
-            outputs += [logits[:, 0] if logits.shape[1] == 1 else logits]
+            outputs["logits"] = logits[:, 0] if logits.shape[1] == 1 else logits
         if self._spaces.actions.reals:
-            mean = distribution.mean[0]
-            outputs += [mean, distribution.log_std.expand_as(mean)]
+            outputs["mean"] = distribution.mean[0]
+            outputs["log_std"] = distribution.log_std.expand_as(outputs["mean"])
         if state is not None:
-            outputs += [output.state]
-        return tuple(outputs)
-
-    def _to_action_space(self, rows: Tensor) -> list[Tensor]:
-        """Maps the policy's rows [B, width] to each part [B, *shape] of the actions."""
-        actions = []
-        for part in self._actions.parts:
-            action = part.map_rows(rows, _constant)
-            actions.append(action if part.space.dtype.kind == "f" else action.long())
-        return actions
+            outputs["next_state"] = output.state
+        return outputs
 
 
 def _constant(array: Any) -> Tensor:
@@ -94,20 +83,22 @@ def _output_name(path: Path) -> str:
     return ".".join(["actions", *keys])
 
 
+@torch.no_grad()
 def to_checked_onnx(policy: InferencePolicy, allowed: AllowList) -> bytes:
     """Returns the bytes of the ONNX file, once onnxruntime has given torch's outputs on it."""
     metadata = _preprocessing(policy, allowed)
     allowed.check_names()
     step = _OneStep(policy).eval()
-    inputs = _random_inputs(policy, batch=2)
+    inputs, test_inputs = _random_inputs(policy, batch=2), _random_inputs(policy, batch=3)
+    expected = step(**test_inputs)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         # stderr is hidden, since a failed export prints whole graphs there.
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), redirect_stderr(StringIO()):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             program = torch.onnx.export(
                 step,
                 kwargs=inputs,
-                output_names=step.output_names,
+                output_names=list(expected),
                 dynamic_shapes={name: {0: "batch"} for name in inputs},
                 verbose=False,
             )
@@ -124,7 +115,13 @@ def to_checked_onnx(policy: InferencePolicy, allowed: AllowList) -> bytes:
         text = value if isinstance(value, str) else json.dumps(_as_json(value), allow_nan=False)
         proto.metadata_props.add(key=key, value=text)
     content: bytes = proto.SerializeToString()
-    _check(content, step, _random_inputs(policy, batch=3))
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    outputs = session.run(None, {name: tensor.numpy() for name, tensor in test_inputs.items()})
+    for name, output in zip(expected, outputs, strict=True):
+        is_close = np.allclose(output, expected[name].numpy(), TOLERANCE, TOLERANCE)
+        if not (is_close or name.startswith("actions")):  # Rounding can tip a tie between actions.
+            raise RunError(f"onnxruntime's {name} differs from torch's, so nothing was written.")
     return content
 
 
@@ -186,15 +183,3 @@ def _random_inputs(policy: InferencePolicy, batch: int) -> dict[str, Tensor]:
     if policy.spaces.has_action_masks and not (part and part.is_alone):
         inputs["action_masks"] = torch.ones(batch, sum(policy.spaces.actions.nvec)).bool()
     return inputs
-
-
-@torch.no_grad()
-def _check(content: bytes, step: _OneStep, inputs: dict[str, Tensor]) -> None:
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    onnx_outputs = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-    torch_outputs = step(**inputs)
-    for name, actual, expected in zip(step.output_names, onnx_outputs, torch_outputs, strict=True):
-        if name in step.action_names:  # Rounding can tip a near tie between two actions.
-            continue
-        if not np.allclose(actual, expected.numpy(), TOLERANCE, TOLERANCE):
-            raise RunError(f"onnxruntime's {name} differs from torch's, so nothing was written.")

@@ -1,1 +1,0 @@
-"""Simulators: vector environments that take and give torch tensors, on any device."""

@@ -1,1 +1,0 @@
-"""Console and arcade games, on stable-retro."""

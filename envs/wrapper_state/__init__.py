@@ -1,1 +1,0 @@
-"""What wrappers learn during training, which an agent needs and so takes along."""
