@@ -106,7 +106,7 @@ def is_run_config(content: Mapping[str, Any]) -> bool:
 def migrate_config(content: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings of a run's config.json, without its version."""
     settings = {name: value for name, value in content.items() if name != VERSION_KEY}
-    return _settings_to_2(settings) if version_of(content) == 1 else settings
+    return _settings_to_2(settings) if version_of(content) == 1 else _without_idle_weight(settings)
 
 
 def migrate_history(
@@ -152,11 +152,12 @@ def _settings_to_2(saved: Mapping[str, Any]) -> dict[str, Any]:
     # Until sticky actions came, Mario ignored --noop-max, and its runs saved Atari's 30.
     if "sticky_actions" not in saved and MarioId.parse(str(saved.get("env_name"))):
         settings["noop_max"] = 0
-    # A rank penalty's usual weight was written out.
-    usual = 1e-6 if settings.get("rank_reg_type") == "maxdividemin" else 1e-4
-    if settings.get("rank_reg_coef") == usual:
-        settings["rank_reg_coef"] = None
-    return settings
+    return _without_idle_weight(settings)
+
+
+def _without_idle_weight(settings: dict[str, Any]) -> dict[str, Any]:
+    """The rank penalty's weight was written out even without a penalty, also in early format 2."""
+    return settings if settings.get("rank_reg_type") else settings | {"rank_reg_coef": None}
 
 
 def _hashed(description: str | None) -> str | None:

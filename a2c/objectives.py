@@ -23,13 +23,12 @@ from a2c.networks.encoders import Dense, Encoder, ImageEncoder, MlpEncoder
 from a2c.networks.heads import CategoricalHead
 from a2c.rollouts.buffer import Rollout
 from a2c.runtime.cpu import for_solver
+from a2c.settings.config import USUAL_RANK_COEFS
 
 # The sizes of curiosity's networks.
 HIDDEN_SIZE, VECTOR_FEATURES = 256, 64
 ERROR_MEMORY = 100  # Curiosity's typical error is a mean over about this many updates.
 MAX_RATIO = 1000  # Beyond it the features count as rank-deficient, and the penalty stops growing.
-# A ratio of singular values is far steeper than their difference.
-USUAL_COEFFICIENTS = {"maxminusmin": 1e-4, "maxdividemin": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -316,7 +315,7 @@ class RankRegularizer(AddOn):
     def __init__(self, kind: str, coefficient: float | None, shard: Shard) -> None:
         super().__init__()
         self._kind, self._shard = kind, shard
-        self._coefficient = USUAL_COEFFICIENTS[kind] if coefficient is None else coefficient
+        self._coefficient = USUAL_RANK_COEFS[kind] if coefficient is None else coefficient
 
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         penalty = rank_penalty(self._kind, singular_values(self._shard.widen(output.features)))

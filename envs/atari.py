@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from .emulator import Emulator, Family
 from .errors import EnvSetupError
-from .frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
+from .frames import FRAME_SKIP, Noise, WarpFrame
 
 # The rows that the A3C scripts keep: Pong's court, without its score.
 CROPPED_ROWS = slice(34, 194)
@@ -37,8 +37,6 @@ class AtariEnv(Emulator):
     describe this class too. The attribute `ale` and the keys of `info` are also as in ale-py.
     """
 
-    metadata = RENDER_METADATA
-    render_mode = "rgb_array"
     # In ale-py a seed does. The trainer seeds every game, and keeps counting through them.
     seed_restarts_frame_number = False
 
@@ -103,7 +101,7 @@ class AtariEnv(Emulator):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Starts a game, or the next life of this one. The option `noops` fixes their number."""
         super().reset(seed=seed)
-        if not self.is_next_life():
+        if not self.take_continue_request():
             self._new_game((options or {}).get("noops") or self._noise.noops(self.np_random))
         if seed is not None and self.seed_restarts_frame_number:
             self._frames_of_earlier_games = 0
@@ -193,5 +191,5 @@ class AtariFamily(Family):
             del kwargs["obs_type"]
         return replace(found, kwargs=kwargs)
 
-    def kind(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    def recipe_words(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return ("vector",) if arguments["obs_type"] == "ram" else ("image",)

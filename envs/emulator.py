@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from .errors import EnvSetupError, suggestion
+from .frames import RENDER_METADATA
 
 DEFAULT_FRAME_SIZE = 84
 # Arguments of the emulators' own packages: the values that change nothing here, and advice.
@@ -24,20 +25,28 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 class Emulator(gym.Env):
     """An emulated game. It talks to the trainer through these attributes, and not through `info`.
 
-    A game must depend only on the seed of its `reset` and on its actions, because a resume
-    rebuilds it from those. `metadata["game_stats"]` names any keys of `info` to log for each game.
+    - `step` plays `FRAME_SKIP` frames, and shrinks the screen with `WarpFrame`. For sticky actions,
+      take the argument `repeat_action_probability`, and ask `Noise`. All three are in frames.py.
+    - To end an episode at a lost life, return `terminated` and set `has_next_life`. Then `reset`
+      must keep the game going if `take_continue_request()` is true.
+    - A game must depend only on the seed of its `reset` and on its actions, because a resume
+      rebuilds it from those.
+    - `metadata["game_stats"]` names any keys of `info` to log for each game.
     """
+
+    metadata = RENDER_METADATA
+    render_mode = "rgb_array"
 
     # The emulator sets these two.
     score: float | None = None  # The score so far, if that is not the sum of the rewards.
-    has_next_life = False  # The latest step has ended at most a life, and the game can go on.
+    has_next_life = False  # It is read when a step terminates, and is true if lives remain.
 
     # The trainer sets these two before it calls `reset`.
     continues_game = False  # The reset is to begin the next life, and not a new game.
     turn = 0  # The number of earlier games, for an emulator that plays several levels in turn.
 
-    def is_next_life(self) -> bool:
-        """Returns, to `reset`, whether to begin the next life. A second reset begins a game."""
+    def take_continue_request(self) -> bool:
+        """Returns `continues_game` and clears it, so that a second reset starts a game."""
         continues_game, self.continues_game = self.continues_game, False
         return continues_game
 
@@ -51,7 +60,7 @@ class Family(ABC):
 
     @abstractmethod
     def registration(self, env_id: str) -> Registration | None:
-        """Returns the id's registration with its keyword arguments, or None for another's id."""
+        """Returns a registration with the emulator's arguments, or None if the id is not ours."""
 
     def make(self, **arguments: Any) -> gym.Env:
         """Makes one environment."""
@@ -61,8 +70,8 @@ class Family(ABC):
         """Returns each argument that `make` takes, with its default."""
         return {name: x.default for name, x in inspect.signature(self.emulator).parameters.items()}
 
-    def kind(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
-        """Returns the words, apart from `name`, by which this game's recipe is chosen."""
+    def recipe_words(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """Returns the words, apart from `name`, that choose this game's tables in recipes.toml."""
         return ("image",)
 
     def count_levels(self, arguments: Mapping[str, Any]) -> int:

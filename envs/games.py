@@ -46,13 +46,13 @@ class Games:
         self._speaks_numpy = speaks_numpy
         self._step: Callable[[Any], Any] = env.step
         self._tally = _insert_tally(env)
-        self.score = 0.0  # The sum of the game's own rewards.
+        self._own_score = 0.0  # The sum of the game's own rewards.
         modules = (type(wrapper).__module__ for wrapper, _ in layers_of(env))
         self._may_drop_seed = not all(module.startswith("gymnasium.") for module in modules)
 
     def new_game(self, seed: int | None, turn: int | None, **options: Any) -> ResetResult:
         """Starts a game. `turn` chooses the level, where an emulator plays several in turn."""
-        self.length, self.score = 0, 0.0
+        self.length, self._own_score = 0, 0.0
         if self.emulator and turn is not None:
             self.emulator.turn = turn
         if self._may_drop_seed and seed is not None:  # A user's wrapper may not pass the seed on.
@@ -72,8 +72,8 @@ class Games:
         own_reward = self._tally.take() if self._tally else reward
         emulator = self.emulator
         if emulator and emulator.score is not None:  # It also counts the moves that it makes.
-            own_reward = emulator.score - self.score
-        self.score += own_reward
+            own_reward = emulator.score - self._own_score
+        self._own_score += own_reward
         self.length += 1
         truncated = bool(truncated) or self.length >= self.max_length
         has_next_life = emulator.has_next_life if emulator else False
@@ -85,7 +85,7 @@ class Games:
         """Returns the score of an emulator that shows one, or a monitor's once the game is over."""
         if self.emulator and self.emulator.score is not None:
             return self.emulator.score
-        return self.score if is_over and self._tally else None
+        return self._own_score if is_over and self._tally else None
 
     def _begin(self, first: ResetResult) -> ResetResult:
         if self._speaks_numpy:

@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from .emulator import Emulator, Family
 from .errors import EnvSetupError, missing_extra, suggestion
-from .frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
+from .frames import FRAME_SKIP, Noise, WarpFrame
 
 MAX_GAME_STEPS = 108_000 // FRAME_SKIP
 ID_PATTERN = (
@@ -154,9 +154,6 @@ class RetroEnv(Emulator):
     `state` and `scenario` are each the name of one of the game's files, or a path. As in
     stable-retro's own environment, a step's `info` holds the variables of the game's data.json.
     """
-
-    metadata = RENDER_METADATA
-    render_mode = "rgb_array"
 
     def __init__(
         self,

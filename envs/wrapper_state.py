@@ -239,6 +239,7 @@ class StatefulWrappers:
         # The normalizer that an agent would apply by itself, and any wrappers that clip after it.
         self.last_normalizer: list[Any] = []
         pairs = [pair for env in chain for pair in layers_of(env)]
+        self._wrappers = [wrapper for wrapper, _ in pairs]
         for depth, (wrapper, _) in enumerate(pairs):
             self.members[:0] = found = list(_members_of(wrapper, pairs[:depth]))
             if found and found[0].constants.get("is_last"):
@@ -276,11 +277,12 @@ class StatefulWrappers:
 
     def switch_normalizer(self, *, is_on: bool) -> None:
         """Switches `last_normalizer` off, by hiding its wrappers' methods, or on again."""
-        for wrapper in self.last_normalizer:
+        # Since it was switched off, it may have been wrapped so that it is no longer the last.
+        for wrapper in self._wrappers if is_on else self.last_normalizer:
             for method in METHODS:
-                if is_on:
-                    vars(wrapper).pop(method, None)
-                elif hasattr(type(wrapper), method):
+                if is_on and vars(wrapper).get(method) is copy:
+                    del vars(wrapper)[method]
+                elif not is_on and hasattr(type(wrapper), method):
                     setattr(wrapper, method, copy)  # Unlike a lambda, this can be pickled.
 
     @property

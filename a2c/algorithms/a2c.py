@@ -21,7 +21,7 @@ from a2c.rollouts.buffer import Rollout
 
 
 class Steps(NamedTuple):
-    """What the terms of the loss are made of, for the steps of one batch. All have one shape.
+    """The inputs of the loss: tensors of one shape, with an entry for each step of a batch.
 
     The first three come from the present weights, and have gradients. The others have none.
     """

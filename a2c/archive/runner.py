@@ -171,6 +171,7 @@ class ArchiveRunner(EnvRunner):
         self._held: list[np.ndarray | None] = []
         if self._saved:
             self._saved.start = self._start and self._start.state
+        self._score = 0.0
         super()._new_game(game)
         has_moved = False
         if self._saved and self._start:
@@ -199,8 +200,9 @@ class ArchiveRunner(EnvRunner):
         outcome = super()._play(action)
         place, earned = None, outcome.own_reward
         if self._saved:
+            self._score += outcome.reward  # What it goes on to pay is no score.
+            out.recorded_scores[row] = self._score
             outcome, place = self._follow_cells(outcome, self._saved)
-            out.recorded_scores[row] = self._games.score  # The rewards that it pays are others.
         info = outcome.info
         if explores and self._games.length >= EXPLORING_STEPS:
             outcome = outcome._replace(truncated=True)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
 from a2c.experiments.suites import SUITES
 from a2c.runs.folder import as_path
@@ -259,11 +260,17 @@ class Parser(argparse.ArgumentParser):
         if flags:  # Any other words are probably their values.
             raise unknown_settings(flags, settings)
         if left_over:
-            self.error(
-                f"unexpected {left_over[0]!r}. A command comes first, a value follows its flag, as "
-                "in --env-name ID, and a list is written with commas. A switch takes no value: "
-                "write --crop or --no-crop"
+            word = left_over[0]
+            before = words[words.index(word) - 1] if words.index(word) else ""
+            if isinstance(vars(values).get(before.lstrip("-").replace("-", "_")), bool):
+                self.error(
+                    f"{before} is a switch, and takes no value. Write it alone, or write "
+                    f"{_opposite(before)}"
+                )
+            hint = suggestion(word, COMMANDS) or (
+                " A value follows its flag, as in --env-name ID, and a list is written with commas."
             )
+            raise UsageError(f"unexpected {word!r}.{hint} See --help.")
         return vars(values)
 
 

@@ -337,11 +337,16 @@ def _check_earlier_runs(root: Path, runs: list[Run]) -> None:
             for key in keys
             if saved[key] != run.resolved[key]
         ]
-        fix = "Choose another --log-dir."
         if differences:
-            raise UsageError(f"{folder.path} holds a run with {'; '.join(differences)}. {fix}")
+            raise UsageError(
+                f"{folder.path} holds a run with {'; '.join(differences)}. Give the same, or "
+                "choose another --log-dir."
+            )
         if name in growing and parent and parent.sha256 != run.parent_sha256:
-            raise UsageError(f"{parent.path} has changed since {folder.path} began from it. {fix}")
+            raise UsageError(
+                f"{parent.path} has changed since {folder.path} began from it. Choose another "
+                "--log-dir."
+            )
 
 
 class _Job:

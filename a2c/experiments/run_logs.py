@@ -14,7 +14,14 @@ from numpy.typing import ArrayLike
 from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder, as_path
-from a2c.runs.history import History, as_text, identity, read_history, read_run_settings
+from a2c.runs.history import (
+    History,
+    as_text,
+    identity,
+    read_history,
+    read_run_settings,
+    short_digest,
+)
 from a2c.runs.result import TargetRecord, read_result, read_target_record
 from a2c.runtime.terminal import log_info
 from a2c.settings.config import with_defaults
@@ -251,6 +258,13 @@ def group_runs(runs: list[RunLog], final_metric: str | None = None) -> list[Grou
                 keys[run.folder]["unfinished_at"] = run.steps or None
             elif agents and run.folder not in agents:
                 keys[run.folder]["scored_by"] = "training"
+    for same in split_by(runs, lambda run: keys[run.folder]):
+        # One seed of an experiment may have given several agents, as before and after its end.
+        parents = {run.folder: run.history.init_from for run in same if run.history.init_from}
+        agents_used = {(parent.settings["seed"], parent.sha256) for parent in parents.values()}
+        if len(agents_used) > len(dict(agents_used)):
+            for folder, parent in parents.items():
+                keys[folder]["parent"] = short_digest(parent.sha256)
     runs = sorted(runs, key=lambda run: run.settings["seed"])
     for same in split_by(runs, lambda run: keys[run.folder]):
         # Two runs of one seed are not two samples. They compare two back ends, say, or two commits.

@@ -206,6 +206,9 @@ def _read_folder(folder: RunFolder, with_replay: bool = False) -> Checkpoint:
         return latest
     saves = filter(None, map(read_if_intact, (folder.previous, folder.best)))
     newest = max(saves, key=lambda save: save.update, default=None) or read_if_intact(folder.agent)
+    loose = sorted(folder.path.glob("*.pt"))
+    if newest is None and loose and not folder.latest.exists():
+        raise UsageError(f"there is no checkpoint at {folder.latest}. To use {loose[0]}, name it.")
     if newest is None:
         return _read(folder.latest)  # This raises, and says what is wrong with the file.
     fault = "damaged" if folder.latest.exists() else "missing"
@@ -324,6 +327,12 @@ class Checkpointer:
 
     def save(self, training: dict[str, Any], score: float | None) -> None:
         """Saves the trainer's state `training`. Until a save has a `score`, the newest is best."""
+        if self.folder.follow():
+            log_info(
+                f"The run folder was deleted, with its logs. Saving in {self.folder.path} now."
+            )
+            self.folder.write_config(self.config)
+            self._best_score = None
         folder, is_first, is_best = self.folder, not self._last_training, self._beats_best(score)
         if is_best:
             self._best_score = score
@@ -331,15 +340,6 @@ class Checkpointer:
         self._last_training = without_replay(training)
         contents = self._contents(training)
         self._check_not_diverged(contents)
-        if folder.is_lost():
-            lost = folder.path
-            folder.switch_to_new()
-            write(folder.latest, contents)
-            folder.write_config(self.config)
-            raise RunError(
-                f"the run folder {lost} or its .lock was moved or deleted, so training has "
-                f"stopped. Saved {folder.latest}"
-            )
         try:
             if is_first:
                 self.last_saved()  # This proves that the file will load.

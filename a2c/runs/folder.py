@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
 from filelock import FileLock, Timeout
 
 from a2c.errors import RunError, UsageError
@@ -35,7 +36,14 @@ class RunFolder:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path = path.absolute()
+        self._locate(path.absolute())
+        self._locks: ExitStack | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_locks": None}  # The other ranks get the paths alone.
+
+    def _locate(self, path: Path) -> None:
+        self.path = path
         self.config = path / "config.json"
         self.history = path / "history.json"
         self.progress = path / "progress.jsonl"
@@ -53,7 +61,6 @@ class RunFolder:
         self.exported = path / "agent.pt"
         self.manifest = path / "a2c-export.json"
         self._lock = path / ".lock"
-        self._lock_status: os.stat_result | None = None
 
     @classmethod
     def holding(cls, run: Path) -> "RunFolder | None":
@@ -101,30 +108,46 @@ class RunFolder:
     @contextmanager
     def claimed(self, by: str = "run") -> Iterator[None]:
         """Makes the folder and locks it. The system frees the lock if the process is killed."""
-        with ExitStack() as stack:
-            with _usable(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                # Locking empties the file, so it must not be a link to someone's data.
-                if self._lock.is_symlink() or (self._lock.exists() and self._lock.stat().st_size):
-                    self._lock.unlink()
-                try:
-                    stack.enter_context(FileLock(self._lock, blocking=False))
-                except Timeout:
-                    raise UsageError(
-                        f"another {by} is using {self.path}. Stop it, or choose another --log-dir."
-                    ) from None
-                self._lock_status = self._lock.stat()
+        with ExitStack() as self._locks:
+            self._take_lock(by)
             yield
 
-    def is_lost(self) -> bool:
-        """Returns whether our lock has left this path, which another run may then have taken."""
-        if self._lock_status is None:
-            return False
-        return not (self._lock.exists() and os.path.samestat(self._lock.stat(), self._lock_status))
+    def follow(self) -> bool:
+        """Finds a claimed folder that has been renamed, by its open lock, so the run goes on there.
 
-    def switch_to_new(self) -> None:
-        """Makes a new folder beside this one, to which all these paths then lead."""
-        vars(self).update(vars(self.make_new(self.path.parent, self.path.name)))
+        If the folder was deleted, an empty one takes its place, and the result is true.
+        """
+        if self._locks is None or _inode(self._lock) == self._lock_inode:
+            return False
+        open_files = {
+            _inode(each.fd): Path(each.path)
+            for each in psutil.Process().open_files()
+            if _inode(each.fd) == _inode(Path(each.path))  # A deleted file keeps its old path.
+        }
+        if self._lock_inode in open_files:
+            self._locate(open_files[self._lock_inode].parent)
+            log_info(f"The run folder has moved to {self.path}.")
+            return False
+        was_deleted = not (self.progress.exists() and _inode(self.progress) in open_files)
+        if was_deleted and self.holds_run():  # Another run has taken its path.
+            self._locate(self.make_new(self.path.parent, self.path.name).path)
+        self._take_lock("run")
+        return was_deleted
+
+    def _take_lock(self, by: str) -> None:
+        assert self._locks is not None
+        with _usable(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            # Locking empties the file, so it must not be a link to someone's data.
+            if self._lock.is_symlink() or (self._lock.exists() and self._lock.stat().st_size):
+                self._lock.unlink()
+            try:
+                self._locks.enter_context(FileLock(self._lock, blocking=False))
+            except Timeout:
+                raise UsageError(
+                    f"another {by} is using {self.path}. Stop it, or choose another --log-dir."
+                ) from None
+        self._lock_inode = _inode(self._lock)
 
     def write_config(self, config: Config) -> None:
         write_versioned(self.config, saved_settings(config))
@@ -312,3 +335,11 @@ class LineLog:
     def close(self) -> None:
         with suppress(OSError):  # Whatever a checkpoint counts is on disk already.
             self._file.close()
+
+
+def _inode(file: Path | int) -> tuple[int, int] | None:
+    """Returns what stays the same when a file is renamed, or None if there is no such file."""
+    with suppress(OSError):
+        status = os.stat(file)
+        return status.st_dev, status.st_ino
+    return None

@@ -11,6 +11,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from a2c.envs.errors import one_line
@@ -18,7 +19,16 @@ from a2c.errors import UsageError
 from a2c.migrations import NewerFormat, migrate_config, migrate_history
 from a2c.runs.folder import RunFolder, as_path, write_versioned, writing
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import HARDWARE, RUN, SETTINGS, Config, saved_settings, with_defaults
+from a2c.settings.checks import minibatch_unit
+from a2c.settings.config import (
+    HARDWARE,
+    RUN,
+    SETTINGS,
+    USUAL_RANK_COEFS,
+    Config,
+    saved_settings,
+    with_defaults,
+)
 
 if TYPE_CHECKING:
     from a2c.runs.checkpoint import Checkpoint
@@ -63,6 +73,11 @@ class History:
 def learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that decide a run's learning curve, apart from its seed and parent."""
     deciding = {name: value for name, value in settings.items() if name not in IGNORED}
+    if settings["rank_reg_coef"] is None:
+        deciding["rank_reg_coef"] = USUAL_RANK_COEFS.get(settings["rank_reg_type"])
+    if settings["algo"] != "a2c":  # A small rollout has fewer minibatches than the recipe gives.
+        rollout: Any = SimpleNamespace(**settings)
+        deciding["num_mini_batch"] = min(settings["num_mini_batch"], minibatch_unit(rollout)[1])
     if settings["lr_schedule"] in ("linear", "imitation"):  # These may stretch with --num-frames.
         deciding["num_frames"] = settings["num_frames"]
     return deciding

@@ -29,6 +29,9 @@ SETTINGS_WITH_ARGUMENTS = (
 # These settings are paths that only say where the weights came from.
 SOURCES = ("init_from", "encoder_from")
 
+# A number can be a secret too.
+SECRET = re.compile(r"password|passwd|passcode|secret|(^|_)(pin|pwd)($|_)", re.IGNORECASE)
+
 
 class AllowList:
     """Filters everything that one export writes, and lists in `left_out` what it has removed.
@@ -98,7 +101,7 @@ class AllowList:
         return {
             name: value
             for name, value in arguments.items()
-            if not holds_text(value) or self.allows(name)
+            if not (holds_text(value) or SECRET.search(name)) or self.allows(name)
         }
 
 

@@ -18,6 +18,8 @@ MARIO, ADD_ONS = "Super Mario Bros.", "add-ons"
 PathLike = str | os.PathLike[str]
 
 
+# A ratio of singular values is far steeper than their difference.
+USUAL_RANK_COEFS = {"maxminusmin": 1e-4, "maxdividemin": 1e-6}
 # The values of --algo, apart from a user's own module:Class.
 ALGORITHMS = {"a2c": "a2c.algorithms.a2c:A2C", "ppo": "a2c.algorithms.ppo:PPO"}
 # --replay-ratio turns A2C into one of these, by --replay-method.

@@ -98,7 +98,8 @@ def describe_defaults(setting: Setting) -> str:
         for name, table in tables_without(PRESETS).items()
         if setting.name in table
     ]
-    return "; ".join(filter(None, [in_words(setting.default), *others]))
+    default = in_words(setting.default)
+    return "; ".join([default or "none", *others]) if others else default
 
 
 def in_words(value: Any) -> str:

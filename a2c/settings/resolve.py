@@ -59,9 +59,9 @@ def resolve(
 
     # An emulator is made with settings of its recipe, so it says what kind it is beforehand.
     family = env_config_of(config, given).family
-    words = [*_method_words(config), family.name if family else "gymnasium"]
+    words = [*_method_words(config, settings), family.name if family else "gymnasium"]
     env = env_config_of(Config(**recipe_for(words) | settings), given)
-    of_family = list(family.kind(env.emulator_arguments)) if family else []
+    of_family = list(family.recipe_words(env.emulator_arguments)) if family else []
     made_with: Settings = recipe_for([*words, *of_family]) | {"observation_mask": True} | settings
     env = env_config_of(Config(**made_with), given)
     spaces = probe_env(env, config.env_timeout)
@@ -109,10 +109,10 @@ def evaluation_config(config: Config, eval_env: Any = None) -> Config:
     return replace(config, env_kwargs=kept | kwargs, unpublished_args=tuple(dict.fromkeys(lacking)))
 
 
-def _method_words(config: Config) -> list[str]:
+def _method_words(config: Config, settings: Settings) -> list[str]:
     words = [config.preset or "no-preset", parent_algorithm(config.algo)]
     # As in SB3-Contrib, PPO with an LSTM counts as an algorithm of its own.
-    is_recurrent = config.recurrent_policy or recipe_for(words).get("recurrent_policy")
+    is_recurrent = (recipe_for(words) | settings).get("recurrent_policy")
     return [*words, "recurrent"] if "ppo" in words and is_recurrent else words
 
 

@@ -147,7 +147,6 @@ class MarioEnv(Emulator):
     """Plays one life on the stage `target` or, without one, the whole game, a life an episode."""
 
     metadata = RENDER_METADATA | {"game_stats": GAME_STATS}
-    render_mode = "rgb_array"
     seen_part = (STATUS_BAR_ROWS / 224, 1)  # Of the screen's height.
 
     def __init__(
@@ -177,7 +176,7 @@ class MarioEnv(Emulator):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Starts a game, or the next life of this one."""
         super().reset(seed=seed)
-        if self.is_next_life():
+        if self.take_continue_request():
             self._console.write(MARIO_ROUTINE, LOSING_LIFE)  # Spares the animation.
             self._skip_cutscene()
         else:
@@ -333,7 +332,6 @@ class MarioStagesEnv(Emulator):
     other stages are NaN, which no mean counts.
     """
 
-    render_mode = "rgb_array"
     seen_part = MarioEnv.seen_part
 
     def __init__(self, stages: list[Stage], *, at_random: bool, **options: Any) -> None:
@@ -408,7 +406,7 @@ class MarioFamily(Family):
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"stages": None, "random_stages": False}
 
-    def kind(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    def recipe_words(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         has_noise = arguments["noop_max"] or arguments["repeat_action_probability"]
         return "image", "noisy" if has_noise else "deterministic"
 

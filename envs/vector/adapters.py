@@ -121,12 +121,16 @@ class Adapter:
     def masks(self, info: Any) -> Any:
         """Returns the action masks that go with the latest observations, or None."""
         masks = info.get(MASK)
-        return self.call("action_masks") if masks is None and self._rows_have_masks else masks
+        if masks is None and self._rows_have_masks:
+            return list(core_of(self.env).call("action_masks"))
+        return masks
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of each row's environment, or once if the vector is one object."""
         core = core_of(self.env)
         if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+            if not each_has(core, name):  # Asking would close an AsyncVectorEnv.
+                raise AttributeError(f"the environments have no method {name!r}")
             return list(core.call(name, *args, **kwargs))
         found = getattr(self.env if hasattr(self.env, name) else core, name)
         return [found(*args, **kwargs) if callable(found) else found]
@@ -139,7 +143,7 @@ class Sb3Adapter(Adapter):
         self.env, self.mode = env, AutoresetMode.SAME_STEP
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._rows_have_masks = env.has_attr("action_masks")
-        self.has_rows_with_monitors = is_monitored(env)
+        self.has_rows_with_monitors = each_has(env, "get_episode_rewards")  # SB3's own Monitor.
 
     def reset(self, seed: int) -> tuple[Any, Any]:
         self.env.seed(seed)
@@ -166,7 +170,7 @@ class Sb3Adapter(Adapter):
         latest = [step if step and SB3_FINAL not in step else reset for step, reset in pairs]
         if all(MASK in each for each in latest):
             return [each[MASK] for each in latest]
-        return self.call("action_masks") if self._rows_have_masks else None
+        return self.env.env_method("action_masks") if self._rows_have_masks else None
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         if not self.env.has_attr(name):  # Asking would kill the workers of a SubprocVecEnv.

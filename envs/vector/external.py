@@ -255,6 +255,6 @@ def _column(values: Any) -> np.ndarray:
 
 def _first_member(batch: Any) -> Any:
     def first(leaf: Any) -> Any:
-        return leaf[0] if getattr(leaf, "ndim", 0) else leaf
+        return leaf[0] if isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0 else leaf
 
     return to_arrays(map_leaves(first, batch))

@@ -161,10 +161,14 @@ class Pool(VecEnv):
     def _ask(self, request: Request) -> dict[int, Any]:
         """Returns the runners' answers, by row. No step may be under way."""
 
-    def _read(self, replies: Iterable[Reply]) -> dict[int, Any]:
+    def _read(self, messages: Iterable[bytes]) -> dict[int, Any]:
         """Prints the workers' warnings, raises any failure, and returns their answers."""
         answers: dict[int, Any] = {}
-        for reply in replies:
+        for message in filter(None, messages):
+            try:
+                reply: Reply = pickle.loads(message)
+            except Exception as error:
+                raise _cannot_be_sent(error) from error
             self.config.warn(*reply.warnings)
             if reply.failure:
                 raise reply.failure
@@ -230,6 +234,8 @@ class SubprocPool(Pool):
         self._read(self._replies(self._parts[rows.start, rows.stop][1]))
 
     def _ask(self, request: Request) -> dict[int, Any]:
+        if self._workers.are_awaited:
+            raise EnvFailure("the environments cannot be called, since one of them has failed.")
         if not self._are_listening:  # Until then, a long message could block on a hung worker.
             self._read(self._replies(self._all_workers))
             self._are_listening = True
@@ -237,15 +243,13 @@ class SubprocPool(Pool):
         with self._workers.talking():
             for worker, message in zip(self._all_workers, messages, strict=True):
                 worker.pipe.send_bytes(message)
-        # All replies are read before any failure is raised, since the caller may go on after it.
+        # All replies are received first, since the caller may go on after a failure.
         return self._read(list(self._replies(self._all_workers)))
 
-    def _replies(self, workers: list[Worker]) -> Iterator[Reply]:
+    def _replies(self, workers: list[Worker]) -> Iterator[bytes]:
         with self._workers.talking():
             for worker in self._workers.replying(workers):
-                reply = worker.pipe.recv_bytes()
-                if reply != DONE:
-                    yield pickle.loads(reply)
+                yield worker.pipe.recv_bytes()
 
     def _spawn(self) -> list[Worker]:
         try:
@@ -278,13 +282,17 @@ class SubprocPool(Pool):
         return workers
 
 
-def reply_to(group: EnvGroup, work: Callable[[], dict[int, Any] | None]) -> Reply:
-    """Does some `work` on a worker's environments, and returns what the trainer is to hear."""
+def reply_to(group: EnvGroup, work: Callable[[], dict[int, Any] | None]) -> bytes:
+    """Does some `work` on a worker's environments, and returns the message for the trainer."""
     try:
         answers = work() or {}
     except EnvFailure as failure:
-        return Reply([], {}, failure)
-    return Reply(group.take_warnings(), answers)
+        return pickle.dumps(Reply([], {}, failure))
+    reply = Reply(group.take_warnings(), answers)
+    try:
+        return bytes(cloudpickle.dumps(reply)) if any(reply) else DONE
+    except Exception as error:
+        return pickle.dumps(Reply([], {}, _cannot_be_sent(error)))
 
 
 def _serve(pipe: Connection, pickled_config: bytes, rows: range, memory: Any) -> None:
@@ -297,7 +305,7 @@ def _serve(pipe: Connection, pickled_config: bytes, rows: range, memory: Any) ->
         steps[message] = partial(group.step, _within(rows, half))
 
     with closing(group), suppress(EOFError, OSError):  # Either means that the trainer is gone.
-        pipe.send_bytes(_encode(reply_to(group, group.make_envs)))
+        pipe.send_bytes(reply_to(group, group.make_envs))
         while True:
             message = pipe.recv_bytes()
             if message in steps:
@@ -307,19 +315,11 @@ def _serve(pipe: Connection, pickled_config: bytes, rows: range, memory: Any) ->
                 if request == CLOSE:
                     return
                 reply = reply_to(group, partial(group.answer, request))
-            pipe.send_bytes(_encode(reply))
+            pipe.send_bytes(reply)
 
 
-def _encode(reply: Reply) -> bytes:
-    if not any(reply):
-        return DONE
-    try:
-        return bytes(cloudpickle.dumps(reply))
-    except (pickle.PickleError, TypeError) as error:
-        failure = EnvFailure(
-            f"an environment's answer cannot leave its worker ({one_line(error)})."
-        )
-        return pickle.dumps(Reply([], {}, failure))
+def _cannot_be_sent(error: Exception) -> EnvFailure:
+    return EnvFailure(f"an environment's answer cannot leave its worker ({one_line(error)}).")
 
 
 def _within(rows: range, part: slice) -> range:

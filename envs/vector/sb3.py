@@ -1,9 +1,11 @@
 """Runs our environments in Stable-Baselines3's SubprocVecEnv, with one process for each."""
 
+import pickle
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
@@ -47,7 +49,10 @@ class Sb3Pool(Pool):
         """Has the workers answer `request`, or without one, play a step."""
         out = self.out
         commands: Any = [
-            (request and request.only(range(row, row + 1)), _row_of(out, row, INPUTS))
+            (
+                cloudpickle.dumps(request.only(range(row, row + 1))) if request else None,
+                _row_of(out, row, INPUTS),
+            )
             for row in range(self.num_envs)
         ]
         out.calls[:] += 1
@@ -89,7 +94,8 @@ class _OneRow(gym.Env):
         self._group = EnvGroup(config, self._rows, self._out)
 
     def step(self, command: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        request, inputs = command
+        pickled, inputs = command
+        request = pickle.loads(pickled) if pickled else None
         _write_row(self._out, self._row, inputs)
         group = self._group
         reply = reply_to(

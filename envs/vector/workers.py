@@ -145,6 +145,11 @@ class Workers:
         # Or Python would wait at exit for workers that ignore its SIGTERM.
         atexit.register(self._kill)
 
+    @property
+    def are_awaited(self) -> bool:
+        """Whether some workers have not replied, as after a failure in the middle of a step."""
+        return bool(self._awaited)
+
     def replying(
         self, workers: Sequence[Worker] | None = None, *, patient: bool = False
     ) -> Iterator[Worker]:

@@ -92,8 +92,8 @@ def test_every_unknown_flag_is_reported_at_once():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("--recurrent-policy False", "unexpected 'False'.*A switch takes no value"),
-        ("--load_from_previous_stage True", "unexpected 'True'.*A switch takes no value"),
+        ("--recurrent-policy False", "--recurrent-policy is a switch.*write --no-recurrent-policy"),
+        ("--load_from_previous_stage True", "--load-from-previous-stage is a switch"),
         ("--color=0", "--color.*'0'"),
     ],
 )

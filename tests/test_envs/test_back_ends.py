@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import gymnasium as gym
@@ -234,3 +235,29 @@ def test_each_row_reports_its_wrappers_state_now_and_at_its_games_start(back_end
         envs.step(zeros(3))
         steps = [[layers[0].state["steps"] for layers in each] for each in envs.snapshots()]
     assert steps == [[0, 2], [0, 3], [4, 4]]
+
+
+class Refusal(Exception):
+    def __init__(self, first, second):  # Pickle cannot make one again.
+        super().__init__(first)
+
+
+class Talker(Counter):
+    def echo(self, function):
+        return function()
+
+    def lock(self):
+        return threading.Lock()
+
+    def refusal(self):
+        return Refusal(1, 2)
+
+
+@pytest.mark.parametrize("back_end", ["subproc", SB3])
+def test_an_answer_that_cannot_travel_leaves_the_workers_in_step(back_end):
+    with opened(FROM_PYTHON, back_end, 2, given=Talker) as envs:
+        envs.start([ResumePoint()] * 2)
+        for method in ("lock", "refusal"):
+            with pytest.raises(EnvFailure, match="cannot leave its worker"):
+                envs.call(method)
+            assert envs.call("echo", lambda name=method: name) == [method] * 2

@@ -130,3 +130,14 @@ def test_infos_as_a_list_are_read_too(mode):
     given = vector.DictInfoToList(SyncVectorEnv([Reporter] * 2, autoreset_mode=mode))
     with opened(FROM_PYTHON, size=2, given=given, info_keys=("coins",)) as envs:
         assert finished_games(envs, 2, 2) == [[6, 2, 20]] * 2
+
+
+def test_a_game_that_a_wrapper_ends_outside_gymnasiums_monitor_is_over_in_sb3s_vector():
+    class EndsEarly(gym.Wrapper):
+        def step(self, action):
+            observation, reward, _, truncated, info = self.env.step(action)
+            return observation, reward, self.unwrapped.t == 2, truncated, info
+
+    given = DummyVecEnv([lambda: EndsEarly(gym.wrappers.RecordEpisodeStatistics(Counter(4)))])
+    with opened(FROM_PYTHON, given=given) as envs:
+        assert finished_games(envs, 1, 2) == [[6, 2]] * 2

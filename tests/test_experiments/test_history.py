@@ -217,3 +217,26 @@ def test_a_description_has_the_arguments_the_wrappers_and_the_vector():
 def test_an_environment_in_another_process_gives_its_name(vector):
     with closing(vector([partial(gym.make, "Acrobot-v1")])) as envs:
         assert "Acrobot-v1" in describe(envs)
+
+
+def test_runs_from_two_agents_of_one_seed_are_kept_apart(tmp_path, groups):
+    parent = train(tmp_path / "parent", **TASK)
+    train(tmp_path / "runs" / "early", init_from=parent, seed=1, **TASK)
+    assert call(resume=parent, num_frames=200) == call(resume=parent, num_frames=100) == 0
+    for seed in (2, 3):
+        train(tmp_path / "runs" / str(seed), init_from=parent, seed=seed, **TASK)
+    assert groups(tmp_path / "runs").keys() == {(1,), (2, 3)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "written_out"),
+    [
+        ({"rank_reg_type": "maxdividemin"}, {"rank_reg_coef": 1e-6}),
+        ({"algo": "ppo", "recurrent_policy": True, "num_steps": 5}, {"num_mini_batch": 2}),
+    ],
+    ids=str,
+)
+def test_a_value_that_is_written_out_splits_no_group(tmp_path, groups, settings, written_out):
+    train(tmp_path / "1", seed=1, **TASK | settings)
+    train(tmp_path / "2", seed=2, **TASK | settings | written_out)
+    assert groups(tmp_path).keys() == {(1, 2)}

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from a2c.objectives import USUAL_COEFFICIENTS, RankRegularizer, rank_penalty, singular_values
+from a2c.objectives import RankRegularizer, rank_penalty, singular_values
+from a2c.settings.config import USUAL_RANK_COEFS
 from tests.parts import alone
 from tests.running import TOY, call, rows, train
 
@@ -28,7 +29,7 @@ def test_the_gradients_equal_the_closed_forms(shape):
         np.testing.assert_allclose(found.flatten(0, 1), slope, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", USUAL_COEFFICIENTS)
+@pytest.mark.parametrize("kind", USUAL_RANK_COEFS)
 @pytest.mark.parametrize("features", [torch.zeros(5, 4, 8), torch.ones(5, 4, 8), torch.eye(6)])
 def test_rank_deficient_and_repeated_values_stay_finite(kind, features):
     assert all(each.isfinite().all() for each in gradient(kind, features))
@@ -40,7 +41,7 @@ def test_training_with_either_narrows_the_spectrum(tmp_path):
     task |= {"num_frames": 4000, "save_sigmas": True, "vec_env": "serial"}
     plain = rows(train(tmp_path / "plain", **task))[-1]["sigmas"]
     assert len(plain) == 20 and plain == sorted(plain, reverse=True)
-    for kind in USUAL_COEFFICIENTS:
+    for kind in USUAL_RANK_COEFS:
         run = train(tmp_path / kind, **task, rank_reg_type=kind, rank_reg_coef=0.05)
         spectra = torch.tensor([rows(run)[-1]["sigmas"], plain])
         assert rank_penalty(kind, spectra[0]) < 0.75 * rank_penalty(kind, spectra[1])
@@ -48,5 +49,5 @@ def test_training_with_either_narrows_the_spectrum(tmp_path):
 
 
 def test_each_penalty_has_its_own_default_weight():
-    weights = [RankRegularizer(kind, None, alone(1))._coefficient for kind in USUAL_COEFFICIENTS]
+    weights = [RankRegularizer(kind, None, alone(1))._coefficient for kind in USUAL_RANK_COEFS]
     assert weights == [1e-4, 1e-6]

@@ -17,6 +17,7 @@ from imageio_ffmpeg import count_frames_and_secs
 from stable_baselines3.common.env_util import make_vec_env
 
 import a2c
+from a2c.settings.allow_list import AllowList
 from tests.running import ROOT, TOY, call, same_weights, saved, train
 from tests.toy_envs import Thermostat
 
@@ -358,3 +359,8 @@ def test_a_wrong_keyword_is_a_usage_error(run, tmp_path):
         a2c.export(run, tmp_path / "out", path="x")
     with pytest.raises(a2c.UsageError, match="render_mode must be a name"):
         a2c.make_env(run, render_mode=True)
+
+
+def test_a_number_with_the_name_of_a_secret_is_left_out():
+    public = AllowList().settings({"env_kwargs": {"password": 4815, "card_pin": 7, "spin": 2}})
+    assert public["env_kwargs"] == {"spin": 2}

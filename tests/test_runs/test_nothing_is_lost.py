@@ -220,28 +220,39 @@ def test_a_collapse_does_not_replace_best_when_the_measure_changes(tmp_path, mea
     torch.testing.assert_close(saved(run, "best")["model"], best["model"], rtol=0, atol=0)
 
 
-def replace_with_another_run(run):
-    run.rename(run.with_name("renamed"))
-    train(run, **TASK, num_frames=10)
+def during_a_run(folder, deed):
+    config = a2c.Config(log_dir=folder, **LONG)
+    a2c.train(config, callback=lambda row: deed() if row["update"] == 7 else None)
 
 
-@pytest.mark.parametrize(
-    "deed", [shutil.rmtree, replace_with_another_run, lambda run: (run / ".lock").unlink()]
-)
-def test_a_run_that_loses_its_folder_saves_in_a_new_one_and_stops(tmp_path, whole, deed):
+def test_a_renamed_folder_is_followed(tmp_path, whole):
+    during_a_run(tmp_path / "old", lambda: (tmp_path / "old").rename(tmp_path / "new"))
+    assert [path.name for path in tmp_path.iterdir()] == ["new"]
+    assert_same_run(whole, tmp_path / "new")
+
+
+def test_a_deleted_folder_still_gets_the_agent(tmp_path, whole):
+    during_a_run(run := tmp_path / "run", lambda: shutil.rmtree(run))
+    assert saved(run, "best") and call("eval", run, episodes=1) == 0
+    torch.testing.assert_close(saved(run)["model"], saved(whole)["model"], rtol=0, atol=0)
+
+
+def test_a_deleted_lock_changes_nothing(tmp_path, whole):
+    during_a_run(run := tmp_path / "run", (run / ".lock").unlink)
+    assert_same_run(whole, run)
+
+
+def test_a_run_never_saves_into_another_that_has_taken_its_path(tmp_path, whole):
     run, before = tmp_path / "run", {}
 
-    def at_update_7(row):
-        if row["update"] == 7:
-            deed(run)
-            before.update({file: file.read_bytes() for file in run.rglob("*.pt")})
+    def replace_it():
+        shutil.rmtree(run)
+        train(run, **TASK, num_frames=10)
+        before.update({file: file.read_bytes() for file in run.rglob("*.pt")})
 
-    with pytest.raises(a2c.RunError, match="moved or deleted") as caught:
-        a2c.train(a2c.Config(log_dir=run, **LONG), callback=at_update_7)
+    during_a_run(run, replace_it)
     assert before == {file: file.read_bytes() for file in run.rglob("*.pt")}
     (new,) = tmp_path.glob("run-*")
-    assert new.name in str(caught.value).splitlines()[-1]  # The hint on how to resume.
-    assert call(resume=new) == 0 and rows(new)[0]["update"] == 10
     torch.testing.assert_close(saved(new)["model"], saved(whole)["model"], rtol=0, atol=0)
 
 
@@ -327,7 +338,7 @@ def test_a_downloaded_file_beside_config_json_must_be_named(half, tmp_path, caps
     (flat := tmp_path / "flat").mkdir()
     shutil.copy(half / "config.json", flat)
     file = shutil.copy(file_of(half, "latest"), flat / "best (1).pt")
-    assert call(resume=flat) == 2 and "or a .pt file" in capsys.readouterr().err
+    assert call(resume=flat) == 2 and "name it" in capsys.readouterr().err
     assert call(resume=file, log_dir=tmp_path / "new", num_frames=200) == 0
     assert rows(tmp_path / "new")[0]["update"] == 11
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ import torch
 from gymnasium import wrappers
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
@@ -314,3 +316,12 @@ def test_a_run_without_such_wrappers_never_asks_for_their_state(tmp_path, monkey
     config = a2c.Config(log_dir=tmp_path, num_frames=80, vec_env="serial")
     a2c.train(config, lambda: gym.wrappers.TimeLimit(Thermostat(), 3))
     assert saved(tmp_path)["wrappers"] == []
+
+
+def test_a_normalizer_that_training_switched_off_works_again_under_further_wrappers(tmp_path):
+    inner = VecNormalize(make_vec_env("CartPole-v1", 2))
+    config = a2c.Config(num_frames=200, eval_episodes=0)
+    a2c.train(replace(config, log_dir=tmp_path / "1"), inner)
+    assert np.array_equal(inner.reset(), inner.get_original_obs())
+    a2c.train(replace(config, log_dir=tmp_path / "2"), VecFrameStack(inner, 2))
+    assert not np.allclose(inner.reset(), inner.get_original_obs())
