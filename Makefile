@@ -8,7 +8,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist workste
 PYTHON_3_13 ?= $(shell for python in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python; \
 	do $$python -c '' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train docs test test-slow lint pytest install test-3.13 test-oldest test-packages
+.PHONY: train docs test test-slow test-compiled lint pytest install test-3.13 test-oldest test-packages
 
 train: install
 	$(BIN)/python run_a2c.py --env-name PongNoFrameskip-v4 --num-processes 16 $(ARGS)
@@ -29,10 +29,13 @@ a2c/envs:
 	ln -s ../envs $@
 
 pytest:
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not compiled'
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-compiled: install
+	$(PYTEST) -m compiled
 
 install: .venv/installed
 

@@ -237,7 +237,7 @@ class Agent:
         count = len(batch)
         if state and len(state[0]) != count:
             raise UsageError(f"state is of {len(state[0])} environments, and obs is of {count}.")
-        starts = policy.tensor(np.broadcast_to(np.asarray(episode_start, bool), count))
+        starts = policy.tensor(np.full(count, episode_start, bool))
         core_state = policy.tensor(state[0]) if state else policy.model.initial_state(count)
 
         needs_stacking = batch.shape[1:] == spaces.observations.shape

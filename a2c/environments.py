@@ -20,11 +20,14 @@ from a2c.envs.vector.interface import ResumePoint, VecEnv, VecEnvConfig
 from a2c.envs.vector.pool import SerialPool, SubprocPool
 from a2c.envs.wrappers import inner_attribute, is_sb3s
 from a2c.errors import UsageError
+from a2c.runtime.process import usable_cores
 from a2c.settings.config import SETTINGS, Config
 from a2c.settings.recipes import recipe_for
 
 # What it costs to send a step to the workers and hear back, with the caches that they cool.
 ROUND_TRIP_SECONDS = 200e-6
+# Two workers halve the time of all environments' steps, so above this they save two round trips.
+WORTH_SHARING_SECONDS = 4 * ROUND_TRIP_SECONDS
 TRIAL_STEPS, TRIAL_SECONDS = 9, 0.1
 
 
@@ -117,16 +120,17 @@ def open_envs(back_end: str | None, config: VecEnvConfig, num_workers: int) -> V
 
 
 def best_back_end(config: VecEnvConfig) -> str:
-    """Returns `subproc` for emulators and wherever a step is slow, and otherwise `serial`."""
+    """Returns `subproc` for emulators and wherever stepping is slow, and otherwise `serial`."""
     if config.env.is_vector or multiprocessing.current_process().daemon:  # That forbids children.
         return "serial"
     if config.env.family:
         return "subproc"
     try:
-        is_slow = _seconds_per_step(replace(config, size=1)) > ROUND_TRIP_SECONDS
+        seconds = _seconds_per_step(replace(config, size=1))
     except EnvFailure:
         return "subproc"  # The run will meet this fault too, and survives it best in a worker.
-    return "subproc" if is_slow else "serial"
+    is_worth_sharing = usable_cores() > 1 and seconds * config.size > WORTH_SHARING_SECONDS
+    return "subproc" if seconds > ROUND_TRIP_SECONDS or is_worth_sharing else "serial"
 
 
 def _may_be_simulator(env: Any) -> bool:

@@ -74,6 +74,8 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "init_encoder_only": False,
     "eval_deterministic": False,
     "overlap": False,
+    "compile": None,
+    "compile_after": None,
     "cuda_graphs": False,
     "eval_env_kwargs": {},
     "eval_processes": None,

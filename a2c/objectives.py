@@ -22,7 +22,7 @@ from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.networks.encoders import Dense, Encoder, ImageEncoder, MlpEncoder
 from a2c.networks.heads import CategoricalHead
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.cpu import for_solver
+from a2c.runtime.cpu import for_solver, takes_shortcuts
 from a2c.settings.config import USUAL_RANK_COEFS
 
 # The sizes of curiosity's networks.
@@ -68,7 +68,7 @@ class Objective(nn.Module):
 
     # Set this to have `Rollout.final_observations` filled in.
     needs_final_observations = False
-    # Set this to let --cuda-graphs replay `forward` without running its Python.
+    # Set this to let --compile and --cuda-graphs replay `forward` without running its Python.
     can_be_captured = False
 
     def setup(self, context: ObjectiveContext) -> None:
@@ -87,7 +87,7 @@ class Objective(nn.Module):
 
 
 class AddOn(Objective):
-    """A built-in objective. It has hooks between the steps, for work that no graph can hold."""
+    """A built-in objective. It has hooks between the steps, for work that cannot be recorded."""
 
     can_be_captured = True
     log_keys: tuple[str, ...] = ()  # Scalars that it logs only later in a run.
@@ -277,7 +277,7 @@ class Curiosity(AddOn):
         assert finals is not None
         features = self.encoder(rollout.observations.flatten(0, 1)).view(*rollout.starts.shape, -1)
         before, after = features[:-1], features[1:]
-        if not ended.is_cpu:  # Asking a GPU which episodes ended would make it wait.
+        if not takes_shortcuts(ended):
             encoded = self.encoder(finals.flatten(0, 1)).view_as(after)
             after = torch.where(ended[..., None], encoded, after)
         elif ended.any():

@@ -19,6 +19,7 @@ from a2c.metrics.logger import Logger
 from a2c.metrics.timing import Progress, Timer
 from a2c.rollouts.collector import Collector
 from a2c.runs.checkpoint import Checkpoint, Checkpointer, reading
+from a2c.runtime.recorder import Recorder
 from a2c.runtime.terminal import counted
 
 # An objective's own metrics may be NaN. If its loss is, so is the gradient's norm.
@@ -31,6 +32,7 @@ class Trainer:
 
     collector: Collector
     algorithm: Algorithm
+    recorder: Recorder
     learning_rate: Callable[[int], float]  # As a function of the steps so far.
     progress: Progress
     episode_tracker: EpisodeTracker
@@ -59,6 +61,8 @@ class Trainer:
         self._evaluate_if_due(should_stop)
         self.timer.restart()
         while not self.goal_met():
+            self.recorder.before_update(progress.update, should_stop)
+            self.timer.lap("other")
             with self._saving_if_an_environment_fails():
                 before_rollout()
                 collected = self.collector.collect(progress.update, stop=should_stop())

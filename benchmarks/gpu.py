@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -25,9 +26,10 @@ from benchmarks.measure import (
     Measurement,
     NotMeasured,
     hardware,
+    measure,
     ours,
+    peer,
     running,
-    sb3,
     time_to_score,
 )
 
@@ -53,7 +55,10 @@ def check_all(device: str, seconds: float) -> bool:
         print(lines, end="", flush=True)
         return status == 0
 
-    skipped = () if device.startswith("cuda") else gpu_checks.NEED_CUDA
+    skipped = gpu_checks.NEED_CUDA
+    if device.startswith("cuda"):
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        skipped = () if has_bfloat16 else gpu_checks.NEED_BFLOAT16
     names = [name for name, check in gpu_checks.CHECKS.items() if check not in skipped]
     with ThreadPoolExecutor(len(names)) as pool:
         return all(list(pool.map(passes, names)))
@@ -94,7 +99,9 @@ def compare_speeds(device: str, counts: list[int], seconds: float, deadline: flo
 
     def theirs(count: int, algo: str) -> dict[str, Turn]:
         # Forked, or 256 workers would take minutes to import torch.
-        return {"SB3": lambda limit: sb3(seconds, PONG, "fork", count, device, algo, limit=limit)}
+        return {
+            "SB3": partial(measure, peer(PONG, algo, "fork", count, "--device", device), seconds)
+        }
 
     results = []
     for count in counts:

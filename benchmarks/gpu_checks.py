@@ -20,7 +20,7 @@ from a2c.runs.torch_file import to_cpu
 from a2c.runtime.devices import using_device, using_threads
 from benchmarks.measure import LEFT_EAGER, NO_GRAPHS, TORCHRUN, TRAINER
 from tests.parts import parts, step_at
-from tests.policies import IMAGES, LATE_SUCCESS, POLICIES
+from tests.policies import IMAGES, LATE_SUCCESS, POLICIES, REALS, VECTORS
 from tests.running import flags, rows, saved, train
 
 TOLERANCE, AMP_TOLERANCE = 0.005, 0.2
@@ -51,6 +51,8 @@ def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
         for number in range(1 if amp else COMPARED_UPDATES):
             rollout, _ = cpu.collector.collect(number)
             other.collector.collect(number)  # This seeds the draws of its batches.
+            if cpu.algorithm.archive:  # Rounding may have chosen another action.
+                other.algorithm.archive.load_state_dict(cpu.algorithm.archive.state_dict())
             other.model.load_state_dict(cpu.model.state_dict())
             other.algorithm.load_state_dict(to_cpu(cpu.algorithm.state_dict()))
             if (raw := cpu.algorithm.raw_observations) is not None:
@@ -62,7 +64,7 @@ def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
             errors.append(distance(unpadded(ours, ours.grads), unpadded(theirs, theirs.grads)))
             limit = AMP_TOLERANCE if amp else TOLERANCE
             assert errors[-1] < limit, f"the gradient is off by {errors[-1]:.1e}"
-            if not amp and cpu.config.optimizer != "kfac":  # It draws noise on its own device.
+            if not amp:
                 off = distance(*(unpadded(each, each.values) - before for each in (ours, theirs)))
                 assert off < STEP_TOLERANCE, f"the step is off by {off:.1e}"
             assert ours.values.isfinite().all()
@@ -90,7 +92,7 @@ def amp_is_near_the_cpu(device: str, settings: dict) -> float:
 
 
 def graphs_equal_eager(device: str, settings: dict) -> float:
-    """The relative error of the weights' whole movement, over updates that go past the warm-up."""
+    """The relative error of the weights' whole movement, over all of the updates."""
     movements, notes = [], io.StringIO()
     for graphed in (False, True):
         with (
@@ -127,8 +129,18 @@ def waits_once_a_step(device: str, settings: dict) -> float:
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{w.filename}:{w.lineno}" for w in seen if "called a synchroniz" in str(w.message)]
-    assert len(waits) == run.config.num_steps * (1 + run.config.overlap), waits
+    # Self-imitation reads its errors once, when acting would wait anyway.
+    imitates = bool(run.config.self_imitation_coef) and any(run.algorithm.objectives.variant())
+    assert len(waits) == run.config.num_steps * (1 + run.config.overlap) + imitates, waits
     return len(waits) / run.config.num_steps
+
+
+def a_seed_plays_alike(device: str) -> None:
+    """The noise is the CPU's, so the first rollout differs only by rounding."""
+    for settings in (VECTORS, REALS):
+        with parts(**settings) as cpu, parts(device, **settings) as other:
+            ours, theirs = (run.collector.collect(0)[0].actions.float() for run in (other, cpu))
+        assert distance(ours, theirs) < TOLERANCE, "the actions differ"
 
 
 def checkpoints_travel(device: str) -> None:
@@ -174,9 +186,11 @@ def one_rank_adds_up(device: str) -> None:
 # The default command comes first, in case the time runs out.
 CASES = {"pong": {"env_name": "PongNoFrameskip-v4", "num_processes": 4}} | POLICIES
 CASES["late success"] = LATE_SUCCESS
+NEED_BFLOAT16 = (amp_is_near_the_cpu, graphs_equal_eager_with_amp)
 NEED_CUDA = (graphs_equal_eager, graphs_equal_eager_with_amp, waits_once_a_step)
 FOR_EACH_CASE = (equals_the_cpu, amp_is_near_the_cpu, *NEED_CUDA)
-ONCE = (soaps_bases_equal_the_cpus, checkpoints_travel, two_ranks_train, one_rank_adds_up)
+ONCE = (soaps_bases_equal_the_cpus, a_seed_plays_alike, checkpoints_travel)
+ONCE += (two_ranks_train, one_rank_adds_up)
 CHECKS = {check.__name__: check for check in (*FOR_EACH_CASE, *ONCE)}
 
 

@@ -25,8 +25,9 @@ ROOT = Path(__file__).parent.parent
 TRAINER = [sys.executable, str(ROOT / "run_a2c.py")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
 NO_GRAPHS, LEFT_EAGER = "--cuda-graphs is off", "--cuda-graphs leaves"
+NOT_COMPILED = "Compiling leaves"
 PONG = "PongNoFrameskip-v4"
-WARM_UP_UPDATES = 5  # By then, CUDA graphs have been captured.
+WARM_UP_UPDATES = 2  # By then, each shape of batch has been recorded.
 WARM_UP_STEPS = 800
 TURN_SECONDS = 0.25
 CPU_INFO = Path("/proc/cpuinfo")
@@ -85,6 +86,8 @@ def running(command: list[str], limit: float = 3600) -> Iterator[subprocess.Pope
                     print(said, file=sys.stderr)
                 elif NO_GRAPHS in said or LEFT_EAGER in said:
                     raise NotMeasured(said.strip())
+                elif NOT_COMPILED in said:
+                    print(said[said.index(NOT_COMPILED) :].splitlines()[0], file=sys.stderr)
 
 
 def memory_of(pid: int, kind: str = MEMORY_KIND) -> float:
@@ -105,16 +108,15 @@ def measure(command: list[str], seconds: float, limit: float = 600) -> Measureme
     """Times `command` for `seconds` after its warm-up. It gives up after `limit` seconds."""
     began = time.perf_counter()
     first_line = steady = None
-    least_updates = WARM_UP_UPDATES if "--cuda-graphs" in command else 1
     with running(command, limit) as process:
         for line in process.stdout:
             now, (updates, frames) = time.perf_counter(), counts_in(line)
             if not updates:
                 continue
             first_line = first_line or now - began
-            if steady is None and frames >= WARM_UP_STEPS and updates >= least_updates:
+            if steady is None and frames >= WARM_UP_STEPS and updates >= WARM_UP_UPDATES:
                 steady = now, frames
-            if steady and now - steady[0] >= seconds:
+            if steady and now - steady[0] > seconds:
                 rate = (frames - steady[1]) / (now - steady[0])
                 return Measurement(rate, first_line, memory_of(process.pid))
         status = process.wait()
@@ -125,6 +127,25 @@ def ours(seconds: float, *flags: str, device: str = "cpu", limit: float = 600) -
     """Measures this trainer with the given flags."""
     with tempfile.TemporaryDirectory() as folder:
         return measure([*TRAINER, "--device", device, "--log-dir", folder, *flags], seconds, limit)
+
+
+def whole_run(command: list[str]) -> tuple[float, float]:
+    """Returns the seconds of a run that finds every cache empty, and its peak memory in MB."""
+    with tempfile.TemporaryDirectory() as empty:
+        caches = [
+            f"{name}={empty}" for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
+        ]
+        began, peak = time.perf_counter(), 0.0
+        with running(["env", *caches, *command]) as process:
+            threading.Thread(target=process.stdout.read).start()
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, memory_of(process.pid))
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+            if process.returncode:
+                raise NotMeasured(f"exit status {process.returncode}")
+        return time.perf_counter() - began, peak
 
 
 def profile(program: list[str], flags: list[str], seconds: float, folder: str) -> dict[str, float]:
@@ -207,10 +228,9 @@ def on_cores(count: int, program: list[str]) -> list[str]:
     return ["taskset", "--cpu-list", ",".join(map(str, cores)), *program]
 
 
-def sb3(seconds: float, *arguments: object, limit: float = 600) -> Measurement:
-    """Measures Stable-Baselines3. The arguments are those of sb3_a2c.py."""
-    command = [sys.executable, "-m", "benchmarks.sb3_a2c", *map(str, arguments)]
-    return measure(command, seconds, limit)
+def peer(env: str, algo: str, back_end: str, count: int, *flags: str) -> list[str]:
+    """Returns the command that trains with another library. See peers.py."""
+    return [sys.executable, "-m", "benchmarks.peers", env, algo, back_end, str(count), *flags]
 
 
 def median(measurements: list[Measurement]) -> Measurement:

@@ -147,14 +147,20 @@ class ActionMapper:
 
     def to_env(self, row: list[Any]) -> Any:
         """Returns the action to give the environment for one row. A Discrete part is an int."""
-        if self._discrete_start is not None:  # The usual case, without the cost of an array.
-            return row[0] + self._discrete_start
         numbers = np.array(row)
         actions: dict[Path, Any] = {}
         for part in self.parts:
             action = np.asarray(part.map_rows(numbers), part.space.dtype)
             actions[part.path] = int(action) if isinstance(part.space, spaces.Discrete) else action
         return nest(self._space, actions)
+
+    def to_envs(self, rows: np.ndarray) -> list[Any]:
+        """Returns `to_env` of each of the rows [N, width]. Arrays are mapped all at once."""
+        if self._discrete_start is not None:
+            return [choice + self._discrete_start for choice in rows[:, 0].tolist()]
+        if self._space.shape:
+            return list(self.to_env_batch(rows))
+        return [self.to_env(row) for row in rows.tolist()]
 
     def to_env_batch(self, rows: np.ndarray) -> Any:
         """Maps rows [N, width] to arrays [N, ...], nested as Gymnasium's vectors take them."""

@@ -251,7 +251,7 @@ def check_are_separate(one: EnvConfig, other: EnvConfig, timeout: float | None =
 def _trying(config: EnvConfig, timeout: float | None) -> Iterator[gym.Env]:
     """Makes an environment for the block, and turns what it raises into an `EnvSetupError`."""
     one_long_call = Watchdog(config.name, timeout, np.ones(1, int))
-    with closing(Alarm(one_long_call)) as alarm, alarm.watching():
+    with closing(Alarm(one_long_call)) as alarm, alarm:
         try:
             with CallersGenerators(), GlobalGenerators(seed=0), closing(make_env(config)) as env:
                 yield env
@@ -344,22 +344,6 @@ def reward_as_float(reward: Any) -> float:
             "environment, or with --env-wrapper."
         )
     return number
-
-
-@dataclass
-class ObservationChecker:
-    """Checks observations 1, 2, 4, 8 and so on, since the first are often blank."""
-
-    preprocessor: ObsPreprocessor
-    warn: Callable[[str], None]
-    wrapper_roles: tuple[str, ...]
-    count: int = 0
-
-    def see(self, observation: Any) -> None:
-        self.count += 1
-        if self.count.bit_count() == 1:
-            for warning in check_observation(self.preprocessor, observation, self.wrapper_roles):
-                self.warn(warning)
 
 
 def check_observation(

@@ -5,7 +5,7 @@ ends an episode at each lost life.
 """
 
 from collections.abc import Callable
-from math import inf
+from math import inf, nan
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -43,9 +43,10 @@ class Games:
         self.emulator = self._core if isinstance(self._core, Emulator) else None
         self.max_length = max_length or inf
         self.length = 0
-        self._speaks_numpy = speaks_numpy
+        self._converts_tensors = speaks_numpy
         self._step: Callable[[Any], Any] = env.step
         self._tally = _insert_tally(env)
+        self.records_score = bool(self.emulator or self._tally)  # Or `recorded_score` is NaN.
         self._own_score = 0.0  # The sum of the game's own rewards.
         modules = (type(wrapper).__module__ for wrapper, _ in layers_of(env))
         self._may_drop_seed = not all(module.startswith("gymnasium.") for module in modules)
@@ -68,7 +69,7 @@ class Games:
     def step(self, action: Any) -> Outcome:
         """Plays one action of the environment's own space."""
         observation, reward, terminated, truncated, info = self._step(action)
-        reward = reward if type(reward) is float else reward_as_float(reward)
+        reward = float(reward) if isinstance(reward, float) else reward_as_float(reward)
         own_reward = self._tally.take() if self._tally else reward
         emulator = self.emulator
         if emulator and emulator.score is not None:  # It also counts the moves that it makes.
@@ -81,15 +82,22 @@ class Games:
             observation, reward, bool(terminated), truncated, info, own_reward, has_next_life
         )
 
-    def recorded_score(self, *, is_over: bool) -> float | None:
-        """Returns the score of an emulator that shows one, or a monitor's once the game is over."""
+    def recorded_score(self, *, is_over: bool) -> float:
+        """Returns the score of an emulator that shows one, or a monitor's once the game is over.
+
+        Otherwise it is NaN.
+        """
         if self.emulator and self.emulator.score is not None:
             return self.emulator.score
-        return self._own_score if is_over and self._tally else None
+        return self._own_score if is_over and self._tally else nan
 
     def _begin(self, first: ResetResult) -> ResetResult:
-        if self._speaks_numpy:
-            self._step, first = in_arrays(self.env.step, first)
+        if self._converts_tensors:
+            self._step, converted = in_arrays(self.env.step, first)
+            self._converts_tensors = (
+                converted is not first
+            )  # One without tensors needs no more looks.
+            first = converted
         return first
 
 

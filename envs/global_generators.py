@@ -58,16 +58,17 @@ class CallersGenerators:
     """A `with` block puts both generators back as they were when it began."""
 
     def __init__(self) -> None:
+        self._python = _PythonState(random.getstate())
         self._numpy = _NumpyState(get_bit_generator())
 
     def __enter__(self) -> None:
-        self._python_state = random.getstate()
+        self._python.store()
         if get_bit_generator() is not self._numpy.bit_generator:
             self._numpy = _NumpyState(get_bit_generator())
         self._numpy.store()
 
     def __exit__(self, *exception: object) -> None:
-        random.setstate(self._python_state)
+        self._python.install()
         self._numpy.install()
 
 

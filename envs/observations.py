@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from .errors import EnvSetupError
-from .nesting import Path, flat_size, is_empty, leaves, path_name
+from .nesting import Path, choice_sizes, flat_size, is_empty, leaves, path_name
 
 # Larger images of bytes shrink to the usual size, or the first dense layer would dwarf the network.
 MAX_UNRESIZED_SIDE = 128
@@ -53,18 +53,38 @@ class VectorConverter:
     """Flattens the members of a leaf to float32, with each choice one-hot."""
 
     def __init__(self, space: spaces.Space) -> None:
-        self._space = space
+        self._space: Any = space
         self.is_one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.rescale = 1 / 255 if _holds_bytes(space) else 1.0
         self.format = ObsFormat((flat_size(space),))
+        self._values = range(0)  # Those of a Discrete space.
+        if isinstance(space, spaces.Discrete):
+            self._values = range(space.start, space.start + space.n)
 
     def __call__(self, observation: Any) -> np.ndarray:
+        if self._values and isinstance(observation, int | np.integer):  # The usual case, faster.
+            vector = np.zeros(self.format.shape, np.float32)
+            vector[self._values.index(int(observation))] = 1
+            return vector
         if self.is_one_hot:
             observation = spaces.flatten(self._space, np.asarray(observation))
         vector = np.asarray(observation, np.float32)
         if vector.shape != self.format.shape:
             vector = vector.reshape(self.format.shape)
         return vector if self.rescale == 1 else vector * self.rescale
+
+    def batch(self, observations: Any) -> np.ndarray:
+        """Converts members [B, ...] all at once."""
+        values = np.asarray(observations).reshape(len(observations), -1)
+        if not self.is_one_hot:
+            return values.astype(np.float32) * np.float32(self.rescale)
+        sizes, starts = np.array(choice_sizes(self._space)), np.ravel(self._space.start)
+        choices = values.astype(np.int64) - starts
+        if ((choices < 0) | (choices >= sizes)).any():  # One at a time, they give the error.
+            return np.stack([self(member) for member in observations])
+        vectors = np.zeros((len(values), *self.format.shape), np.float32)
+        np.put_along_axis(vectors, choices + sizes.cumsum() - sizes, 1, axis=1)
+        return vectors
 
 
 class ImageConverter:
@@ -101,6 +121,10 @@ class ImageConverter:
         if self.rescale != 1:
             image = image * self.rescale
         return image.reshape(self.format.shape)
+
+    def batch(self, observations: Any) -> np.ndarray:
+        """Converts members [B, ...], one at a time."""
+        return np.stack([self(member) for member in observations])
 
     def with_channels_last(self, image: np.ndarray) -> np.ndarray:
         if not self.channels_first:
@@ -172,7 +196,11 @@ class ObsPreprocessor:
         if shapes == expected:
             return self._join(values)[None], False
         if all(shapes) and [shape[1:] for shape in shapes] == expected:
-            return np.stack([self._join(member) for member in zip(*values, strict=True)]), True
+            arrays = [x.convert.batch(each) for x, each in zip(self.parts, values, strict=True)]
+            if len(arrays) == 1:
+                return arrays[0], True
+            rows = [_scaled(array).reshape(len(array), -1) for array in arrays]
+            return np.concatenate(rows, axis=1, dtype=np.float32), True
         return None
 
     def examples(self, count: int) -> np.ndarray:
@@ -200,8 +228,13 @@ class ObsPreprocessor:
         arrays = [part.convert(value) for part, value in zip(self.parts, values, strict=True)]
         if len(arrays) == 1:
             return arrays[0]
-        scaled = [array / 255 if array.dtype == np.uint8 else array for array in arrays]
-        return np.concatenate(scaled, axis=None, dtype=np.float32)
+        if not self._images:  # The vectors are float32 already.
+            return np.concatenate(arrays)
+        return np.concatenate([_scaled(array) for array in arrays], axis=None, dtype=np.float32)
+
+
+def _scaled(array: np.ndarray) -> np.ndarray:
+    return array / 255 if array.dtype == np.uint8 else array
 
 
 def check_observation_size(num_bytes: int) -> None:

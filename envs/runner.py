@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .actions import ActionMapper
-from .env_spaces import ObservationChecker
+from .env_spaces import check_observation
 from .game_stats import GameStatsReader
 from .games import Games, Outcome, ResetResult
 from .global_generators import GlobalGenerators
@@ -32,7 +32,11 @@ class EnvRunner:
         warn: Callable[[str], None],
         generators: GlobalGenerators | None,
     ) -> None:
-        self._out, self._row, self._generators = out, row, generators
+        self._out, self._row, self._warn, self._generators = out, row, warn, generators
+        # A memoryview's items are far cheaper than NumPy's.
+        self._rewards: Any = out.rewards.data
+        self._game_over = out.game_over.data
+        self._terminated, self._truncated = out.terminated.data, out.truncated.data
         self._seed, self._number = config.seed, config.first + row
         self._spaces = spaces = config.spaces
         self.env = make_env(config.env)
@@ -40,7 +44,7 @@ class EnvRunner:
         self._wrappers = StatefulWrappers(self.env)
         self._wrappers_at_start: Layers = ()
         self._preprocessor = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
-        self._checker = ObservationChecker(self._preprocessor, warn, self._wrappers.roles)
+        self._observation, self._observations_seen = out.observations[row], 0
         self._to_env = ActionMapper(spaces.action_space, config.env.action_scale).to_env
         self._masks = MaskFlattener(spaces.action_space) if spaces.has_action_masks else None
         self._stats = GameStatsReader(spaces.game_stats, warn)
@@ -60,18 +64,17 @@ class EnvRunner:
         if point.actions is not None:
             self._rebuild(point.actions, own_row)
 
-    def step(self, action: list[Any]) -> None:
-        """Plays one row of the policy's output, and writes the outcome into the shared arrays."""
+    def step(self, action: Any) -> None:
+        """Plays the row's action, as `to_env` has mapped it, and writes the outcome there."""
         out, row = self._out, self._row
         observation, reward, terminated, truncated, info, _, has_next_life = self._play(action)
         game_over = truncated or (terminated and not has_next_life)
-        out.rewards[row] = reward
-        out.terminated[row] = terminated
-        out.truncated[row] = truncated
-        out.game_over[row] = game_over
-        score = self._games.recorded_score(is_over=game_over)
-        if score is not None:
-            out.recorded_scores[row] = score
+        self._rewards[row] = reward
+        self._terminated[row] = terminated
+        self._truncated[row] = truncated
+        self._game_over[row] = game_over
+        if self._games.records_score:
+            out.recorded_scores[row] = self._games.recorded_score(is_over=game_over)
         if not (terminated or truncated):
             self._write_observation(observation, info)
             return
@@ -94,8 +97,8 @@ class EnvRunner:
         found = self.env.get_wrapper_attr(name) if has_wrappers else getattr(self.env, name)
         return found(*args, **kwargs) if callable(found) else found
 
-    def _play(self, action: list[Any]) -> Outcome:
-        return self._games.step(self._to_env(action))
+    def _play(self, action: Any) -> Outcome:
+        return self._games.step(action)
 
     def _rebuild(self, actions: np.ndarray, own_row: VecStep) -> None:
         # A limit that was lowered since these actions were played applies from the next real step.
@@ -104,7 +107,8 @@ class EnvRunner:
         try:
             for action in actions.tolist():
                 own_row.calls[0] += 2  # It is still busy, but has not hung.
-                self.step(action)
+                own_row.actions[0] = action
+                self.step(self._to_env(action))
                 own_row.keep_scores(own_row.rewards)
         except MemoryError:
             raise
@@ -126,8 +130,11 @@ class EnvRunner:
         self._write_observation(*first)
 
     def _write_observation(self, observation: Any, info: dict[str, Any]) -> None:
-        self._checker.see(observation)
-        self._out.observations[self._row] = self._preprocessor.preprocess(observation)
+        self._observations_seen += 1
+        if self._observations_seen.bit_count() == 1:  # The first ones are often blank.
+            for warning in check_observation(self._preprocessor, observation, self._wrappers.roles):
+                self._warn(warning)
+        self._observation[...] = self._preprocessor.preprocess(observation)
         if self._masks:
             mask = self._masks.given_by(self.env, info)
             allowed = self._out.action_masks[self._row]
@@ -135,4 +142,4 @@ class EnvRunner:
             in_observation = self._spaces.observation_mask
             if in_observation:
                 in_observation.check(observation)
-                allowed &= in_observation.read(self._out.observations[self._row])
+                allowed &= in_observation.read(self._observation)

@@ -15,7 +15,7 @@ from a2c.envs.wrapper_state import WrapperState
 from a2c.metrics.timing import Timer
 from a2c.networks.actor_critic import build_model
 from a2c.settings.resolve import resolve
-from a2c.startup.build import build_algorithm, build_collector
+from a2c.startup.build import build_algorithm, build_collector, build_recorder
 
 
 def alone(num_envs):
@@ -37,10 +37,12 @@ def parts(on="cpu", comm=None, env=None, **settings):
     precision = model.mixed_precision() if config.amp else nullcontext()
     with closing(open_envs(config.vec_env or "serial", vec_config, 1)) as envs, precision:
         algorithm = build_algorithm(config, vec_config, model, shard, Timer())
-        collector = build_collector(algorithm, envs, WrapperState(), Timer())
+        recorder = build_recorder(config, model.device, shard, envs.num_workers)
+        collector = build_collector(algorithm, envs, WrapperState(), recorder, Timer())
         collector.start()
 
         def update(number, lr=config.lr):
+            recorder.before_update(number, lambda: False)
             return algorithm.update(collector.collect(number)[0], lr)
 
         run = SimpleNamespace(
@@ -55,7 +57,7 @@ def parts(on="cpu", comm=None, env=None, **settings):
             collector=collector,
             update=update,
         )
-        with closing(collector):
+        with closing(collector), closing(recorder.back_end):
             yield run
 
 

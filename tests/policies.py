@@ -18,7 +18,7 @@ REALS = SMALL | {"env_name": "Pendulum-v1"}
 MIXED = SMALL | {"env_name": ACTING + "Crane-v0", "env_kwargs": {"is_strict": False}}
 TIGHTROPE = SMALL | {"env_name": TOY + "Tightrope-v0", "env_kwargs": {"length": 3}}
 TIGHTROPE |= {"self_imitation_coef": 1.0}
-# Its first success comes after the first graphs have been captured.
+# Its first success comes after the first functions have been recorded.
 LATE_SUCCESS = TIGHTROPE | {"env_kwargs": {"length": 8}, "max_episode_length": 20}
 PPO = {"algo": "ppo", "ppo_epoch": 2, "num_mini_batch": 3, "lr": 1e-4}
 PPO |= {"normalize_advantages": True}
@@ -27,7 +27,7 @@ TURBO |= {"normalize_advantages": True}
 MAC = {"replay_method": "mac", "replay_ratio": 2, "gradient_steps": 2, "replay_size": 100}
 MAC |= {"clip_rewards": True}
 
-# A new feature that computes belongs in this table. Devices, graphs and ranks all go through it.
+# A new feature that computes belongs in this table. Devices, compiling and ranks go through it.
 POLICIES = {
     "classic": IMAGES,
     "the defaults for vectors": AS_IT_COMES | {"env_name": "Acrobot-v1"},

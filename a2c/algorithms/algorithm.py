@@ -52,7 +52,7 @@ class UpdateMetrics:
 
     @torch.no_grad()
     def add(self, batch: BatchMetrics) -> None:
-        """Copies the scalars, since a graph overwrites them with the next batch's."""
+        """Copies the scalars, since a replay overwrites them with the next batch's."""
         if batch.scalars:
             self._names += batch.scalars
             self._numbers.append(torch.stack(list(batch.scalars.values())))
@@ -102,7 +102,7 @@ class Algorithm(ABC):
 
     # Set this to have `Rollout.values` and `Rollout.log_probs` filled in while acting.
     needs_policy_outputs: ClassVar[bool] = False
-    # A user's subclass sets this if its loss keeps to the rule of `learn`, for --cuda-graphs.
+    # A user's subclass sets this if its loss keeps to the rule of `learn`, so it may be replayed.
     can_be_captured: ClassVar[bool] = False
     # The scalars that the loss logs. A user's objective may not take these names.
     log_keys: ClassVar[tuple[str, ...]] = ("entropy", "value_loss", "policy_loss")
@@ -157,6 +157,7 @@ class Algorithm(ABC):
             if self.calls_objectives(*batch):
                 self.objectives.before_step()
             batch_metrics, unused = self.learn(rollout, *batch)
+            self.timer.lap("learn")  # A recording's parts cannot be timed apart.
             self.optimizer.after_step(unused)
             self._after_step_of_user_modules()
             metrics.add(batch_metrics)
@@ -171,7 +172,7 @@ class Algorithm(ABC):
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
         """Takes one gradient step. Returns its metrics, and the parameters that it did not use.
 
-        A CUDA graph may replay this without running its Python. So all that changes from call to
+        The recorder may replay this without running its Python. So all that changes from call to
         call must be in a tensor, and nothing may branch on a tensor's contents.
         """
         parameters = self.optimizer.parameters
@@ -185,6 +186,7 @@ class Algorithm(ABC):
         if self.config.weight_decay:
             parameters.shrink(1 - self.config.weight_decay * self.optimizer.lr)
         self.optimizer.step()
+        self.timer.lap("optimise")
         scalars = {name: value.detach() for name, value in metrics.scalars.items()}
         return replace(metrics, scalars=scalars | {"grad_norm": grad_norm}), parameters.unused
 

@@ -50,7 +50,7 @@ class PPO(A2C):
         self._unit, num_units = minibatch_unit(self.config)
         self._num_minibatches = min(self.config.num_mini_batch, num_units)
         # It is equal on all ranks, so their number changes no minibatch.
-        self._generator = self.streams.generator(Stream.MINIBATCHES, torch.device("cpu"))
+        self._generator = self.streams.generator(Stream.MINIBATCHES)
         self._advantages = torch.zeros_like(self.rollout.rewards)
         self._returns = torch.zeros_like(self.rollout.rewards)
 
@@ -75,7 +75,7 @@ class PPO(A2C):
         assert rollout.values is not None
         whole = NO_CONTRIBUTION
         if self.objectives:
-            # A CUDA graph cannot be captured while an earlier pass awaits its backward pass. Only
+            # CUDA cannot capture learning while an earlier pass awaits its backward pass. Only
             # an objective that is never captured may differentiate in here.
             with torch.set_grad_enabled(
                 not all(x.can_be_captured for x in self.objectives.values())
@@ -93,8 +93,9 @@ class PPO(A2C):
         """Yields the indices of this rank's part of each minibatch, and that part's weight."""
         draw = self._draw_spans if self._unit == "sequences" else self._draw_samples
         for _ in range(self.config.ppo_epoch):
-            for index, weight in draw(len(rollout.actions)):
-                yield on_device(index, self.model.device), weight
+            indices, weights = zip(*draw(len(rollout.actions)), strict=True)
+            epoch = on_device(np.concatenate(indices), self.model.device)
+            yield from zip(epoch.split_with_sizes(list(map(len, indices))), weights, strict=True)
 
     def loss(self, rollout: Rollout, index: Tensor, weight: float) -> tuple[Tensor, BatchMetrics]:  # type: ignore[override]
         """Returns the loss of one minibatch."""

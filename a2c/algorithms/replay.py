@@ -58,7 +58,7 @@ class ReplayA2C(A2C):
 
     def setup(self) -> None:
         self.raw_observations = allocate_raw_observations(self.rollout, self.spaces, self.model)
-        self.generator = self.streams.generator(Stream.REPLAY, torch.device("cpu"))
+        self.generator = self.streams.generator(Stream.REPLAY)
         self.buffer = ReplayBuffer(
             self.config.replay_size // self.shard.total,
             self.rollout,
@@ -112,7 +112,7 @@ class ReplayA2C(A2C):
 
     def loss(self, rollout: Rollout, *fields: Any) -> tuple[Tensor, BatchMetrics]:
         """Returns the mean loss of the batch's steps. Objectives see only the fresh rollout."""
-        batch = ReplayBatch(*fields)  # A CUDA graph takes each tensor as an argument of its own.
+        batch = ReplayBatch(*fields)  # The recorder needs each tensor as its own argument.
         if not batch.has_rollout:
             loss, scalars = self.loss_of_old_steps(batch)
             return self._a2c_weight * loss, BatchMetrics(scalars)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from a2c.networks.normalizers import discounted_sums
+
 
 def generalized_advantages(
     rewards: Tensor, discounts: Tensor, values: Tensor, last_value: Tensor, gae_lambda: float
@@ -19,12 +21,8 @@ def generalized_advantages(
     n-step return.
     """
     next_values = torch.cat([values[1:], last_value[None]])
-    deltas = (torch.addcmul(rewards, discounts, next_values) - values).unbind()
-    decays = (discounts * gae_lambda).unbind()
-    advantages = [deltas[-1]]
-    for t in reversed(range(len(deltas) - 1)):
-        advantages.append(torch.addcmul(deltas[t], decays[t], advantages[-1]))
-    return torch.stack(advantages[::-1])
+    deltas = torch.addcmul(rewards, discounts, next_values) - values
+    return discounted_sums(deltas, discounts * gae_lambda)
 
 
 def vtrace_advantages(

@@ -186,15 +186,17 @@ class ArchiveRunner(EnvRunner):
         self._seen = {self._saved.game.cell()} if self._saved else set()
         self._stalled_steps, self._unpaid = 0, 0.0
 
-    def _play(self, action: list[Any]) -> Outcome:
+    def _play(self, action: Any) -> Outcome:
         out, row = self._out, self._row
         out.is_unscored[row] = self._start is not None
         if self._is_evaluation:
             return super()._play(action)
         mask = out.action_masks[row].copy() if out.action_masks.size else None
         explores = bool(self._start and self._start.explores and not self._actions.reals)
+        chosen = out.actions[row].tolist()
         if explores:
-            action = self._exploring(action, mask)
+            chosen = self._exploring(chosen, mask)
+            action = self._to_env(chosen)
         imitates = self._archiving.imitates
         observation = out.observations[row].copy() if imitates else None
         outcome = super()._play(action)
@@ -213,7 +215,7 @@ class ArchiveRunner(EnvRunner):
         move = Move(
             observation=observation,
             mask=mask if imitates else None,
-            action=tuple(action) if imitates else (),
+            action=tuple(chosen) if imitates else (),
             reward=earned,
             level=str(info["level"]) if "level" in info else None,
             stages_cleared=int(info.get("stages_cleared", 0)),

@@ -232,18 +232,18 @@ def _play_wave(
     step, rows, turns = envs.start(points), slice(count), np.zeros(count, int)
     actions = np.zeros(tuple(step.actions.shape), envs.config.spaces.actions.dtype)
     stacks, core_state = None, policy.model.initial_state(count)
-    starts = policy.tensor(np.ones(count, bool))
+    starts, places = policy.tensor(np.ones(count, bool)), slice(wave.first, wave.first + count)
     step.idle[:] = True
     step.idle[rows] = wave.shares == 0
-    while not step.idle.all():
+    while np.count_nonzero(step.idle) < envs.num_envs:
         stacks = policy.stack(stacks, to_arrays(step.observations[rows]), starts)
-        noise = None if deterministic else policy.noise(wave.block_size)[wave.first :][rows]
+        noise = None if deterministic else policy.noise(wave.block_size)[places]
         masks = to_arrays(step.action_masks[rows])
         actions[rows], core_state = policy.act(stacks, core_state, starts, masks, noise)
         envs.step(actions)
         starts = policy.tensor((step.terminated | step.truncated | step.autoreset)[rows])
         finished = []
-        over = np.flatnonzero(step.game_over & ~step.idle)
+        over = (step.game_over & ~step.idle).nonzero()[0]
         for row, game in zip(
             over.tolist(), GameResults.of(step, over) if len(over) else (), strict=True
         ):

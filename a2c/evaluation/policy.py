@@ -86,7 +86,7 @@ class InferencePolicy:
         self.source = source  # The checkpoint or the run folder that it came from.
         self.is_trusted = is_trusted  # Any module that its settings name may be imported.
         self.device = model.device
-        self.generator = torch.Generator(self.device).manual_seed(config.seed)
+        self.generator = torch.Generator().manual_seed(config.seed)
 
     @classmethod
     def load(
@@ -133,7 +133,7 @@ class InferencePolicy:
     def fork(self) -> Self:
         """Returns the same policy with a generator of its own, so that this one is undisturbed."""
         fork = copy(self)
-        fork.generator = torch.Generator(self.device).manual_seed(self.config.seed)
+        fork.generator = torch.Generator().manual_seed(self.config.seed)
         return fork
 
     def take_weights(self, saved: checkpoint.Checkpoint) -> None:
@@ -152,12 +152,13 @@ class InferencePolicy:
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """Returns a copy of `array` on the model's device."""
-        return torch.tensor(np.ascontiguousarray(array), device=self.device)
+        return torch.from_numpy(np.array(array, order="C")).to(self.device)
 
-    @torch.no_grad()
     def stack(self, before: Tensor | None, observations: np.ndarray, starts: Tensor) -> Tensor:
         """Returns the frame stacks `before`, or empty ones, with `observations` [N, ...] added."""
         newest = self.model.prepare(self.tensor(observations))
+        if self.model.num_stack == 1:
+            return newest
         out = newest.new_zeros(len(newest), *self.model.stack_shape)
         return push_onto_stacks(out.clone() if before is None else before, newest, starts, out)
 
@@ -167,9 +168,9 @@ class InferencePolicy:
 
     def noise(self, count: int) -> Tensor:
         """Draws the noise for sampling `count` actions."""
-        return self.model.actor.noise((count,), self.generator)
+        return self.model.actor.noise((count,), self.generator).to(self.device)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(
         self,
         stacks: Tensor,

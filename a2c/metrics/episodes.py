@@ -85,13 +85,14 @@ class EpisodeTracker:
         self._continuous_count = 0
 
     def add(self, stats: RolloutStats) -> None:
-        for rewards, ended in zip(stats.rewards, stats.ended, strict=True):
-            self._running_rewards += rewards
-            rows = ended.nonzero()[0]
-            if len(rows):
-                self._latest_rewards[rows] = self._running_rewards[rows]
-                self._running_rewards[rows] = 0
-                self._has_ended[rows] = True
+        start = 0
+        for t in np.flatnonzero(stats.ended.any(1)).tolist():
+            self._running_rewards += stats.rewards[start : t + 1].sum(0)
+            rows, start = stats.ended[t].nonzero()[0], t + 1
+            self._latest_rewards[rows] = self._running_rewards[rows]
+            self._running_rewards[rows] = 0
+            self._has_ended[rows] = True
+        self._running_rewards += stats.rewards[start:].sum(0)
         self.largest_reward = max(self.largest_reward, np.abs(stats.rewards).max())
 
         games, newest = stats.games, slice(-self._window_size, None)

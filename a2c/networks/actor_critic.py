@@ -21,12 +21,15 @@ from a2c.networks import encoders
 from a2c.networks.encoders import CODE_SIZE, CustomEncoder, Dense, Encoder, FrozenEncoder
 from a2c.networks.heads import Distribution, QCritic, policy_head
 from a2c.networks.normalizers import ObsNormalizer
+from a2c.runtime.cpu import takes_shortcuts
 from a2c.runtime.seeding import seeded_init
 from a2c.settings.config import Config, is_own_class
 
 # The Q critic's range of values is the horizon 1 / (1 - gamma), held within these bounds. A wider
 # range would make its bins coarse.
 MIN_HORIZON, MAX_HORIZON = 100, 1000
+# torch's LSTM kernel is slow to start, so it is faster than a loop only on longer stretches.
+MIN_FUSED_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,8 @@ class FeedForward(nn.Module):
 class Lstm(nn.Module):
     """An LSTM core. Each environment's state is zeroed before the first step of an episode.
 
-    `nn.LSTM` cannot reset within a sequence, and `nn.LSTMCell` would multiply the inputs one
-    step at a time. Here only the recurrent product is in the loop.
+    `nn.LSTM` cannot reset within a sequence, so its kernel serves only where resets are rare.
+    Otherwise there is a loop over the steps, which holds only the recurrent product.
     """
 
     def __init__(self, inputs: int, hidden_size: int) -> None:
@@ -73,6 +76,10 @@ class Lstm(nn.Module):
 
         `state` joins the hidden state and the cell state. It is zeroed where `starts` is true.
         """
+        if len(starts) > MIN_FUSED_STEPS and self._may_be_fused(features):
+            resets = starts[1:].any(1).nonzero()[:, 0].add_(1).tolist()
+            if len(starts) > MIN_FUSED_STEPS * (len(resets) + 1):
+                return self._fused(features, state, starts, resets)
         from_inputs = self.from_input(features.flatten(0, 1)).unflatten(0, features.shape[:2])
         hidden, cell = state.chunk(2, dim=1)
         keeps = (~starts)[..., None]
@@ -89,6 +96,27 @@ class Lstm(nn.Module):
         """Does the same as `forward` for one step, without the axis T."""
         outputs, state = self.forward(features[None], state, starts[None])
         return outputs[0], state
+
+    def _may_be_fused(self, features: Tensor) -> bool:
+        """K-FAC watches the two layers through hooks, so for it they must be called."""
+        return takes_shortcuts(features) and not self.from_hidden._forward_hooks
+
+    def _fused(
+        self, features: Tensor, state: Tensor, starts: Tensor, resets: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the kernel of `nn.LSTM` on each stretch of steps between two `resets`."""
+        layers = self.from_input, self.from_hidden
+        weights = [layer.weight for layer in layers] + [layer.bias for layer in layers]
+        hidden, cell = state[None].chunk(2, dim=2)
+        outputs = []
+        for first, stretch in zip([0, *resets], features.tensor_split(resets), strict=True):
+            keep = ~starts[first, :, None]
+            output, hidden, cell = torch.lstm(
+                stretch, (hidden * keep, cell * keep), weights, has_biases=True, num_layers=1,
+                dropout=0.0, train=True, bidirectional=False, batch_first=False,
+            )  # fmt: skip
+            outputs.append(output)
+        return torch.cat(outputs), torch.cat([hidden, cell], 2)[0]
 
 
 class ActorCritic(nn.Module):
@@ -260,7 +288,7 @@ class ActorCritic(nn.Module):
     def _encode(self, encoder: Callable[[Tensor], Tensor], observations: Tensor) -> Tensor:
         if not self._in_bfloat16:
             return encoder(observations)
-        # A cached cast of the weights would be baked into a CUDA graph.
+        # A cached cast of the weights would be baked into a recording.
         with torch.autocast(observations.device.type, torch.bfloat16, cache_enabled=False):
             return encoder(observations).float()
 

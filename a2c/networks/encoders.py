@@ -79,6 +79,8 @@ class Conv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight if self.input_scale == 1 else self.weight * self.input_scale
+        if input.is_mps:  # There, channels-last is a slow path.
+            input, weight = input.contiguous(), weight.contiguous()
         return nn.functional.conv2d(input, weight, self.bias, self.stride, self.padding)
 
 

@@ -243,9 +243,11 @@ class CategoricalHead(nn.Module):
         return Categorical(logits.view(*logits.shape[:-1], *self.noise_shape))
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Draws Gumbel noise for sampling a batch of actions of the shape `batch`."""
-        device = self.linear.weight.device
-        uniform = torch.rand((*batch, *self.noise_shape), generator=generator, device=device)
+        """Draws Gumbel noise for sampling a batch of actions of the shape `batch`.
+
+        Every head draws on the CPU, so that a seed gives the same noise on every device.
+        """
+        uniform = torch.rand((*batch, *self.noise_shape), generator=generator)
         return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
 
@@ -281,18 +283,17 @@ class GaussianHead(nn.Module):
         """Returns the distribution of the real numbers, for features [..., F]."""
         log_scale = self.learnt_log_scale()
         mean = self.linear(features) * log_scale.exp()
-        inside = mean.clamp(self.bounds[0], self.bounds[1])
+        inside = mean.clamp(*self.bounds.unbind())
         overshoot = MEAN_OVERSHOOT * torch.tanh((mean - inside) / MEAN_OVERSHOOT)
         return Gaussian(inside + overshoot, self.log_std + log_scale)
 
     def learnt_log_scale(self) -> Tensor:
         """Returns log s. The parameter is mirrored at 0, since a clamp would have no gradient."""
-        slopes = torch.where(self.log_scale > 0, -SCALE_SPEED, SCALE_SPEED) * self.has_range
-        return slopes * self.log_scale
+        scaled = SCALE_SPEED * self.log_scale * self.has_range
+        return torch.where(scaled > 0, -scaled, scaled)
 
     def noise(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        shape = (*batch, len(self.log_std))
-        return torch.randn(shape, generator=generator, device=self.log_std.device)
+        return torch.randn((*batch, len(self.log_std)), generator=generator)
 
 
 class MixedHead(GaussianHead):

@@ -28,6 +28,26 @@ MARKER_VARIANCE_RATIO = 10
 MIN_INNER_SHARE = 0.1
 MAX_MEASUREMENT = 1e16  # The squares of larger numbers would overflow in a sum.
 CENTER_MEMORY = 100  # The mean reward is taken over about this many rollouts.
+MAX_STEPS_IN_TURN = 32  # Up to this length, a loop over the steps is the faster way to sum them.
+
+
+def discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
+    """Returns x [T, N], where x_t = terms_t + decays_t * x_{t+1} and x_T = 0.
+
+    A long rollout takes log2(T) passes, each of which doubles the steps that a sum covers.
+    """
+    if len(terms) <= MAX_STEPS_IN_TURN:
+        *earlier, last = terms.unbind()
+        sums = [last]
+        for term, decay in reversed(list(zip(earlier, decays.unbind(), strict=False))):
+            sums.append(torch.addcmul(term, decay, sums[-1]))
+        return torch.stack(sums[::-1])
+    span = 1
+    while span < len(terms):
+        terms = torch.cat([terms[:-span] + decays[:-span] * terms[span:], terms[-span:]])
+        decays = torch.cat([decays[:-span] * decays[span:], decays[-span:]])
+        span *= 2
+    return terms
 
 
 class RunningMoments(nn.Module):
@@ -174,7 +194,7 @@ class ObsNormalizer(RunningMoments):
             image = slice(start, start + prod(shape))
             variance.view(-1)[image] += PIXEL_VARIANCE_FLOOR * variance.view(-1)[image].mean()
             # A convolution learns what a pixel means from the other pixels.
-            has_varied.view(-1)[image] = True
+            has_varied.view(-1)[image].fill_(True)
             start = image.stop
         self.scale.copy_(torch.where(self.is_measurement, variance.rsqrt() * has_varied, 1.0))
         torch.mul(mean, self.is_measurement, out=self.shift)
@@ -212,10 +232,11 @@ class RewardNormalizer(nn.Module):
         self.register_buffer("sums", torch.zeros(shard.size))
 
     def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
-        sums = torch.empty_like(rewards)
-        for t in range(len(rewards)):
-            torch.add(rewards[t], self.sums, alpha=self._gamma, out=sums[t])
-            torch.mul(sums[t], ~ended[t], out=self.sums)
+        # These sums run forwards in time, from where the last rollout left them.
+        terms = torch.cat([self.sums[None], rewards]).flip(0)
+        goes_on = torch.cat([torch.ones_like(ended[:2]).expand(2, -1), ~ended[:-1]]).flip(0)
+        sums = discounted_sums(terms, self._gamma * goes_on).flip(0)[1:]
+        torch.mul(sums[-1], ~ended[-1], out=self.sums)
         self.moments.update(sums.flatten(), self._shard)
         if self._is_robust:
             variance = self.moments.variance + ROBUST_EPSILON

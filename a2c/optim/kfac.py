@@ -27,7 +27,7 @@ from a2c.networks.encoders import Conv, Dense
 from a2c.networks.heads import SCALE_SPEED
 from a2c.optim.optimizers import MIN_COMPONENT, FlatParameters, Optimizer, drop_negligible
 from a2c.runtime.cpu import for_solver, times_transposed
-from a2c.runtime.devices import on_device
+from a2c.runtime.devices import on_device, upload
 from a2c.runtime.seeding import Stream, seed_of
 
 DAMPING = 0.01
@@ -44,7 +44,7 @@ LOG_STD_FISHER = 2.0  # The exact Fisher information of a Gaussian's log standar
 class Kfac(Optimizer):
     """The K-FAC optimizer for the layers of `model`. Call `accumulate_fisher` before each step.
 
-    A step may need new inverses, which a CUDA graph cannot hold, so `after_step` takes it.
+    A step may need new inverses, which cannot be recorded, so `after_step` takes it.
     """
 
     def __init__(self, flat: FlatParameters, model: nn.Module, seed: int, shard: Shard) -> None:
@@ -52,7 +52,7 @@ class Kfac(Optimizer):
         self._seed, self._shard = seed, shard
         self._natural, self._velocity = torch.zeros_like(flat.values), torch.zeros_like(flat.values)
         self._running_means = {"velocity": self._velocity}
-        self._generator = torch.Generator(flat.values.device)
+        self._generator = torch.Generator()
         self._noise: Tensor | None = None  # [T, N] For the values of all ranks in the next step.
         self._step_number = flat.values.new_zeros(1, dtype=torch.int64)
         grads, naturals = flat.matrices(flat.grads), flat.matrices(self._natural)
@@ -128,7 +128,7 @@ class Kfac(Optimizer):
         self._step_number.fill_(self._steps)
         if self._noise is not None:
             self._generator.manual_seed(seed_of(self._seed, Stream.FISHER, self._steps))
-            self._noise.normal_(generator=self._generator)
+            upload(torch.randn(self._noise.shape, generator=self._generator).numpy(), self._noise)
 
     def _check_no_layer_was_bypassed(self, likelihood: Tensor) -> None:
         """Refuses a weight that is used without calling its layer, since no hook sees the input."""

@@ -173,7 +173,7 @@ def adam_step(
     eps: float,
 ) -> None:
     """Takes Adam's step number `count`, from 1, in place. It changes all vectors but `grads`."""
-    if cpu.fused_adam and values.is_cpu:  # This makes one pass over the memory.
+    if cpu.fused_adam and cpu.takes_shortcuts(values):  # This makes one pass over the memory.
         cpu.fused_adam(
             [values], [grads], [mean], [mean_square], [], [count],
             lr=lr, beta1=betas[0], beta2=betas[1], eps=eps,
@@ -183,7 +183,8 @@ def adam_step(
     mean.lerp_(grads, 1 - betas[0])
     mean_square.mul_(betas[1]).addcmul_(grads, grads, value=1 - betas[1])
     # This is 1 - beta^t, which float32 would otherwise round badly while t is small.
-    first, second = (-torch.expm1(count * log(beta)) for beta in betas)
+    # Without the stack, compiled code would compute it again for each weight.
+    first, second = torch.stack([-torch.expm1(count * log(beta)) for beta in betas])
     denominator = mean_square.div(second).sqrt_().add_(eps)
     values.addcdiv_(mean * (lr / first), denominator, value=-1)
 
@@ -200,7 +201,7 @@ def drop_negligible(*tensors: Tensor, below: float = NEGLIGIBLE) -> None:
 class Optimizer(ABC):
     """Moves `parameters` against the gradient that they hold, at the learning rate `lr`.
 
-    Call `step` and then `after_step`. A CUDA graph may replay `step`, so the rate and the counts
+    Call `step` and then `after_step`. The recorder may replay `step`, so the rate and the counts
     that it reads are tensors, and `after_step` does all that varies from step to step.
 
     As in `torch.optim`, a step skips the parameters that the loss did not use: it changes neither
@@ -291,7 +292,7 @@ class RmsProp(Optimizer):
         flat, alpha, eps = self.parameters, self._alpha, self._eps
         for part, _ in self._count_step():
             w, g, v = flat.values[part], flat.grads[part], self._mean_square[part]
-            if cpu.fused_adam and w.is_cpu and not self._like_tf:
+            if cpu.fused_adam and cpu.takes_shortcuts(w) and not self._like_tf:
                 # Only Adam has a fused kernel. Without momentum it is RMSprop, and its mean is g.
                 adam_step(w, g, g, v, count=self._long_after, lr=self.lr, betas=(0, alpha), eps=eps)
             else:

@@ -83,4 +83,4 @@ def _copy_on_cpu(policy: InferencePolicy) -> InferencePolicy:
     snapshot.model = rebuild_model(policy.config, policy.spaces, saved)
     snapshot.device = snapshot.model.device
     snapshot.wrapper_state = saved.wrapper_state
-    return snapshot.fork()  # This gives it a generator on its new device.
+    return snapshot.fork()  # So that the agent's own generator is undisturbed.

@@ -1,6 +1,8 @@
 """The device's half of collecting a rollout: stacking observations, and sampling actions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +16,16 @@ from a2c.networks.actor_critic import ActorCritic
 from a2c.networks.heads import GaussianHead
 from a2c.networks.normalizers import RewardCenterer, RewardNormalizer
 from a2c.rollouts.buffer import Rollout, allocate_raw_observations
-from a2c.runtime.devices import on_device, upload
+from a2c.runtime.devices import on_device, upload, uploader
+from a2c.runtime.recorder import Recorder
 from a2c.runtime.seeding import RandomStreams, Stream
 from a2c.settings.config import Config
 
 # A step's weight in the normalizers falls with this power of the actions' scale since then. Its
 # variance can fall with the square, so the power must be higher for old steps to fade.
 FORGETTING_POWER = 4
+# In a rollout of more steps than this, what happens only once takes too little time to record.
+SHORT_ROLLOUT = 32
 
 
 def push_onto_stacks(stacks: Tensor, newest: Tensor, starts: Tensor, out: Tensor) -> Tensor:
@@ -48,6 +53,15 @@ class Outputs(NamedTuple):
     actions: Tensor | None
     log_probs: Tensor | None
     values: Tensor | None
+
+
+class _Rows(NamedTuple):
+    """The rows of one step that the host reads and writes."""
+
+    actions: Tensor
+    write_newest: Callable[[Any], None]
+    write_starts: Callable[[Any], None]
+    write_masks: Callable[[Any], None] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,21 +109,31 @@ class Actor:
         if isinstance(model.actor, GaussianHead):
             self._least_log_scale += model.actor.learnt_log_scale().detach().mean()
         self._terminated = torch.zeros_like(rollout.starts[1:])  # For the centerer.
-        self._generator = streams.generator(Stream.ACTIONS, model.device)
+        self._generator = streams.generator(Stream.ACTIONS)
         self._core_state = model.initial_state(shard.size)
         newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)
         self._newest = on_device(newest, model.device)
-        self._noise = self._draw_noise().clone()  # [T, N, ...] For sampling the actions.
+        self._noise = on_device(self._draw_noise(), model.device)  # [T, N, ...]
+        self._write_noise, self._write_rewards = uploader(self._noise), uploader(rollout.rewards)
         overlaps = config.overlap and shard.size > 1
         self.parts = [
             Part(rows, rollout.of_envs(rows), self._newest[rows], self._core_state[rows])
             for rows in (halves(shard.size) if overlaps else [slice(0, shard.size)])
         ]
-        # Sliced once, because with a small network indexing a tensor costs as much as a layer.
-        self._arguments = {
-            part: [self._arguments_of(part, t) for t in range(self._num_steps + 1)]
-            for part in self.parts
-        }
+        # All is sliced once, because with a small network indexing costs as much as a layer.
+        steps = range(self._num_steps + 1)
+        self._acts = {part: [self._act_at(part, t) for t in steps] for part in self.parts}
+        self._rows = {part: [self._rows_at(part, t) for t in steps] for part in self.parts}
+        self._normalizing = [partial(self._normalize)]
+
+    def record_with(self, recorder: Recorder) -> None:
+        """Gives `recorder` the calls that are frequent enough to be worth recording."""
+        is_short = self._num_steps <= SHORT_ROLLOUT
+        for calls in self._acts.values():
+            recorder.add_calls("acting", calls, slice(None) if is_short else slice(1, -1))
+        has_normalizer = self._reward_normalizer or self.model.normalizer
+        if is_short and has_normalizer and self._shard.is_whole:
+            recorder.add_calls("normalising", self._normalizing)
 
     def act(
         self,
@@ -123,7 +147,7 @@ class Actor:
     ) -> None:
         """Adds the part's newest observations to `stacks`, runs the policy, and samples actions.
 
-        A CUDA graph may replay this without running its Python. So all that changes from call to
+        The recorder may replay this without running its Python. So all that changes from call to
         call must be in a tensor, and nothing may branch on a tensor's contents.
         """
         model, state = self.model, part.core_state
@@ -149,21 +173,20 @@ class Actor:
 
     def sample_actions(self, part: Part, t: int) -> Tensor:
         """Returns the part's actions [n, A] of step t."""
-        arguments, out = self._arguments[part][t]
-        self.act(*arguments, out=out)
-        assert out.actions is not None
-        return out.actions
+        self._acts[part][t]()
+        return self._rows[part][t].actions
 
-    def observe(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
-        """Takes in the part's result of step t. `ended` [n] says whose episode ended."""
-        if np.count_nonzero(ended):
+    def observe(self, part: Part, t: int, step: VecStep, ended: np.ndarray | None) -> None:
+        """Takes in the part's result of step t. `ended` [n] marks the endings, if there are any."""
+        starts = ended
+        if ended is not None:
             self._note_endings(part, t, step, ended.nonzero()[0])
         if part.rollout.autoreset is not None:
             upload(step.autoreset, part.rollout.autoreset[t])
-        self._receive(part, t + 1, step, ended | step.autoreset)
+            starts = step.autoreset if ended is None else ended | step.autoreset
+        self._receive(part, t + 1, step, starts)
         if t + 1 == self._num_steps:
-            arguments, out = self._arguments[part][-1]
-            self.act(*arguments, out=out)
+            self._acts[part][-1]()
 
     def reset(self, step: VecStep) -> None:
         """Takes the first observations of new games, for the next rollout to begin with."""
@@ -179,17 +202,21 @@ class Actor:
         """Starts where the last rollout ended, and draws the noise for all of this one's steps."""
         for array in self._carried().values():
             array[0] = array[-1]
+        self.rollout.starts[1:] = False
         self.rollout.first_state.copy_(self._core_state)
         self.rollout.truncation_values.zero_()
         if self._centerer is not None:
             self._terminated.zero_()
         self._streams.reseed(update)
-        self._noise.copy_(self._draw_noise())
+        self._write_noise(self._draw_noise())
 
     def end_rollout(self, rewards: np.ndarray) -> None:
         """Completes the rollout with its rewards [T, N], and updates the normalizers."""
+        self._write_rewards(rewards)
+        self._normalizing[0]()
+
+    def _normalize(self) -> None:
         rollout, normalizer = self.rollout, self.model.normalizer
-        upload(rewards, rollout.rewards)
         self._forget_larger_scales()
         if self._reward_normalizer is not None:
             rollout.rewards.copy_(self._reward_normalizer(rollout.rewards, rollout.starts[1:]))
@@ -241,7 +268,7 @@ class Actor:
             for name, tensor in ours.items():
                 tensor.copy_(state[name][rows])
 
-    def _arguments_of(self, part: Part, t: int) -> tuple[tuple[Any, ...], Outputs]:
+    def _act_at(self, part: Part, t: int) -> Callable[[], None]:
         """Step 0 has its stacks from the last rollout, and step T needs only its value."""
         rollout = part.rollout
 
@@ -256,15 +283,26 @@ class Actor:
             values=row(rollout.values, t) if t < self._num_steps else rollout.last_value,
         )
         stacks, masks = rollout.observations[max(t - 1, 0)], row(rollout.action_masks, t)
-        return (part, stacks, rollout.starts[t], masks, row(self._noise, t, part.rows)), out
+        noise = row(self._noise, t, part.rows)
+        return partial(self.act, part, stacks, rollout.starts[t], masks, noise, out=out)
 
-    def _receive(self, part: Part, t: int, step: VecStep, starts: np.ndarray) -> None:
+    def _rows_at(self, part: Part, t: int) -> _Rows:
+        rollout, masks = part.rollout, part.rollout.masks_at(t)
+        return _Rows(
+            actions=rollout.actions[min(t, self._num_steps - 1)],
+            write_newest=uploader(part.newest),
+            write_starts=uploader(rollout.starts[t]),
+            write_masks=None if masks is None else uploader(masks),
+        )
+
+    def _receive(self, part: Part, t: int, step: VecStep, starts: np.ndarray | None) -> None:
         """Copies to the device what the policy needs to see at step t."""
-        (_, _, starts_at_t, masks_at_t, _), _ = self._arguments[part][t]
-        upload(step.observations, part.newest)
-        upload(starts, starts_at_t)
-        if masks_at_t is not None:
-            upload(step.action_masks, masks_at_t)
+        rows = self._rows[part][t]
+        rows.write_newest(step.observations)
+        if starts is not None:
+            rows.write_starts(starts)
+        if rows.write_masks:
+            rows.write_masks(step.action_masks)
 
     def _note_endings(self, part: Part, t: int, step: VecStep, ended: np.ndarray) -> None:
         """This is no part of `act`, since the number of rows in `ended` varies."""
@@ -305,7 +343,7 @@ class Actor:
             state["return_sums"] = self._reward_normalizer.sums
         return state
 
-    def _draw_noise(self) -> Tensor:
+    def _draw_noise(self) -> np.ndarray:
         """Every rank draws for all environments, so the number of ranks changes no action."""
         batch = self._num_steps, self._shard.total
-        return self.model.actor.noise(batch, self._generator)[:, self._shard.rows]
+        return self.model.actor.noise(batch, self._generator).numpy()[:, self._shard.rows]

@@ -176,11 +176,12 @@ class Collector:
         stats.rewards[t, rows] = np.sign(step.rewards) if self._clip_rewards else step.rewards
         stats.ended[t, rows] = ended = step.terminated | step.truncated
         self._game_over[t, rows] = step.game_over
-        if np.count_nonzero(ended):
+        has_ending = np.count_nonzero(ended)
+        if has_ending:
             self._check_finite("final observation", step.final_observations, step, rows.start)
             stats.game_over[t, rows] = is_scored = step.game_over & ~step.is_unscored
             stats.games.add(step, is_scored.nonzero()[0])
-        self._actor.observe(part, t, step, ended)
+        self._actor.observe(part, t, step, ended if has_ending else None)
 
     def _give_up_if_stopping(self) -> None:
         """A scheduler's SIGKILL may follow its first signal sooner than a slow rollout ends."""

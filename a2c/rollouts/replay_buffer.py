@@ -67,12 +67,11 @@ class ReplayBuffer:
         self.steps_added += self._length
         self._oldest = max(self._oldest, self.steps_added - self._capacity)
         for name, rows in self._rows_of(rollout).items():
-            self._arrays[name].index_copy_(0, self._newest_rows, rows)
+            self._arrays[name][self._newest_rows] = rows
 
     def set_newest(self, name: str, numbers: Tensor) -> None:
         """Stores `numbers` [T, N] in a column, for the newest rollout."""
-        column = self._arrays[name]
-        column.index_copy_(0, self._newest_rows, numbers.expand_as(column[: self._length]))
+        self._arrays[name][self._newest_rows] = numbers
 
     def set_at(self, name: str, places: Tensor, numbers: Tensor) -> None:
         """Stores `numbers` [B] in a column. A place that comes twice gets the larger one."""
@@ -152,7 +151,7 @@ class ReplayBuffer:
                 kept = piece[max(0, self._oldest - step) :, self._shard.rows]
                 step += len(piece)
                 rows = torch.arange(step - len(kept), step, device=array.device) % self._capacity
-                array.index_copy_(0, rows, kept.to(array.device))
+                array[rows] = kept.to(array.device)
 
     def _pieces(self, step: int, end: int, size: int) -> Iterator[slice]:
         """Yields the rows of the steps up to `end`, at most `size` at a time."""

@@ -1,1 +1,1 @@
-"""The machine under a run: devices, threads, CUDA graphs, seeds, signals and the terminal."""
+"""The machine under a run: devices, threads, the recorder, seeds, signals and the terminal."""

@@ -7,7 +7,9 @@ devices. The results are the same up to rounding.
 
 import ctypes
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -26,6 +28,7 @@ HUGE_MATRIX = 1_000_000  # Elements.
 HUGE_BATCH = 2**20  # Elements.
 OMP_PAUSE_SOFT = 1
 
+_is_traced = ContextVar("is_traced", default=False)
 fused_adam: Any = None
 onednn_linear: Any = None
 _is_inside_torch_func: Any = None
@@ -38,10 +41,28 @@ if ARE_ALLOWED:
         _pause_threads = ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
 
 
+@contextmanager
+def without_shortcuts() -> Iterator[None]:
+    """Makes `takes_shortcuts` false inside the block, in which a function is traced."""
+    token = _is_traced.set(True)
+    try:
+        yield
+    finally:
+        _is_traced.reset(token)
+
+
+def takes_shortcuts(tensor: Tensor) -> bool:
+    """Returns whether code may look at this tensor's contents, or use a kernel that is ours.
+
+    A GPU would have to wait for the look. A trace can hold neither, and a compiler needs neither.
+    """
+    return tensor.is_cpu and not _is_traced.get()
+
+
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Returns what `nn.functional.linear` does, with derivatives of any order, but faster."""
-    if rows.ndim == 2 and weight.numel() >= MIN_ONEDNN_ELEMENTS:
-        if _suits_onednn(weight):
+    if rows.ndim == 2 and max(weight.numel(), rows.numel()) >= MIN_ONEDNN_ELEMENTS:
+        if _suits_onednn(weight) or _suits_onednn(rows):
             product = _OneDnnLinear.apply if torch.is_grad_enabled() else times_transposed
             return product(rows, weight, bias)
         # MKL multiplies a few rows by a huge matrix a third faster with the matrix on the left.
@@ -52,7 +73,8 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def tanh(x: Tensor) -> Tensor:
     """Returns tanh(x), and may overwrite `x`. On AMD's processors, MKL's takes twice as long."""
-    if _is_eager_on_cpu(x) and x.numel() >= HUGE_BATCH and _allows_own_kernel(x):
+    is_huge = _is_eager_on_cpu(x) and x.numel() >= HUGE_BATCH
+    if is_huge and takes_shortcuts(x) and _allows_own_kernel(x):
         return cast(Tensor, _TanhBySigmoid.apply(x))  # type: ignore[no-untyped-call]
     return torch.tanh(x)
 
@@ -121,7 +143,9 @@ class _OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         input, weight = ctx.saved_tensors
         input_grad = times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None
-        return input_grad, times_transposed(grad.T, input.T), grad.sum(0)
+        # For a small weight, transposing the batch would cost oneDNN all that it gains.
+        weight_grad = times_transposed(grad.T, input.T) if _suits_onednn(weight) else grad.T @ input
+        return input_grad, weight_grad, grad.sum(0)
 
 
 class _TanhBySigmoid(torch.autograd.Function):

@@ -49,7 +49,9 @@ class RandomStreams:
     def __post_init__(self) -> None:
         self._generators: list[tuple[torch.Generator, Stream, tuple[int, ...]]] = []
 
-    def generator(self, stream: Stream, device: torch.device, *key: int) -> torch.Generator:
+    def generator(
+        self, stream: Stream, *key: int, device: torch.device | str = "cpu"
+    ) -> torch.Generator:
         """Returns a new generator. Ranks that give the same `key` draw the same numbers."""
         generator = torch.Generator(device).manual_seed(seed_of(self.run_seed, stream, 0, *key, 0))
         self._generators.append((generator, stream, key))

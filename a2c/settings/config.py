@@ -395,6 +395,12 @@ class Config:
         pattern=(r"auto|cpu|cuda(:\d{1,2})?|mps", "auto, cpu, cuda, cuda:N or mps"))
     no_cuda: bool = _setting(
         False, HARDWARE, "the same as --device cpu")
+    compile: bool | None = _setting(
+        None, HARDWARE, "on a CPU, compile acting and learning from the start; --no-compile never "
+        "does, and --compile-after decides if both are left out")
+    compile_after: int | None = _setting(
+        None, HARDWARE, "updates after which a run on a CPU switches to compiled code", minimum=0,
+        needs=Needs("--compile auto", lambda c: c.compile is None))
     cuda_graphs: bool = _setting(
         False, HARDWARE, "replay acting and the update as CUDA graphs")
     # fmt: on

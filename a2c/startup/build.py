@@ -42,8 +42,17 @@ from a2c.rollouts.actor import Actor
 from a2c.rollouts.collector import Collector
 from a2c.runs.checkpoint import Checkpointer, load_state, measure_of, reading, rebuild_model
 from a2c.runs.folder import RunFolder
-from a2c.runtime.devices import choose_device, choose_threads, using_device, using_threads, wait_for
-from a2c.runtime.graphs import Graphed, Recorder, can_capture, left_eager
+from a2c.runtime.cuda_graphs import CudaGraphs
+from a2c.runtime.devices import (
+    check_bfloat16,
+    choose_device,
+    choose_threads,
+    using_device,
+    using_threads,
+    wait_for,
+)
+from a2c.runtime.inductor import Inductor
+from a2c.runtime.recorder import Recorder
 from a2c.runtime.seeding import RandomStreams, Stream, all_generators_kept, seeded_init
 from a2c.settings.config import (
     Config,
@@ -67,7 +76,9 @@ def build_trainer(
     if config.profile:
         timer = Profiler(partial(wait_for, model.device), has_ranks=not shard.is_whole)
     algorithm = build_algorithm(config, envs.config, model, shard, timer)
-    collector = build_collector(algorithm, envs, policy.wrapper_state, timer)
+    recorder = build_recorder(config, model.device, shard, envs.num_workers)
+    exit_stack.callback(recorder.back_end.close)
+    collector = build_collector(algorithm, envs, policy.wrapper_state, recorder, timer)
     exit_stack.callback(collector.close)
 
     logger, checkpointer = Logger(), None
@@ -83,6 +94,7 @@ def build_trainer(
     return Trainer(
         collector=collector,
         algorithm=algorithm,
+        recorder=recorder,
         learning_rate=_learning_rate(config, algorithm),
         progress=progress,
         episode_tracker=tracker,
@@ -113,6 +125,8 @@ def build_policy(
     local_rank = comm.rank_info.local_rank if comm.rank_info.size > 1 else None
     device = choose_device(config.device, config.no_cuda, local_rank)
     exit_stack.enter_context(using_device(device))
+    if config.amp:
+        check_bfloat16(device)
     if has_user_parts(config):
         exit_stack.enter_context(all_generators_kept(device))
     # Ranks with the same number of threads round alike. That includes their first weights.
@@ -151,8 +165,36 @@ def build_algorithm(
     return cls(config, spaces, model, objectives, optimizer, shard, streams, timer, archive)
 
 
+def build_recorder(config: Config, device: torch.device, shard: Shard, workers: int) -> Recorder:
+    """Returns the recorder that --cuda-graphs, --compile and --compile-after ask for."""
+    say = shard.comm.log_info
+    wishes = ("--cuda-graphs", config.cuda_graphs, "cuda"), ("--compile", config.compile, "cpu")
+    for flag, is_wanted, needed in wishes:
+        if is_wanted and device.type != needed:
+            say(
+                f"Warning: {flag} is off, because it needs {needed.upper()} and the device is "
+                f"{device}. Training goes on without it."
+            )
+    if config.cuda_graphs and device.type == "cuda":
+        return Recorder(CudaGraphs(device), device, 0, "--cuda-graphs", say)
+
+    first_update = None
+    if device.type == "cpu" and config.compile:
+        first_update = 0
+    elif device.type == "cpu" and config.compile is None and shard.is_whole:
+        updates = config.num_frames // (config.num_steps * config.num_processes)
+        if config.compile_after is not None and config.compile_after < updates:
+            first_update = config.compile_after
+    has_free_core = shard.comm.cores() > max(torch.get_num_threads(), workers)
+    return Recorder(Inductor(say), device, first_update, "Compiling", say, has_free_core)
+
+
 def build_collector(
-    algorithm: Algorithm, envs: VecEnv, wrapper_state: WrapperState, timer: Timer
+    algorithm: Algorithm,
+    envs: VecEnv,
+    wrapper_state: WrapperState,
+    recorder: Recorder,
+    timer: Timer,
 ) -> Collector:
     """Returns the collector that fills the algorithm's rollout from `envs`."""
     config, model, shard = algorithm.config, algorithm.model, algorithm.shard
@@ -160,13 +202,7 @@ def build_collector(
     actor = Actor(
         config, algorithm.spaces, model, rollout, raw_observations, shard, algorithm.streams
     )
-    if config.cuda_graphs and can_capture(model.device):
-        _wrap_in_graphs(actor, algorithm)
-    elif config.cuda_graphs:
-        shard.comm.log_info(
-            f"Warning: --cuda-graphs is off, because it needs CUDA and the device is "
-            f"{model.device}. Training goes on without it."
-        )
+    _record(actor, algorithm, recorder)
     archive, clip_rewards = algorithm.archive, config.clip_rewards
     return Collector(envs, actor, shard, timer, wrapper_state, archive, clip_rewards=clip_rewards)
 
@@ -231,7 +267,7 @@ def _build_objectives(
             )
         coef = config.self_imitation_coef
         if archive and coef:
-            generator = streams.generator(Stream.SELF_IMITATION, torch.device("cpu"))
+            generator = streams.generator(Stream.SELF_IMITATION)
             objectives["self_imitation"] = SelfImitation(
                 model, archive, coef, config.imitated_successes, shard, generator
             )
@@ -247,7 +283,7 @@ def _build_objectives(
                 feature_size=model.core.features,
                 action_space=spaces.action_space,
                 generator=streams.generator(
-                    Stream.OBJECTIVES, model.device, index, shard.rows.start
+                    Stream.OBJECTIVES, index, shard.rows.start, device=model.device
                 ),
             )
             objectives[f"custom_{index}"] = CustomObjective(text, context)
@@ -262,25 +298,25 @@ def _learning_rate(config: Config, algorithm: Algorithm) -> Callable[[int], floa
     return lambda steps: config.lr * schedule(steps, config.num_frames)
 
 
-def _wrap_in_graphs(actor: Actor, algorithm: Algorithm) -> None:
-    """Replaces `act` and `learn` by their graphs, where that is safe.
+def _record(actor: Actor, algorithm: Algorithm, recorder: Recorder) -> None:
+    """Gives the recorder acting and learning, where that is safe.
 
-    No warm-up can show what a user's Python will do later, so the user's class must allow it.
+    No trace can show what a user's Python will do later, so the user's class must allow it.
     """
-    log_info, device = algorithm.shard.comm.log_info, algorithm.model.device
     eager = [part for part in algorithm.user_modules if not part.can_be_captured]
     why = "a class of your own does not set can_be_captured = True"
     if algorithm.model.encoder in eager:
-        log_info(left_eager("acting", why))
-    else:
-        actor.act = Graphed("acting", actor.act, Recorder(device))  # type: ignore[assignment]
+        recorder.leave_eager("acting and learning", why)
+        return
+    actor.record_with(recorder)
     if eager or (is_own_class(algorithm.config.algo) and not algorithm.can_be_captured):
-        log_info(left_eager("learning", why))
+        recorder.leave_eager("learning", why)
     elif not algorithm.shard.is_whole:
-        log_info(left_eager("learning", "the ranks exchange their gradients inside it"))
-    else:
-        algorithm.learn = Graphed("learning", algorithm.learn, Recorder(device), algorithm.variant)  # type: ignore[assignment]
-        algorithm.timer = Timer()  # Measuring its parts would wait for the GPU.
+        recorder.leave_eager("learning", "the ranks exchange their gradients inside it")
+    elif recorder.first_update is not None:
+        algorithm.learn = recorder.wrap("learning", algorithm.learn, algorithm.variant)  # type: ignore[method-assign]
+        if algorithm.model.device.type != "cpu":
+            algorithm.timer = Timer()  # Measuring its parts would wait for the GPU.
 
 
 def _build_evaluators(

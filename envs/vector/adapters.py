@@ -49,6 +49,12 @@ class Conversions:
 
     def write_observations(self, batch: Any, out: Any, rows: np.ndarray | None = None) -> None:
         """Preprocesses these `rows` of a batch, or all, into the same rows of `out`."""
+        is_stacked = isinstance(batch, dict) or getattr(batch, "dtype", object) != np.dtype(object)
+        if rows is None and is_stacked and not self.preprocessor.format.is_image:
+            members, is_batch = self.preprocessor.preprocess_batch(batch) or ((), False)
+            if is_batch and len(members) == len(out):
+                out[:] = members
+                return
         for row in range(len(out)) if rows is None else rows.tolist():
             out[row] = self.preprocessor.preprocess(member_of(batch, row))
 
@@ -151,7 +157,7 @@ class Sb3Adapter(Adapter):
 
     def step(self, rows: Any, convert: Conversions) -> tuple[Any, Any, Any, Any, Any]:
         if convert.mapper.format.paths:  # SB3 indexes nested actions by environment.
-            actions = [convert.mapper.to_env(row) for row in rows.tolist()]
+            actions = convert.mapper.to_envs(rows)
         else:
             actions = convert.actions(rows)
         observations, rewards, ended, infos = self.env.step(actions)

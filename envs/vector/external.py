@@ -237,7 +237,7 @@ class ExternalVecEnv(VecEnv):
         calls = self.out.calls
         calls[0] += 1
         try:
-            with self._callers_generators, self._generators, self._alarm.watching():
+            with self._callers_generators, self._generators, self._alarm:
                 try:
                     with self._adapter.running():
                         yield

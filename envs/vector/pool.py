@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from ..actions import ActionMapper
 from ..errors import EnvFailure, EnvSetupError, headline, one_line
 from ..global_generators import CallersGenerators, GlobalGenerators, may_use_global_generators
 from ..runner import EnvRunner
@@ -47,28 +48,30 @@ class EnvGroup:
 
     def __init__(self, config: VecEnvConfig, rows: range, out: VecStep) -> None:
         self._config, self._rows, self._out = config, rows, out
-        self._calls = out.calls.data  # A memoryview's items are far cheaper than NumPy's.
+        # A memoryview's items are far cheaper than NumPy's.
+        self._calls, self._idle = out.calls.data, out.idle.data
+        self._to_envs = ActionMapper(config.spaces.action_space, config.env.action_scale).to_envs
         self._runners: dict[int, EnvRunner] = {}
         self._headlines: set[str] = set()
         self._new_warnings: list[str] = []
-        self._callers_generators = CallersGenerators()
         self._generators = {
             row: GlobalGenerators(game_seed(config.seed, config.first + row, CONSTRUCTOR_GAME))
             for row in (rows if may_use_global_generators(config.env) else ())
         }
+        self._callers_generators = CallersGenerators() if self._generators else nullcontext()
 
     def make_envs(self) -> None:
         """Makes the environments, unless that is done."""
         if not self._runners:
-            self._for_each_row(self._make, self._rows)
+            self._call_in_turn(self._make, dict.fromkeys(self._rows).items())
 
     def step(self, rows: range) -> None:
         """Plays the actions that `out` holds in `rows`, except where they are idle."""
         began = time.perf_counter()
-        actions, idle = self._out.actions.tolist(), self._out.idle.tolist()
-        playing = [row for row in rows if not idle[row]]
-        self._for_each_row(lambda row: self._runners[row].step(actions[row]), playing)
-        self._out.busy_seconds[rows.start : rows.stop : rows.step] = time.perf_counter() - began
+        ours = slice(rows.start, rows.stop, rows.step)
+        actions = self._to_envs(self._out.actions[ours])
+        self._call_in_turn(self._step, zip(rows, actions, strict=True))
+        self._out.busy_seconds[ours] = time.perf_counter() - began
 
     def answer(self, request: Request) -> dict[int, Any]:
         """Returns each runner's answer, by row."""
@@ -76,10 +79,10 @@ class EnvGroup:
             self.make_envs()
         answers = {}
 
-        def ask(row: int) -> None:
-            answers[row] = getattr(self._runners[row], request.method)(*request.arguments[row])
+        def ask(row: int, arguments: tuple[Any, ...]) -> None:
+            answers[row] = getattr(self._runners[row], request.method)(*arguments)
 
-        self._for_each_row(ask, list(request.arguments))
+        self._call_in_turn(ask, request.arguments.items())
         return answers
 
     def take_warnings(self) -> list[str]:
@@ -102,33 +105,34 @@ class EnvGroup:
             self._headlines.add(headline(warning))
             self._new_warnings.append(warning)
 
-    def _make(self, row: int) -> None:
+    def _make(self, row: int, _: None) -> None:
         make_runner = self._config.env.runner or EnvRunner
         generators = self._generators.get(row)
         self._runners[row] = make_runner(self._config, self._out, row, self._warn, generators)
 
-    def _for_each_row(self, call: Callable[[int], None], rows: Sequence[int]) -> None:
-        if not self._generators:
-            self._call_in_turn(call, rows)
-            return
+    def _step(self, row: int, action: Any) -> None:
+        if not self._idle[row]:
+            self._runners[row].step(action)
 
-        def with_own_generators(row: int) -> None:
-            with self._generators[row]:
-                call(row)
-
+    def _call_in_turn(
+        self, call: Callable[[int, Any], None], arguments: Iterable[tuple[int, Any]]
+    ) -> None:
+        """Calls `call(row, argument)` for each pair, under that row's generators."""
+        calls, generators = self._calls, self._generators
         with self._callers_generators:
-            self._call_in_turn(with_own_generators, rows)
-
-    def _call_in_turn(self, call: Callable[[int], None], rows: Sequence[int]) -> None:
-        for row in rows:
-            self._calls[row] += 1
-            try:
-                call(row)
-            except (Exception, SystemExit) as error:
-                cause = f"raised {one_line(error)}\n{traceback.format_exc().rstrip()}"
-                raise self._config.failure([row], cause) from error
-            finally:
-                self._calls[row] += 1
+            for row, argument in arguments:
+                calls[row] += 1
+                try:
+                    if generators:
+                        with generators[row]:
+                            call(row, argument)
+                    else:
+                        call(row, argument)
+                except (Exception, SystemExit) as error:
+                    cause = f"raised {one_line(error)}\n{traceback.format_exc().rstrip()}"
+                    raise self._config.failure([row], cause) from error
+                finally:
+                    calls[row] += 1
 
 
 class Reply(NamedTuple):
@@ -187,18 +191,18 @@ class SerialPool(Pool):
 
     def close(self) -> None:
         # An environment that hung in a step may hang here too.
-        with closing(self._alarm), suppress(EnvFailure), self._alarm.watching():
+        with closing(self._alarm), suppress(EnvFailure), self._alarm:
             self._group.close()
 
     def _step_all(self) -> None:
-        with self._alarm.watching():
+        with self._alarm:
             self._group.step(self._rows)
         warnings = self._group.take_warnings()
         if warnings:
             self.config.warn(*warnings)
 
     def _ask(self, request: Request) -> dict[int, Any]:
-        with self._alarm.watching():
+        with self._alarm:
             return self._group.answer(request)
 
 

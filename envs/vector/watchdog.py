@@ -3,8 +3,6 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
@@ -61,7 +59,11 @@ class _Hang(BaseException):
 
 
 class Alarm:
-    """Guards environments that run in this process, where only a signal can break into a call."""
+    """Guards environments that run in this process, where only a signal can break into a call.
+
+    A `with` block ticks the watchdog, and makes `os._exit` raise `SystemExit`. Otherwise an
+    environment's `os._exit(0)` would pass for a finished run.
+    """
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
@@ -75,28 +77,22 @@ class Alarm:
         if self._owns_signal:
             self._handler_before = signal.signal(signal.SIGALRM, _ring)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Ticks the watchdog during the block, and makes `os._exit` raise `SystemExit`.
-
-        Otherwise an environment's `os._exit(0)` would pass for a finished run.
-        """
-        exit_before = os._exit
+    def __enter__(self) -> None:
+        self._exit_before = os._exit
         if self._is_main_thread:
             os._exit = self._refuse_exit
         if self._owns_signal:
             _watched.append(self._watchdog)
             signal.setitimer(signal.ITIMER_REAL, TICK_SECONDS, TICK_SECONDS)
-        try:
-            yield
-        except _Hang as hang:
-            raise hang.args[0] from None
-        finally:
-            if self._owns_signal:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                _watched.pop()
-            if self._is_main_thread:
-                os._exit = exit_before
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._owns_signal:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            _watched.pop()
+        if self._is_main_thread:
+            os._exit = self._exit_before
+        if isinstance(error, _Hang):
+            raise error.args[0] from None
 
     def close(self) -> None:
         """Gives SIGALRM back to its earlier handler."""

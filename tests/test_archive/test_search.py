@@ -182,7 +182,7 @@ def test_a_game_that_repeats_a_success_may_go_longer_without_a_new_cell():
         runner = run.envs._group._runners[0]
         runner.offer(Offer([], {}, repeats_success=True))
         for action in [WALK, WALK, *wait]:  # The offer is of the game that these first steps win.
-            runner.step([action])
+            runner.step(action)
         assert runner._games.length == 5
 
 

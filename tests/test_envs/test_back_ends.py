@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -224,6 +225,15 @@ def test_the_default_back_end_follows_the_cost_of_a_step():
     assert best_back_end(vec_config_of("PongNoFrameskip-v4")) == "subproc"
     assert best_back_end(vec_config_of("Slow-v0")) == "subproc"
     assert best_back_end(vec_config_of(TOY + "Endless-v0")) == "serial"
+
+
+@pytest.mark.parametrize(
+    ("size", "cores", "back_end"), [(4, 8, "serial"), (16, 8, "subproc"), (16, 1, "serial")]
+)
+def test_many_quick_steps_are_shared_out_if_there_are_cores(size, cores, back_end, monkeypatch):
+    monkeypatch.setattr("a2c.environments._seconds_per_step", lambda config: 100e-6)
+    monkeypatch.setattr("a2c.environments.usable_cores", lambda: cores)
+    assert best_back_end(replace(vec_config_of(TOY + "Endless-v0"), size=size)) == back_end
 
 
 @pytest.mark.parametrize("back_end", ["serial", "subproc"])

@@ -57,6 +57,17 @@ def test_an_observation_becomes_one_array(space, shape):
     assert array.dtype == observations.format.dtype
 
 
+@pytest.mark.parametrize("space", [space for space, _ in OBSERVATIONS], ids=str)
+def test_a_batch_is_converted_as_its_members_are(space):
+    observations, batched = ObsPreprocessor(space), batch_space(space, 7)
+    batched.seed(0)
+    batch = batched.sample()
+    expected = np.stack([observations.preprocess(each) for each in iterate(batched, batch)])
+    found, is_batch = observations.preprocess_batch(batch)
+    assert is_batch and found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
 def test_both_channel_orders_give_the_same_image():
     image = pixels(20, 30, 3).sample()
     assert np.array_equal(ObsPreprocessor(pixels(20, 30, 3)).preprocess(image), image)

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -55,16 +57,21 @@ def test_the_small_network_sees_every_pixel(size):
     assert (image.grad > 0).all()
 
 
-def test_the_lstm_equals_torchs_cell_restarted_for_each_episode():
+@pytest.mark.parametrize(("steps", "resets"), [(9, 0.3), (60, 0.003)], ids=["loop", "fused"])
+def test_the_lstm_equals_torchs_cell_restarted_for_each_episode(steps, resets):
     torch.manual_seed(0)
     core, cell = Lstm(3, 4), nn.LSTMCell(3, 4)
     core.from_input.weight, core.from_input.bias = cell.weight_ih, cell.bias_ih
     core.from_hidden.weight, core.from_hidden.bias = cell.weight_hh, cell.bias_hh
-    features, state, starts = torch.randn(9, 5, 3), torch.randn(5, 8), torch.rand(9, 5) < 0.3
-    outputs, last_state = core(features, state, starts)
+    features, state = torch.randn(steps, 5, 3), torch.randn(5, 8)
+    starts = torch.rand(steps, 5) < resets
+    starts[0, 0] = starts[4, 1] = True
+    with patch.object(core, "_fused", wraps=core._fused) as fused:
+        outputs, last_state = core(features, state, starts)
+    assert fused.called == (steps == 60)
     for env in range(5):
         carried = state[env].chunk(2)
-        for t in range(9):
+        for t in range(steps):
             carried = cell(features[t, env], None if starts[t, env] else carried)
             torch.testing.assert_close(outputs[t, env], carried[0])
         torch.testing.assert_close(last_state[env], torch.cat(carried))

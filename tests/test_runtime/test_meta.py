@@ -61,7 +61,7 @@ class StrictDevice(TorchDispatchMode):
 @pytest.fixture
 def on_meta(monkeypatch):
     generator = torch.Generator
-    monkeypatch.setattr(torch, "Generator", lambda device: generator())
+    monkeypatch.setattr(torch, "Generator", lambda device=None: generator())
     monkeypatch.delattr("a2c.rollouts.collector.rest_threads")  # OpenMP is paused only on a CPU.
     monkeypatch.setattr(torch.Tensor, "pin_memory", None)  # No step may pin a new block.
 
@@ -153,8 +153,9 @@ def test_a_simulators_rollout_stays_on_its_device(mode, on_meta):
             assert rollout.observations.is_meta
             return device
 
-    # No observation or mask crosses, but only rewards, flags and the numbers of rows.
-    assert {shape for _, shape in crossings(8).uploads} <= {(8, 6), *((n,) for n in range(1, 7))}
+    # No observation or mask crosses, but only the noise, rewards, flags and the numbers of rows.
+    allowed = {(8, 6, 4), (8, 6), *((n,) for n in range(1, 7))}
+    assert {shape for _, shape in crossings(8).uploads} <= allowed
 
 
 def test_only_the_newest_image_is_uploaded_and_as_bytes(on_meta):
@@ -163,8 +164,8 @@ def test_only_the_newest_image_is_uploaded_and_as_bytes(on_meta):
         device,
     ):
         run.update(0)
-    each_step = [(torch.uint8, (2, 84, 84, 1)), (torch.bool, (2,))]
-    assert device.uploads == [*each_step * 5, (torch.float32, (5, 2))]
+    noise, rewards = (torch.float32, (5, 2, 1, 6)), (torch.float32, (5, 2))
+    assert device.uploads == [noise, *[(torch.uint8, (2, 84, 84, 1))] * 5, rewards]
 
 
 @pytest.mark.parametrize("error", [0, 1])

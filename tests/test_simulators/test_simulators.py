@@ -224,7 +224,8 @@ def test_no_python_runs_for_each_environment(tmp_path):
         return count
 
     lines_run(4)  # This imports what the others need.
-    assert abs(lines_run(4096) - lines_run(256)) < 1000
+    # Both sizes take the matrix product that is for large batches.
+    assert abs(lines_run(4096) - lines_run(2048)) < 1000
     assert len(games(tmp_path / "4096")) == 1024 * sum(10 // length for length in LENGTHS)
 
 
