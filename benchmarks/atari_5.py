@@ -14,7 +14,7 @@ from benchmarks.record import rows_of
 STEPS = 1_000_000
 # The folder of each recipe's runs.
 RECIPES = {"`turbo`": "mac", "`turbo --replay-method v-trace`": "v-trace", "`fast`": "fast"}
-# turbo's steps a second over those of the others, from docs/benchmarks.md.
+# turbo's steps a second over those of the others, as they were when these runs were made.
 RELATIVE_SPEEDS = {"v-trace": 0.56, "fast": 0.32}
 # In the order of ATARI_5. results/README.md gives their sources.
 PUBLISHED = {

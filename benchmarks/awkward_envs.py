@@ -149,6 +149,15 @@ class Loans(Task):
         return 1000 + action * (50 if self.income[0] > needed else -50), True
 
 
+class ManyLoans(Loans):
+    """Has forty loans in a game. benchmarks/speed.py times it beside `Loans`."""
+
+    def play(self, action, random):
+        reward, _ = super().play(action, random)
+        self.begin(random)
+        return reward, False
+
+
 class HotSpot(Task):
     """Names the row and the column of a faint hot spot in a thermal image. A miss is a cost."""
 
@@ -172,5 +181,5 @@ class HotSpot(Task):
 
 
 TASKS = (Kiln, Focus, Reservoir, Trim, Winch, Courier, Loans, HotSpot)
-for task in TASKS:
+for task in (*TASKS, ManyLoans):
     gym.register(f"{task.__name__}-v0", task)

@@ -27,7 +27,7 @@ def ours(**settings: object) -> Stepper:
 
 
 def sb3() -> Stepper:
-    from benchmarks.sb3_a2c import atari_envs
+    from benchmarks.peers import atari_envs
 
     envs = atari_envs(PONG, "subproc")
     envs.reset()

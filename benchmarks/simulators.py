@@ -1,6 +1,6 @@
-"""Trains on a simulator of 4,096 environments: where our time goes, and our PPO beside rsl_rl's.
+"""Times our PPO beside rsl_rl's, on a simulator of 4,096 environments.
 
-The comparison needs `pip install rsl-rl-lib`.
+It needs `pip install rsl-rl-lib`.
 """
 
 import argparse
@@ -8,13 +8,11 @@ import io
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,9 +20,6 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 import a2c
-from a2c.networks.actor_critic import ActorCritic
-from a2c.networks.heads import Gaussian
-from a2c.optim.optimizers import Adam, FlatParameters, RmsProp
 from benchmarks.measure import hardware
 
 NUM_ENVS, EPISODE = 4096, 30
@@ -36,14 +31,6 @@ STEPS, EPOCHS, MINIBATCHES = 24, 5, 4
 SHARED = {"clip_param": 0.2, "gamma": 0.99, "value_loss_coef": 1.0, "entropy_coef": 0.005}
 SHARED |= {"max_grad_norm": 1.0}
 LR, LAMBDA = 1e-3, 0.95
-NETWORK = {
-    ActorCritic: ("forward", "step", "act"),
-    FlatParameters: ("backward", "clip_grad_norm"),
-    Adam: ("step",),
-    RmsProp: ("step",),
-}
-LOSS = {Gaussian: ("log_prob_and_entropy",), a2c.A2C: ("total_loss",)}
-Clock = Callable[[], float]
 
 
 class Points(VectorEnv):
@@ -101,6 +88,7 @@ def equal_settings(threads: int) -> dict[str, Any]:
         "normalize_rewards": False,
         "num_threads": threads,
         "eps": 1e-8,
+        "compile": True,
     }
 
 
@@ -160,37 +148,7 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def shares(size: str, updates: int, clock: Clock, **settings: Any) -> dict[str, float]:
-    """Returns the shares of the time of the network, the loss, the simulator and all else."""
-    seconds: Counter[str] = Counter()
-    marks, is_inside = [], False
-
-    def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_inside
-            if is_inside:
-                return function(*args, **kwargs)
-            is_inside, began = True, clock()
-            result = function(*args, **kwargs)
-            is_inside, seconds[part] = False, seconds[part] + clock() - began
-            return result
-
-        return call
-
-    with ExitStack() as patches:
-        parts = {"network": NETWORK, "loss": LOSS, "simulator": {Points: ("step",)}}
-        for part, owners in parts.items():
-            for owner, names in owners.items():
-                for name in names:
-                    function = timed(getattr(owner, name), part)
-                    patches.enter_context(patch.object(owner, name, function))
-        train_ours(size, updates, lambda: marks.append((clock(), seconds.copy())), **settings)
-    (began, before), (ended, after) = marks[0], marks[-1]
-    found = {part: spent / (ended - began) for part, spent in (after - before).items()}
-    return found | {"the rest": 1 - sum(found.values())}
-
-
-def compare(size: str, options: argparse.Namespace, threads: int, clock: Clock) -> str:
+def compare(size: str, options: argparse.Namespace, threads: int) -> str:
     """The two take turns at going first."""
     trainers = {
         "ours": lambda *args: train_ours(*args, **equal_settings(threads)),
@@ -202,7 +160,9 @@ def compare(size: str, options: argparse.Namespace, threads: int, clock: Clock) 
         for name in sorted(trainers, reverse=number % 2 == 1):
             marks: list[float] = []
             updates = WARM_UP + options.updates
-            scores[name] = trainers[name](size, updates, lambda m=marks: m.append(clock()))
+            scores[name] = trainers[name](
+                size, updates, lambda m=marks: m.append(time.perf_counter())
+            )
             rates[name].append(
                 options.updates * STEPS * NUM_ENVS / (marks[-1] - marks[WARM_UP - 1])
             )
@@ -217,30 +177,17 @@ def compare(size: str, options: argparse.Namespace, threads: int, clock: Clock) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["shares", "rsl_rl"])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--updates", type=int, default=5, help="of PPO, that each round times")
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
-    if options.only != "shares" and not find_spec("rsl_rl"):
-        parser.error("rsl-rl-lib is not installed. Install it, or give --only shares.")
-    clock = time.process_time if options.cpu_time else time.perf_counter
+    if not find_spec("rsl_rl"):
+        parser.error("rsl-rl-lib is not installed.")
     print(f"{hardware()}. Medians of {options.rounds} rounds, with {NUM_ENVS:,} environments.")
-    for threads in options.threads if options.only != "rsl_rl" else ():
-        runs = {
-            "A2C's defaults": (12 * options.updates, {"num_threads": threads}),
-            "PPO's defaults": (WARM_UP + 2, {"algo": "ppo", "num_threads": threads}),
-            "PPO as compared": (WARM_UP + options.updates, equal_settings(threads)),
-        }
-        for name, (updates, settings) in runs.items():
-            found = [shares("small", updates, clock, **settings) for _ in range(options.rounds)]
-            cells = [f"{key} {statistics.median(x[key] for x in found):.1%}" for key in found[0]]
-            print(f"{name}, threads {threads}: {', '.join(cells)}", flush=True)
-    for threads in options.threads if options.only != "shares" else ():
+    for threads in options.threads:
         for size in options.sizes:
-            line = compare(size, options, threads, clock)
+            line = compare(size, options, threads)
             print(f"rsl_rl {version('rsl-rl-lib')}, {size}, threads {threads}: {line}", flush=True)
 
 

@@ -1,7 +1,7 @@
-"""Our speed, start-up and memory beside Stable-Baselines3's, or beside another commit's.
+"""Our speed, start-up and memory beside our peers', or beside another commit's.
 
 Run it on a quiet Linux machine. Contestants run in turn, round after round, and each ratio is the
-median of the rounds' ratios.
+median of the rounds' ratios. Steady rates are with --compile, once the cache is full.
 """
 
 import argparse
@@ -9,6 +9,8 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from benchmarks.measure import (
     PONG,
@@ -16,18 +18,55 @@ from benchmarks.measure import (
     Measurement,
     hardware,
     in_short_turns,
+    measure,
     median,
     ours,
+    peer,
     running,
-    sb3,
     trainer_of,
+    whole_run,
 )
 
+MILLION = "1000000"
 RECIPES = {
     "default": [],
     "fast": ["--preset", "fast"],
     "turbo": ["--preset", "turbo"],
     "ppo": ["--algo", "ppo"],
+}
+
+
+class Case(NamedTuple):
+    """A run of ours, and the peers that do the same. Each peer is an algorithm and a back end."""
+
+    env: str
+    count: int
+    flags: str
+    peers: list[str]
+    peer_flags: str = ""
+
+    def our_flags(self) -> list[str]:
+        return ["--env-name", self.env, "--num-processes", str(self.count), *self.flags.split()]
+
+    def peer_commands(self) -> dict[str, list[str]]:
+        rest = self.count, *self.peer_flags.split()
+        return {name: peer(self.env, *name.split(), *rest) for name in self.peers}
+
+
+A2C_PEERS, PPO_PEERS = ["a2c dummy", "a2c subproc"], ["ppo dummy", "ppo subproc"]
+CASES = {
+    "cartpole": Case("CartPole-v1", 16, "", A2C_PEERS),
+    "pendulum": Case("Pendulum-v1", 16, "", A2C_PEERS[:1]),
+    "ppo-pendulum": Case("Pendulum-v1", 1, "--algo ppo", ["ppo dummy", "sbx dummy"]),
+    "ppo-halfcheetah": Case("HalfCheetah-v5", 1, "--algo ppo", ["ppo dummy", "sbx dummy"]),
+    "lstm": Case("Acrobot-v1", 8, "--algo ppo --recurrent-policy", ["lstm dummy"]),
+    "dict": Case("benchmarks.awkward_envs:ManyLoans-v0", 16, "", A2C_PEERS[:1]),
+    "one-step": Case("benchmarks.awkward_envs:Loans-v0", 16, "", A2C_PEERS[:1]),
+    "masks": Case("Taxi-v4", 1, "--algo ppo", ["masks dummy"]),
+    "humanoid": Case("Humanoid-v5", 8, "", A2C_PEERS),
+    "wide": Case("Acrobot-v1", 256, "--hidden-size 512", A2C_PEERS[:1], "--width 512"),
+    "pong": Case(PONG, 16, "", A2C_PEERS),
+    "ppo-breakout": Case("BreakoutNoFrameskip-v4", 8, "--algo ppo", PPO_PEERS),
 }
 
 
@@ -58,12 +97,13 @@ def against(commit: str, rounds: int, seconds: float) -> None:
     with trainer_of(commit) as theirs:
         for name, flags in RECIPES.items():
             print(f"\n{name}")
+            ours(0, *flags, "--compile")  # This fills the cache.
             results: dict[str, list[Measurement]] = {"ours": [], commit: []}
             for _ in range(rounds):
                 with tempfile.TemporaryDirectory() as folder:
                     commands = [
                         [*program, *flags, "--no-cuda", "--log-dir", f"{folder}/{index}"]
-                        for index, program in enumerate((TRAINER, theirs))
+                        for index, program in enumerate(([*TRAINER, "--compile"], theirs))
                     ]
                     for who, each in zip(results, in_short_turns(commands, seconds), strict=True):
                         results[who].append(each)
@@ -71,48 +111,22 @@ def against(commit: str, rounds: int, seconds: float) -> None:
             report(results)
 
 
-def pong(rounds: int, seconds: float) -> None:
+def steady(case: Case, rounds: int, seconds: float) -> None:
     contestants = {
-        "ours": lambda: ours(seconds, "--env-name", PONG, "--num-processes", "16"),
-        "SB3 SubprocVecEnv": lambda: sb3(seconds, PONG, "subproc"),
-        "SB3 DummyVecEnv": lambda: sb3(seconds, PONG, "dummy"),
+        "ours": partial(ours, seconds, *case.our_flags(), "--compile"),
+        "ours, eager": partial(ours, seconds, *case.our_flags(), "--no-compile"),
     }
+    contestants |= {name: partial(measure, x, seconds) for name, x in case.peer_commands().items()}
+    ours(0, *case.our_flags(), "--compile")  # This fills the cache.
     in_turn(rounds, contestants)
 
 
-def presets(rounds: int, seconds: float) -> None:
-    contestants = {
-        "turbo": lambda: ours(seconds, *RECIPES["turbo"]),
-        "turbo with V-trace": lambda: ours(seconds, *RECIPES["turbo"], "--replay-method=v-trace"),
-        "fast": lambda: ours(seconds, *RECIPES["fast"]),
-    }
-    in_turn(rounds, contestants)
-
-
-def ppo(rounds: int, seconds: float) -> None:
-    game = "BreakoutNoFrameskip-v4"
-    contestants = {
-        "ours": lambda: ours(seconds, "--algo", "ppo", "--env-name", game),
-        "SB3 SubprocVecEnv": lambda: sb3(seconds, game, "subproc", 8, "cpu", "ppo"),
-        "SB3 DummyVecEnv": lambda: sb3(seconds, game, "dummy", 8, "cpu", "ppo"),
-    }
-    in_turn(rounds, contestants)
-
-
-def cartpole(rounds: int, seconds: float) -> None:
-    contestants = {
-        "ours": lambda: ours(seconds / 3, "--env-name", "CartPole-v1"),
-        "SB3 DummyVecEnv": lambda: sb3(seconds / 3, "CartPole-v1", "dummy"),
-        "SB3 SubprocVecEnv": lambda: sb3(seconds / 3, "CartPole-v1", "subproc"),
-    }
-    in_turn(rounds, contestants)
-
-
-def scale(rounds: int, seconds: float) -> None:
-    def with_envs(count: int) -> Callable[[], Measurement]:
-        return lambda: ours(seconds / 2, "--num-processes", str(count), "--log-interval", "2")
-
-    in_turn(rounds, {f"{count} environments": with_envs(count) for count in (16, 64, 160)})
+def million(case: Case) -> None:
+    """Times one whole run, with no flag about compiling."""
+    with tempfile.TemporaryDirectory() as folder:
+        rest = ["--num-frames", MILLION, "--no-cuda", "--log-dir", folder]
+        seconds, memory = whole_run([*TRAINER, *case.our_flags(), *rest])
+    print(f"  {seconds:.1f} s, at most {memory:,.0f} MB", flush=True)
 
 
 def envs(rounds: int, seconds: float) -> None:
@@ -127,7 +141,7 @@ def without_learner(rounds: int, seconds: float, *names: str) -> None:
     rates: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
         for name, found in rates.items():
-            command = [sys.executable, "-m", "benchmarks.envs_alone", name, str(seconds / 3)]
+            command = [sys.executable, "-m", "benchmarks.envs_alone", name, str(seconds)]
             with running(command) as process:
                 found.append(float(process.stdout.readline()))
             print(f"  {name:<26}{found[-1]:7,.0f} steps/s", flush=True)
@@ -136,23 +150,28 @@ def without_learner(rounds: int, seconds: float, *names: str) -> None:
         print(f"median {name:<21}{statistics.median(found):7,.0f} steps/s; first / it {ratio:.2f}")
 
 
-PARTS = {part.__name__: part for part in (pong, presets, ppo, envs, mario, cartpole, scale)}
+PARTS = {name: partial(steady, case) for name, case in CASES.items()}
+PARTS |= {"envs": envs, "mario": mario}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--against", metavar="COMMIT", help="time only Pong, beside this commit")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=6, help="that each training run is timed")
+    parser.add_argument("--million", nargs="+", choices=CASES, help="time only these whole runs")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=3, help="that each training run is timed")
     options = parser.parse_args()
     print(f"{hardware()}. Columns: steady rate, time to the first log line, PSS.")
     if options.against:
         against(options.against, options.rounds, options.seconds)
         return
-    for name in options.only:
+    for name in options.million or options.only:
         print(f"\n{name}")
-        PARTS[name](options.rounds, options.seconds)
+        if options.million:
+            million(CASES[name])
+        else:
+            PARTS[name](options.rounds, options.seconds)
 
 
 if __name__ == "__main__":

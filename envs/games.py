@@ -94,9 +94,8 @@ class Games:
     def _begin(self, first: ResetResult) -> ResetResult:
         if self._converts_tensors:
             self._step, converted = in_arrays(self.env.step, first)
-            self._converts_tensors = (
-                converted is not first
-            )  # One without tensors needs no more looks.
+            # An environment that gives no tensors need not be searched for them again.
+            self._converts_tensors = converted is not first
             first = converted
         return first
 
