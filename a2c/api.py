@@ -96,12 +96,12 @@ def resolve(
 
 
 def evaluate(
-    agent_or_run: "Agent | PathLike",
+    agent_or_run: "Agent | PathLike | Callable[[Any], Any]",
     episodes: int = 10,
     *,
     deterministic: bool = False,
     seed: int = 0,
-    env: "AnyEnv | None" = None,
+    env: "AnyEnv | str | None" = None,
     network: type | str | None = None,
     network_kwargs: Mapping[str, Any] | None = None,
     trust: bool = False,
@@ -109,7 +109,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores an agent, a run folder or a checkpoint on whole games, as `eval --json` does.
 
-    `env` is a function that makes the environment to play in, or a vector environment. `changes`
+    It also scores a plain function from an observation to an action, on the same games. `env` is
+    the environment to play in: an id, a function that makes one, or a vector environment. `changes`
     are the settings that `eval` takes, such as `env_kwargs` and `max_episode_length`. With
     `num_processes`, that many environments play at once. `network`, `network_kwargs` and `trust`
     are as in `load`.
@@ -117,7 +118,11 @@ def evaluate(
     from a2c.evaluation.saved_env import score_policy
 
     episodes, seed = EPISODES.read(episodes), Config(seed=seed).seed
+    if isinstance(env, str):
+        env, changes = None, changes | {"env_name": env}
     with _callers_state_kept():
+        if callable(agent_or_run):
+            return _score_function(agent_or_run, episodes, seed, env, changes)
         policy = _policy_of(agent_or_run, env, network, network_kwargs, trust)
         changes = _for_env(changes, env)
         result = score_policy(
@@ -265,13 +270,33 @@ def _policy_of(
     return policy
 
 
-def _env_of(config: Config) -> tuple[Config, VecEnvConfig]:
+def _score_function(
+    function: Callable[[Any], Any], episodes: int, seed: int, env: Any, changes: dict[str, Any]
+) -> dict[str, Any]:
+    from a2c.envs.actions import ActionMapper
+    from a2c.envs.expert import Expert
+    from a2c.evaluation.games import BLOCK
+    from a2c.evaluation.saved_env import score_in
+
+    if env is None and not changes.keys() & {"env_name", "world", "stages"}:
+        raise UsageError("a function has no environment of its own, so give one as env.")
+    changes = dict(changes)
+    if "num_processes" in changes:
+        changes["eval_processes"] = min(Config(**changes).num_processes, BLOCK)
+    config, vec_config = _env_of(Config(**changes, seed=seed), env)
+    expert = Expert(function, ActionMapper(vec_config.spaces.action_space, config.action_scale))
+    result = score_in(expert, config, vec_config, episodes, lambda: False)
+    assert result is not None
+    return result.to_plain()
+
+
+def _env_of(config: Config, env: Any = None) -> tuple[Config, VecEnvConfig]:
     """Resolves the settings as `train` would, without its checks of this machine."""
     chosen = chosen_settings(config)
     # A loaded agent's settings are whole, and may name the files of another machine.
     is_whole = saved_settings(config).keys() <= chosen.keys()
     sources = Sources(None, None, None) if is_whole else read_sources(config, None)
-    config, env_config, spaces, _ = resolve_with(sources, chosen, None, 1)
+    config, env_config, spaces, _ = resolve_with(sources, chosen, env, 1)
     return config, VecEnvConfig(env_config, spaces, 1, config.seed, config.env_timeout)
 
 

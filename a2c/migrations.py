@@ -74,6 +74,13 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "init_encoder_only": False,
     "eval_deterministic": False,
     "overlap": False,
+    "n_step": None,
+    "target_entropy": -0.75,
+    "loo_coef": 0.0,
+    "expert": None,
+    "demonstrations": None,
+    "imitation_coef": 1.0,
+    "imitation_steps": 200_000,
     "compile": None,
     "compile_after": None,
     "cuda_graphs": False,
@@ -146,6 +153,7 @@ def migrate_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
         if content.setdefault("training", None):
             _training_to_2(content["training"], content["config"])
             _successes_to_2(content["training"], content["interface"])
+            _replay_to_2(content["training"]["collector"], content["config"])
     return content | {VERSION_KEY: FORMAT_VERSION}
 
 
@@ -266,6 +274,24 @@ def _training_to_2(training: dict[str, Any], settings: dict[str, Any]) -> None:
         rows = range(len(scoreboard["running_rewards"]))
         scoreboard["latest_rewards"] = [latest.get(row, 0.0) for row in rows]
         scoreboard["has_ended"] = [row in latest for row in rows]
+
+
+def _replay_to_2(collector: dict[str, Any], settings: dict[str, Any]) -> None:
+    """The buffer held normalized rewards, and values in place of final observations."""
+    replay = collector.get("replay")
+    if not replay:
+        return
+    arrays = replay["arrays"]
+    if settings["normalize_rewards"]:
+        mean, variance = (collector["return_moments"][name] for name in ("mean", "variance"))
+        if settings["normalizer"] == "robust":
+            variance = (variance + 1e-30).maximum((mean / 5).square())
+        else:
+            variance = variance + 1e-8
+        arrays["rewards"] = [piece * variance.sqrt() for piece in arrays["rewards"]]
+    if settings["replay_method"] == "mac":
+        arrays["truncated"] = [piece & False for piece in arrays["starts"]]
+        replay["finals"] = None
 
 
 def _successes_to_2(training: dict[str, Any], interface: dict[str, Any]) -> None:

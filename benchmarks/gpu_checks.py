@@ -55,8 +55,9 @@ def equals_the_cpu(device: str, settings: dict, *, amp: bool = False) -> float:
                 other.algorithm.archive.load_state_dict(cpu.algorithm.archive.state_dict())
             other.model.load_state_dict(cpu.model.state_dict())
             other.algorithm.load_state_dict(to_cpu(cpu.algorithm.state_dict()))
-            if (raw := cpu.algorithm.raw_observations) is not None:
-                other.algorithm.raw_observations.copy_(raw)
+            for name, array in vars(cpu.algorithm.raw).items() if cpu.algorithm.raw else ():
+                if array is not None:
+                    getattr(other.algorithm.raw, name).copy_(array)
             arrays = {name: array.to(device) for name, array in rollout.arrays().items()}
             before = unpadded(theirs, theirs.values)
             cpu.learn(rollout)

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from .errors import EnvSetupError
-from .nesting import Path, choice_sizes, flat_size, is_empty, leaves, nest, path_name
+from .nesting import Path, choice_sizes, flat_size, is_empty, leaves, nest, path_name, to_arrays
 
 MAX_ACTIONS = 2**20  # This counts the values of all choices, and the continuous dimensions.
 UNBOUNDED = 1e18  # Environments often write "no limit" as the largest number.
@@ -66,6 +68,25 @@ class ActionPart:
         choices = numbers.astype(np.int64) if hasattr(numbers, "astype") else numbers.long()
         return choices + as_array(np.asarray(getattr(self.space, "start", 0), np.int64))
 
+    def write(self, actions: Any, rows: np.ndarray) -> None:
+        """Undoes `map_rows`: writes this part of whole `actions` into `rows` [..., width]."""
+        name, columns = path_name("action", self.path), rows[..., self._columns]
+        try:
+            numbers = np.asarray(to_arrays(reduce(getitem, self.path, actions)), np.float64)
+        except (LookupError, TypeError, ValueError):
+            numbers = np.empty(0)
+        if numbers.size != columns.size or not np.isfinite(numbers).all():
+            raise ValueError(f"{name} must be finite numbers that fit {self.space}.")
+        numbers = numbers.reshape((*rows.shape[:-1], *self.space.shape))
+        columns[:] = self._unmap(numbers).reshape(columns.shape)
+
+    def _unmap(self, actions: np.ndarray) -> np.ndarray:
+        choices: np.ndarray = actions - getattr(self.space, "start", 0)
+        sizes = np.reshape(self.nvec, self.space.shape)
+        if (choices != choices.round().clip(0, sizes - 1)).any():
+            raise ValueError(f"{path_name('action', self.path)} must lie in {self.space}.")
+        return choices
+
 
 class _BoxPart(ActionPart):
     def __init__(self, path: Path, space: Any, column: int, is_loose: np.ndarray) -> None:
@@ -92,6 +113,13 @@ class _BoxPart(ActionPart):
         if self.space.dtype.kind != "f":
             actions = actions.round()
         return actions.clip(as_array(self._low), as_array(self._high))
+
+    def _unmap(self, actions: np.ndarray) -> np.ndarray:
+        offsets = actions.clip(self._low, self._high) - self._center
+        numbers: np.ndarray = offsets / np.where(self._half_range, self._half_range, 1)
+        return (
+            numbers if self._loose is None else np.where(self._loose, np.arcsinh(numbers), numbers)
+        )
 
 
 class ActionMapper:
@@ -168,6 +196,16 @@ class ActionMapper:
             rows = rows.astype(np.float64)
         actions = {x.path: np.asarray(x.map_rows(rows), x.space.dtype) for x in self.parts}
         return nest(self._space, actions)
+
+    def from_env(self, actions: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """Returns the rows [*batch, width] that give these actions, or raises `ValueError`.
+
+        Real numbers are clipped to their bounds.
+        """
+        rows = np.empty((*batch, self.format.width), self.format.dtype)
+        for part in self.parts:
+            part.write(actions, rows)
+        return rows
 
     def map_rows(self, rows: Any, as_array: AsArray = np.asarray) -> Any:
         """Maps arrays or tensors [..., width] to actions, which it does not cast to their types."""

@@ -9,7 +9,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -80,9 +80,21 @@ class ClassSpec:
         return cls(name, found, keywords)
 
 
-def name_of(cls: type) -> ClassName:
-    """Returns the name under which `find_class` finds `cls`."""
-    return ClassName(f"{cls.__module__}:{cls.__qualname__}", cls)
+def name_of(found: Any) -> ClassName:
+    """Returns the name of a class or a function. Any other object has the name of its class."""
+    named = found if hasattr(found, "__qualname__") else type(found)
+    return ClassName(f"{named.__module__}:{named.__qualname__}", found)
+
+
+def find_function(name: Any, noun: str) -> Callable[..., Any]:
+    """Imports the function `name`, unless that carries the function itself."""
+    found = name.cls if isinstance(name, ClassName) else _look_up(name, noun, "function")
+    if not callable(found) or isinstance(found, type):
+        raise EnvSetupError(
+            f"the {noun} {name} must be a function. If it is an object that can be called, pass "
+            "that from Python."
+        )
+    return found
 
 
 def find_class(name: str, base: type, noun: str) -> type:
@@ -95,13 +107,16 @@ def find_class(name: str, base: type, noun: str) -> type:
     return found
 
 
-def _look_up(name: str, noun: str) -> object:
+def _look_up(name: str, noun: str, kind: str = "class") -> object:
     module_name, _, qualified_name = name.rpartition(":")
     if not (module_name and qualified_name):
-        raise EnvSetupError(f"write the {noun} {name!r} as module:Class.")
-    from_python = f"Pass the {noun}'s class from Python, or move it to the top of a module."
-    if "<locals>" in qualified_name:
-        raise EnvSetupError(f"the {noun} {name} was defined inside a function. {from_python}")
+        raise EnvSetupError(
+            f"write the {noun} {name!r} as module:{kind.replace('class', 'Class')}."
+        )
+    from_python = f"Pass the {noun}'s {kind} from Python, or move it to the top of a module."
+    if "<" in qualified_name:
+        where = "inside a function" if "<locals>" in qualified_name else "as a lambda"
+        raise EnvSetupError(f"the {noun} {name} was defined {where}. {from_python}")
     is_script = module_name == "__main__"  # Importing a script would run it again.
     found: object = sys.modules["__main__"] if is_script else import_named_module(module_name)
     for part in qualified_name.split("."):

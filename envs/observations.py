@@ -37,6 +37,10 @@ class ObsFormat:
         """What a network multiplies these observations by."""
         return 1 / 255 if self.dtype == "uint8" else 1.0
 
+    @property
+    def num_bytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
+
     def stacked_shape(self, num_stack: int) -> tuple[int, ...]:
         return (*self.shape[:-1], self.shape[-1] * num_stack)
 
@@ -177,7 +181,7 @@ class ObsPreprocessor:
             image_shapes = tuple(image.format.shape for image in self._images)
             self.format = ObsFormat((sum(part.size for part in parts),), "float32", image_shapes)
             self.rescale = 1.0
-        check_observation_size(prod(self.format.shape) * np.dtype(self.format.dtype).itemsize)
+        check_observation_size(self.format.num_bytes)
 
     def preprocess(self, observation: Any) -> np.ndarray:
         """Returns the array for one member of the space."""

@@ -49,6 +49,7 @@ class EnvRunner:
         self._masks = MaskFlattener(spaces.action_space) if spaces.has_action_masks else None
         self._stats = GameStatsReader(spaces.game_stats, warn)
         self._is_evaluation = self._is_rebuilding = False
+        self._own_observation: Any = None
         self._game = 0
 
     def start(self, point: ResumePoint) -> None:
@@ -86,6 +87,10 @@ class EnvRunner:
         out.game_stats[row] = self._stats.read(info)
         if not self._is_evaluation:
             self._new_game(self._game + 1)
+
+    def own_observation(self) -> Any:
+        """Returns the latest observation as the environment gave it."""
+        return self._own_observation
 
     def snapshot(self) -> Snapshot:
         """Returns the state of the wrappers."""
@@ -130,6 +135,7 @@ class EnvRunner:
         self._write_observation(*first)
 
     def _write_observation(self, observation: Any, info: dict[str, Any]) -> None:
+        self._own_observation = observation
         self._observations_seen += 1
         if self._observations_seen.bit_count() == 1:  # The first ones are often blank.
             for warning in check_observation(self._preprocessor, observation, self._wrappers.roles):

@@ -54,6 +54,16 @@ class Crane(Toy):
         return float(action["hook"] - 5 + action["arm"][0].sum()), self.t == self.length
 
 
+def lift(observation):
+    """An expert at `Crane`, which keeps to the mask in the observation."""
+    load, mask = observation["load"], observation["action_mask"]
+    return {
+        "arm": (4 * load - 1, [1 + (load[0] > 0.5), 1]),
+        "hook": 5 + mask["hook"].argmax(),
+        "lamps": [mask["lamps"][0] % 2, 1],
+    }
+
+
 class Aim(Toy):
     """Shows a point. It pays for naming its side, and costs the distance of a guess from it."""
 

@@ -16,6 +16,7 @@ from a2c.metrics.timing import Timer
 from a2c.networks.actor_critic import build_model
 from a2c.settings.resolve import resolve
 from a2c.startup.build import build_algorithm, build_collector, build_recorder
+from a2c.startup.plan import load_imitated
 
 
 def alone(num_envs):
@@ -34,9 +35,10 @@ def parts(on="cpu", comm=None, env=None, **settings):
     model = build_model(config, spaces).to(on)
     shard = Shard(comm or Communicator(), config.num_processes)
     vec_config = VecEnvConfig(spec, spaces, shard.size, config.seed, first=shard.rows.start)
+    imitated = load_imitated(config, spaces, None, shard.comm)
     precision = model.mixed_precision() if config.amp else nullcontext()
     with closing(open_envs(config.vec_env or "serial", vec_config, 1)) as envs, precision:
-        algorithm = build_algorithm(config, vec_config, model, shard, Timer())
+        algorithm = build_algorithm(config, vec_config, model, shard, Timer(), imitated)
         recorder = build_recorder(config, model.device, shard, envs.num_workers)
         collector = build_collector(algorithm, envs, WrapperState(), recorder, Timer())
         collector.start()

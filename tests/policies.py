@@ -23,9 +23,10 @@ LATE_SUCCESS = TIGHTROPE | {"env_kwargs": {"length": 8}, "max_episode_length": 2
 PPO = {"algo": "ppo", "ppo_epoch": 2, "num_mini_batch": 3, "lr": 1e-4}
 PPO |= {"normalize_advantages": True}
 TURBO = {"preset": "turbo", "optimizer": "rmsprop", "eps": 1e-3, "lr": 1e-4}  # SOAP has a row.
-TURBO |= {"normalize_advantages": True}
+TURBO |= {"replay_method": "v-trace", "normalize_advantages": True}
 MAC = {"replay_method": "mac", "replay_ratio": 2, "gradient_steps": 2, "replay_size": 100}
 MAC |= {"clip_rewards": True}
+ONE_STEP = {"n_step": 1, "clip_rewards": False, "normalize_advantages": False}
 
 # A new feature that computes belongs in this table. Devices, compiling and ranks go through it.
 POLICIES = {
@@ -74,10 +75,13 @@ POLICIES = {
     "replay, turbo, continuous": REALS | SCALED | TURBO | {"replay_ratio": 4.5},
     "replay, soap, imitation": TIGHTROPE
     | SCALED
-    | {"preset": "turbo", "replay_ratio": 3, "eps": 1e-3},
+    | {"preset": "turbo", "replay_method": "v-trace", "replay_ratio": 3, "eps": 1e-3},
     "mac, masks, weight decay": SMALL
     | MAC
     | {"env_name": "Taxi-v4", "num_stack": 2, "weight_decay": 0.1},
+    "mac, continuous": REALS | MAC | SCALED | ONE_STEP,
+    "mac, mixed actions": MIXED | MAC | {"num_stack": 2},
+    "expert, mixed actions": MIXED | {"expert": ACTING + "lift", "num_stack": 2},
     "mac, shifts": IMAGES | MAC | {"network": "small-impala", "random_shift": 2},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},

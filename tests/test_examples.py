@@ -16,8 +16,9 @@ EXPECTED = {
     "saliency.py": (r"Probabilities: \[([^]]*)", lambda text: len(text.split()) == 6),
     "optuna_search.py": (r"Pruned: (\d+) of 6", lambda count: 0 < int(count) < 6),
 }
-# tests/test_envs/test_many_agents.py runs that one, which needs other packages.
-FILES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples" / "many_agents.py"})
+# These need other packages, so `make test-packages` runs them.
+OTHERS = ("many_agents.py", "learn_from_keyboard.py")
+FILES = sorted(file for file in ROOT.glob("examples/*.py") if file.name not in OTHERS)
 
 
 @pytest.mark.slow

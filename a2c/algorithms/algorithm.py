@@ -20,7 +20,8 @@ from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.networks.encoders import CustomEncoder
 from a2c.objectives import CustomObjective, Objectives
 from a2c.optim.optimizers import Optimizer
-from a2c.rollouts.buffer import Rollout
+from a2c.rollouts.buffer import RawSteps, Rollout
+from a2c.rollouts.demonstrations import Demonstrations
 from a2c.runs.torch_file import to_cpu
 from a2c.runtime.seeding import RandomStreams
 from a2c.settings.config import Config
@@ -99,9 +100,12 @@ class Algorithm(ABC):
     streams: RandomStreams
     timer: Timer
     archive: Archive | None = None  # Of --frontier-steps and --self-imitation-coef.
+    demonstrations: Demonstrations | None = None  # Of --expert and --demonstrations.
 
     # Set this to have `Rollout.values` and `Rollout.log_probs` filled in while acting.
     needs_policy_outputs: ClassVar[bool] = False
+    # Set this to have `Rollout.final_observations` filled in.
+    needs_final_observations: ClassVar[bool] = False
     # A user's subclass sets this if its loss keeps to the rule of `learn`, so it may be replayed.
     can_be_captured: ClassVar[bool] = False
     # The scalars that the loss logs. A user's objective may not take these names.
@@ -119,12 +123,11 @@ class Algorithm(ABC):
             self.shard.size,
             self.spaces,
             self.model,
-            with_finals=any(each.needs_final_observations for each in self.objectives.values()),
+            with_finals=self.needs_final_observations
+            or any(each.needs_final_observations for each in self.objectives.values()),
             with_outputs=self.needs_policy_outputs or self.has_own_encoder,
         )
-        # If `setup` puts a tensor [T, N, ...] here, acting stores in it the single observation
-        # that each step led to, before that is normalized or stacked.
-        self.raw_observations: Tensor | None = None
+        self.raw: RawSteps | None = None  # If `setup` makes these, acting fills them in.
         self.setup()
 
     def setup(self) -> None:  # noqa: B027
@@ -226,11 +229,19 @@ class Algorithm(ABC):
         )
         return rollout.mask_autoresets(advantages)
 
-    def normalize_if_asked(self, advantages: Tensor, rollout: Rollout) -> Tensor:
-        """Returns the advantages as they are, or standardized under --normalize-advantages."""
+    def normalize_if_asked(
+        self, advantages: Tensor, rollout: Rollout, weights: Tensor | None = None
+    ) -> Tensor:
+        """Returns the advantages as they are, or standardized under --normalize-advantages.
+
+        If they have been multiplied by importance `weights`, they are standardized without those
+        and then weighted again. Or else a step of weight 0 would get an advantage from the mean.
+        """
         if not self.config.normalize_advantages:
             return advantages
         counts = rollout.mask_autoresets(torch.ones_like(advantages))
+        if weights is not None:
+            counts, advantages = weights, advantages / weights.clamp(min=1e-30)
         return standardize(advantages, counts, self.shard.comm.all_reduce)
 
     @contextmanager

@@ -1,37 +1,42 @@
 """Mean actor-critic (Allen et al. 2017, arXiv:1709.00503), with replay and a target network.
 
-The critic Q gives a value to every action, so the policy's gradient is a sum over all of them, and
-it does not matter which policy played a step. With V(s) = sum_a pi(a|s) * Q(s, a):
+The critic Q gives a value to any action, so the policy can improve in any state, whichever policy
+played there. V(s) is the mean of Q(s, a) under the policy: an exact sum over discrete choices, and
+Q at one reparameterized sample of real numbers, as in soft actor-critic.
 
     R_t         = r_t + ... + gamma^(n-1) * r_{t+n-1} + gamma^n * V'(s_{t+n})
     value loss  = the cross-entropy of Q(s_t, a_t)'s histogram with that of R_t
-    policy loss = -mean(V(s_t)),   with Q held constant
+    policy loss = -mean(V(s_t)),   with the critic's weights held constant
 
-n is --num-steps. V' is of the target network, which moves --target-tau of the way to the weights
-after each gradient step. The fresh rollout's steps learn from lambda-returns of V' instead. Where
-an action is several choices, each has a Q of its own.
+n is --n-step. V' is of the target network, which moves --target-tau of the way to the weights after
+each gradient step. The fresh rollout's steps learn from lambda-returns of V' instead. Where an
+action is several choices, each has a Q of its own.
 
 Old steps are drawn one by one, and more often where |R_t - Q(s_t, a_t)| was large (Schaul et al.
 2016, arXiv:1511.05952). Importance weights on the value loss undo a part of that bias.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from a2c.algorithms.algorithm import BatchMetrics
 from a2c.algorithms.replay import ReplayA2C, ReplayBatch, kl_estimate
-from a2c.algorithms.returns import generalized_advantages
-from a2c.networks.actor_critic import ActorCritic, PolicyOutput
-from a2c.networks.heads import QCritic
+from a2c.algorithms.returns import center
+from a2c.networks.actor_critic import PolicyOutput
+from a2c.networks.normalizers import discounted_sums
+from a2c.networks.q_critics import TwinQCritic
 from a2c.objectives import Contribution
 from a2c.rollouts.buffer import Rollout
-from a2c.runtime.devices import on_device
+from a2c.runtime.devices import on_device, upload
 
 CANDIDATES = 4  # A batch is chosen by priority from this many times as many uniform draws.
 MIN_ERROR, PRIORITY_EXPONENT, WEIGHT_EXPONENT = 0.01, 0.7, 0.5
+TEMPERATURE_LOSS_COEF = 0.01  # Small, so that it has no say in the clipping of the gradient.
 
 
 def priority_sample(priorities: Tensor, uniform: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -48,6 +53,7 @@ def priority_sample(priorities: Tensor, uniform: Tensor, count: int) -> tuple[Te
 class MeanActorCritic(ReplayA2C):
     """Has the buffer and the batches of `ReplayA2C`, and its own loss."""
 
+    needs_final_observations = True
     columns = (*ReplayA2C.columns, "errors")
 
     def setup(self) -> None:
@@ -57,8 +63,18 @@ class MeanActorCritic(ReplayA2C):
         self._target = flat.values.clone()
         views = flat.views(self._target).items()
         self.target = {name: x for name, x in views if not name.startswith("objectives.")}
-        own = {flat.by_name[name]: weights for name, weights in self.target.items()}
-        self._weights_for = {part: _by_path(part, own) for part in (self.model, self.critic)}
+        targets = {flat.by_name[name]: weights for name, weights in self.target.items()}
+        self._target_policy = _by_path(self.model, targets)
+        self._target_critic = _by_path(self.critic, targets)
+        constants = {flat.by_name[name]: x for name, x in flat.views(flat.values).items()}
+        self._constant_critic = _by_path(self.critic, constants)
+        self._choices, self._reals = len(self.spaces.actions.nvec), self.spaces.actions.reals
+        self._rollout_noise = on_device(self._draw_noise(self.config.num_steps), self.model.device)
+
+    def batches(self, rollout: Rollout) -> Iterator[ReplayBatch]:
+        if self._reals:
+            upload(self._draw_noise(self.config.num_steps), self._rollout_noise)
+        return super().batches(rollout)
 
     def draw(self, count: int) -> ReplayBatch:
         """Draws single steps by their priorities."""
@@ -80,6 +96,7 @@ class MeanActorCritic(ReplayA2C):
             places=places.take_along_dim(rows[None], 1).flatten(1),
             shifts=self.draw_shifts(per_env),
             weights=weights.flatten() ** WEIGHT_EXPONENT,
+            noise=on_device(self._draw_noise(per_env), self.model.device) if self._reals else None,
         )
 
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
@@ -88,33 +105,52 @@ class MeanActorCritic(ReplayA2C):
         return result
 
     def rollout_loss(self, rollout: Rollout) -> tuple[Tensor, BatchMetrics, Contribution]:
-        output, _, entropies = self.evaluate_actions(rollout)
+        output, log_probs, entropies = self.evaluate_actions(rollout)
         contribution = self.objectives(rollout, output)
         with torch.no_grad():
-            values = self.target_values(rollout.observations, rollout.action_masks)
-            rewards = self.rewards(rollout, contribution.bonus)
-            discounts = self.config.gamma * ~rollout.starts[1:]
-            returns = values[:-1] + generalized_advantages(
-                rewards, discounts, values[:-1], values[-1], self.config.gae_lambda
-            )
-        loss, terms, errors = self.mac_loss(rollout, output, entropies, returns)
+            returns = self.lambda_returns(rollout, contribution.bonus)
+        loss, terms, values, errors = self.mac_loss(
+            rollout, output, log_probs, entropies, returns, self._rollout_noise[0]
+        )
         self.buffer.set_newest("errors", errors)
         scalars = terms | contribution.scalars
-        metrics = BatchMetrics(scalars, values[:-1], returns, contribution.details)
+        metrics = BatchMetrics(scalars, values, returns, contribution.details)
         return contribution.added_to(loss), metrics, contribution
 
+    def lambda_returns(self, rollout: Rollout, bonus: Tensor | float) -> Tensor:
+        """Returns R [T, N] for the fresh rollout, from V' of the observation after each step."""
+        assert (
+            self.raw and self.raw.truncated is not None and rollout.final_observations is not None
+        )
+        truncated, goes_on = self.raw.truncated.flatten(), ~rollout.starts[1:]
+        after = rollout.observations[1:].flatten(0, 1)
+        is_final = truncated.view(-1, *[1] * (after.ndim - 1))
+        after = torch.where(is_final, rollout.final_observations.flatten(0, 1), after)
+        masks = None if rollout.action_masks is None else rollout.action_masks[1:].flatten(0, 1)
+        values = self.target_values(after, masks, truncated, self._rollout_noise[1])
+        values = values.view_as(goes_on) * (goes_on | self.raw.truncated)
+        lambdas = self.config.gae_lambda * goes_on
+        lambdas[-1].zero_()
+        terms = self.rewards(rollout, bonus) + self.config.gamma * (1 - lambdas) * values
+        return discounted_sums(terms, self.config.gamma * lambdas)
+
     def loss_of_old_steps(self, batch: ReplayBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        places = batch.places
+        places, noise = batch.places, (None, None) if batch.noise is None else batch.noise
         assert places is not None
-        steps, bonuses = self.buffer.sequences(places, only_ends=True)
+        steps, bonuses, truncated = self.buffer.transitions(places)
         with torch.no_grad():
-            returns = self.target_values(steps.observations[-1], steps.masks_at(-1))
-            rewards, discounts = self.rewards(steps, bonuses), self.config.gamma * ~steps.starts[1:]
+            last = self.target_values(
+                steps.observations[1], steps.masks_at(-1), truncated, noise[1]
+            )
+            returns, rewards = last, self.rewards(steps, bonuses)
             for t in reversed(range(len(rewards))):
-                returns = torch.addcmul(rewards[t], discounts[t], returns)
+                later = torch.where(steps.starts[t + 1], last * truncated, returns)
+                returns = rewards[t] + self.config.gamma * later
         first = self.with_shifts(steps.first_step(), batch.shifts)
         output, log_probs, entropies = self.evaluate_actions(first)
-        loss, terms, errors = self.mac_loss(first, output, entropies, returns[None], batch.weights)
+        loss, terms, _, errors = self.mac_loss(
+            first, output, log_probs, entropies, returns[None], noise[0], batch.weights
+        )
         self.buffer.set_at("errors", places[self.model.num_stack], errors[0])
         assert first.log_probs is not None
         log_ratios = first.mask_autoresets(log_probs - first.log_probs)
@@ -130,37 +166,92 @@ class MeanActorCritic(ReplayA2C):
         self,
         steps: Rollout,
         output: PolicyOutput,
+        log_probs: Tensor,
         entropies: Tensor,
         returns: Tensor,
+        noise: Tensor | None,
         weights: Tensor | float = 1.0,
-    ) -> tuple[Tensor, dict[str, Tensor], Tensor]:
-        """Returns the loss of T steps, its terms, and the errors |R_t - Q| [T, N]."""
-        features = self.model.critic_features(output.features)
-        logits = self.critic(features)
-        taken = logits.take_along_dim(steps.actions[..., None, None], -2).squeeze(-2)
-        targets = self.critic.histograms(returns)[..., None, :]
-        cross_entropies = -(targets * taken.log_softmax(-1)).sum(-1).mean(-1)
-        values = self._values_by_choice(output, logits.detach())
-        # The plain critic follows V, for time limits and for users. It leaves the features alone.
-        lag = self.model.critic(features.detach()).squeeze(-1) - values.detach().mean(-1)
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
+        """Returns the loss of T steps, its terms, their values V, and the errors |R_t - Q|."""
+        shape, config = returns.shape, self.config
+        stacks, actions = steps.observations[: shape[0]].flatten(0, 1), steps.actions.flatten(0, 1)
+        states = self.model.q_inputs(stacks, output.features.flatten(0, 1))
+        if self._reals:
+            policy: Any = output.distribution
+            logits = self.critic(states, actions[:, self._choices :], policy.scale)
+            by_choice = self._values(
+                output.distribution, states.detach(), noise, self._constant_critic
+            )
+        else:
+            logits = self.critic(states)
+            by_choice = self._expected(output.distribution, logits.detach())
+        if self._choices:
+            chosen = actions[:, None, : self._choices, None, None].long()
+            logits = logits.take_along_dim(chosen, -2)
+        taken = logits.flatten(1, -2)
+        targets = self.critic.histograms(returns.flatten())[:, None]
+        cross_entropies = -(targets * taken.log_softmax(-1)).sum(-1).mean(-1).view(shape)
         value_loss = steps.mask_autoresets(weights * cross_entropies).mean()
-        policy_loss = -steps.mask_autoresets(values.sum(-1)).mean()
-        entropy, config = entropies.mean(), self.config
-        loss = config.value_loss_coef * value_loss + policy_loss - config.entropy_coef * entropy
-        terms = {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
-        errors = (self.critic.means(taken.detach()).mean(-1) - returns).abs()
-        return loss + lag.square().mean() / 2, terms, steps.mask_autoresets(errors)
+        errors = steps.mask_autoresets(
+            returns - self.critic.means(taken.detach()).mean(-1).view(shape)
+        )
+        policy_loss = -steps.mask_autoresets(by_choice.sum(-1).mean(1).view(shape)).mean()
+        if config.loo_coef:
+            correction = self.leave_one_out_loss(steps, log_probs, errors, weights)
+            policy_loss = policy_loss + config.loo_coef * correction
+        entropy = entropies.mean()
+        loss = config.value_loss_coef * value_loss + policy_loss + self.entropy_loss(entropy)
 
-    def target_values(self, stacks: Tensor, action_masks: Tensor | None) -> Tensor:
-        """Returns V' [...] of frame stacks [..., *stack_shape]."""
-        batch = stacks.shape[: -len(self.model.stack_shape)]
-        masks = None if action_masks is None else action_masks.flatten(0, -2)
-        arguments = stacks.flatten(0, len(batch) - 1), None, None, masks
+        # The plain critic follows V, for users. It leaves the features alone.
+        values = by_choice.detach().mean((1, 2)).view(shape)
+        lag = (
+            self.model.critic(self.model.critic_features(output.features).detach())[..., 0] - values
+        )
+        terms = {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
+        return loss + lag.square().mean() / 2, terms, values, errors.abs()
+
+    def leave_one_out_loss(
+        self, steps: Rollout, log_probs: Tensor, errors: Tensor, weights: Tensor | float
+    ) -> Tensor:
+        """Returns the policy gradient's loss for what Q has not yet learnt of the played actions.
+
+        This is Reactor's beta-LOO (Gruslys et al. 2018, arXiv:1704.04651). `errors` are R_t - Q.
+        """
+        assert steps.log_probs is not None
+        ratios = (log_probs.detach() - steps.log_probs).clamp(max=0).exp()
+        # An error that all steps share says nothing about their actions.
+        errors, _ = center(
+            errors, steps.mask_autoresets(weights * ratios), self.shard.comm.all_reduce
+        )
+        return -(errors * log_probs).mean()
+
+    def entropy_loss(self, entropy: Tensor) -> Tensor:
+        """Returns minus the entropy bonus. For real numbers, it also tunes that bonus's weight.
+
+        As in soft actor-critic, the weight falls while the entropy is above its target. It never
+        passes --entropy-coef, since a task may need far finer actions than the target allows.
+        """
+        coef = self.config.entropy_coef
+        if not isinstance(self.critic, TwinQCritic):
+            return -coef * entropy
+        raw = self.critic.log_temperature
+        log_share = torch.where(raw > 0, -raw, raw)  # Unlike abs, this has a gradient at 0.
+        excess = entropy.detach() / self._reals - self.config.target_entropy
+        return (
+            TEMPERATURE_LOSS_COEF * log_share * excess - coef * log_share.detach().exp() * entropy
+        )
+
+    def target_values(
+        self, stacks: Tensor, masks: Tensor | None, is_final: Tensor, noise: Tensor | None
+    ) -> Tensor:
+        """Returns V' [B] of frame stacks [B, ...]."""
         with self.train_mode(False):
-            output = self._call_target(self.model, *arguments)
-        features = self.model.critic_features(output.features)
-        logits = self._call_target(self.critic, features)
-        return self._values_by_choice(output, logits).mean(-1).view(batch)
+            output: PolicyOutput = _call(self.model, self._target_policy, stacks, None, None, masks)
+        states = self.model.q_inputs(stacks, output.features)
+        values = self._values(output.distribution, states, noise, self._target_critic)
+        values = values.mean(-1).amin(1)
+        # A final observation has no mask of its own, which the plain critic does not need.
+        return values if masks is None else torch.where(is_final, output.values, values)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"target": self.target}
@@ -172,12 +263,35 @@ class MeanActorCritic(ReplayA2C):
         for name, weights in self.target.items():
             weights.copy_(saved[name].detach())
 
-    def _call_target(self, module: ActorCritic | QCritic, *arguments: Any) -> Any:
-        return functional_call(module, self._weights_for[module], arguments, tie_weights=False)
+    def _values(
+        self, policy: Any, states: Tensor, noise: Tensor | None, weights: dict[str, Tensor]
+    ) -> Tensor:
+        """Returns V [B, critics, A] by the critic with `weights`. Real numbers are sampled."""
+        if not self._reals:
+            return self._expected(policy, _call(self.critic, weights, states))
+        reals = policy.reals if self._choices else policy
+        assert noise is not None
+        sample = reals.sample(noise.view_as(reals.mean)).flatten(0, -2)
+        return self._expected(policy, _call(self.critic, weights, states, sample, reals.scale))
 
-    def _values_by_choice(self, output: PolicyOutput, logits: Tensor) -> Tensor:
-        probs: Tensor = output.distribution.probs  # type: ignore[attr-defined]
-        return (probs * self.critic.means(logits)).sum(-1)
+    def _expected(self, policy: Any, logits: Tensor) -> Tensor:
+        """Returns the mean [B, critics, A] of Q over the values of each choice."""
+        q_values = self.critic.means(logits)
+        if not self._choices:
+            return q_values[..., 0]
+        probs: Tensor = policy.probs.flatten(0, -3)
+        return (probs[:, None] * q_values).sum(-1)
+
+    def _draw_noise(self, per_env: int) -> np.ndarray:
+        """Returns noise [2, B, reals], for the policy and for the target network."""
+        # Every rank draws for all environments, so the number of ranks changes no sample.
+        shard, reals = self.shard, self._reals
+        noise = torch.randn(2, per_env, shard.total, reals, generator=self.generator).numpy()
+        return noise[:, :, shard.rows].reshape(2, per_env * shard.size, reals)
+
+
+def _call(module: nn.Module, weights: dict[str, Tensor], *arguments: Any) -> Any:
+    return functional_call(module, weights, arguments, tie_weights=False)
 
 
 def _by_path(module: nn.Module, stand_ins: dict[nn.Parameter, Tensor]) -> dict[str, Tensor]:

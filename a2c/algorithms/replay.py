@@ -24,7 +24,7 @@ from torch import Tensor
 from a2c.algorithms.a2c import A2C, Steps
 from a2c.algorithms.algorithm import BatchMetrics
 from a2c.algorithms.returns import vtrace_advantages
-from a2c.rollouts.buffer import Rollout, allocate_raw_observations
+from a2c.rollouts.buffer import RawSteps, Rollout
 from a2c.rollouts.replay_buffer import ReplayBuffer, shifted
 from a2c.runtime.devices import on_device
 from a2c.runtime.seeding import Stream
@@ -47,6 +47,7 @@ class ReplayBatch(NamedTuple):
     places: Tensor | None = None  # Where those lie in the buffer.
     shifts: Tensor | None = None
     weights: Tensor | float = 1.0  # Importance weights, if they were not drawn uniformly.
+    noise: Tensor | None = None  # For any actions that the loss samples.
 
 
 class ReplayA2C(A2C):
@@ -57,12 +58,14 @@ class ReplayA2C(A2C):
     columns: tuple[str, ...] = ("bonuses",)  # The numbers that the loss stores with each step.
 
     def setup(self) -> None:
-        self.raw_observations = allocate_raw_observations(self.rollout, self.spaces, self.model)
+        self.raw = RawSteps.allocate(
+            self.rollout, self.spaces, self.model, with_finals=self.needs_final_observations
+        )
         self.generator = self.streams.generator(Stream.REPLAY)
         self.buffer = ReplayBuffer(
-            self.config.replay_size // self.shard.total,
+            self.config,
             self.rollout,
-            self.raw_observations,
+            self.raw,
             self.model,
             self.shard,
             self.generator,
@@ -159,7 +162,7 @@ class ReplayA2C(A2C):
             log_probs=log_probs,
             entropies=entropies,
             values=output.values,
-            advantages=self.normalize_if_asked(advantages, sequences),
+            advantages=self.normalize_if_asked(advantages, sequences, weights),
             returns=advantages + values,
             old_log_probs=sequences.log_probs,
             old_values=values,

@@ -47,18 +47,28 @@ def vtrace_advantages(
     return torch.stack(advantages[::-1])
 
 
+def center(
+    advantages: Tensor, counts: Tensor, sum_over_ranks: Callable[[Tensor], None]
+) -> tuple[Tensor, Tensor]:
+    """Returns A - mean(A), and the number of steps in that mean.
+
+    Both tensors are [T, N]. `counts` is each step's weight, in the mean and in the result, and is
+    1 or 0 unless the step is replayed. `sum_over_ranks` adds a tensor's copies up in place.
+    """
+    sums = torch.stack([counts.sum(), (counts * advantages).sum()])
+    sum_over_ranks(sums)
+    count, total = sums.unbind()
+    return counts * (advantages - total / count.clamp(min=1)), count
+
+
 def standardize(
     advantages: Tensor, counts: Tensor, sum_over_ranks: Callable[[Tensor], None]
 ) -> Tensor:
     """Returns (A - mean(A)) / (std(A) + 1e-8), with Bessel's correction as in Stable-Baselines3.
 
-    Both tensors are [T, N]. `counts` is 1 for each step that takes part, and 0 for the others,
-    whose result is 0. `sum_over_ranks` adds a tensor's copies up in place.
+    The arguments are those of `center`.
     """
-    sums = torch.stack([counts.sum(), (counts * advantages).sum()])
-    sum_over_ranks(sums)
-    count, total = sums.unbind()
-    centered = counts * (advantages - total / count.clamp(min=1))
+    centered, count = center(advantages, counts, sum_over_ranks)
     squares = centered.square().sum()
     sum_over_ranks(squares)
     std = (squares / (count - 1).clamp(min=1)).sqrt()

@@ -14,15 +14,12 @@ from math import sqrt
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from a2c.archive.archive import Archive
 from a2c.archive.level import Step, number_steps
 from a2c.distributed.shard import Shard
-from a2c.networks.actor_critic import ActorCritic, PolicyOutput
-from a2c.objectives import AddOn, Contribution
-from a2c.rollouts.buffer import Rollout
-from a2c.runtime.devices import on_device, upload
+from a2c.imitation import Imitation
+from a2c.networks.actor_critic import ActorCritic
 
 BATCH_SIZE = 64
 # This share of the draws is uniform, so that a step that the policy has forgotten is noticed.
@@ -32,13 +29,13 @@ ERRORS_FOR_FULL_LR = 30
 MIN_LR_FACTOR = 0.05
 
 
-class SelfImitation(AddOn):
+class SelfImitation(Imitation):
     """Makes the actions of each level's first `count` successes likelier.
 
     `generator` must be on the CPU, and must draw the same numbers on all ranks.
     """
 
-    log_keys = ("imitation_loss",)
+    loss_key = "imitation_loss"
 
     def __init__(
         self,
@@ -49,15 +46,12 @@ class SelfImitation(AddOn):
         shard: Shard,
         generator: torch.Generator,
     ) -> None:
-        super().__init__()
-        self._model = (model,)  # In a tuple, or torch would save the policy as a submodule.
+        super().__init__(model, coef, BATCH_SIZE)
         self._archive, self._shard, self._generator = archive, shard, generator
-        self._coef, self._count = coef, count
+        self._count = count
         self._successes: list[Step] = []  # The successes that are imitated.
         self._steps: list[Step] = []  # Their steps. A step that several share is here once.
         self._drawn: list[Step] = []  # The steps of the current batch.
-        self._batch: dict[str, Tensor] = {}  # The current batch, on the device.
-        self._batch_errors = torch.zeros(BATCH_SIZE, device=model.device)
 
     def lr_factor(self, progress_remaining: float) -> float:
         """Returns the share of the learning rate that --lr-schedule imitation allows.
@@ -79,7 +73,7 @@ class SelfImitation(AddOn):
         """Draws a batch of steps, and copies it to the device."""
         errors = self._latest_errors() + 1e-12  # So that their sum is never 0.
         if not len(errors):
-            self._drawn = []
+            self.has_batch = False
             return
         probabilities = UNIFORM_SHARE / len(errors) + (1 - UNIFORM_SHARE) * errors / errors.sum()
         rows = torch.multinomial(
@@ -89,36 +83,14 @@ class SelfImitation(AddOn):
         (model,) = self._model
         batch = _as_arrays(self._drawn, model.num_stack)
         batch["weights"] = (1 / (len(errors) * probabilities[rows])).astype(np.float32)
-        for name, array in batch.items():
-            if name in self._batch:
-                upload(array, self._batch[name])
-            else:
-                self._batch[name] = on_device(array, model.device)
-
-    def variant(self) -> bool:
-        return bool(self._drawn)
-
-    def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
-        if not self._drawn:
-            return Contribution()
-        (model,) = self._model
-        batch = self._batch
-        is_real = batch["is_real"]
-        frames = model.prepare(batch["frames"].flatten(0, 1)).unflatten(0, is_real.shape)
-        frames = frames * is_real.view(*is_real.shape, *[1] * (frames.ndim - 2))
-        stacks = torch.cat(frames.unbind(), -1)
-        distribution = model(stacks, action_masks=batch.get("masks")).distribution
-        log_probs = distribution.log_prob(batch["actions"])
-        self._batch_errors.copy_(-log_probs.detach().expm1())
-        loss = -(batch["weights"] * log_probs).mean()
-        return Contribution(self._coef * loss, scalars={"imitation_loss": loss})
+        self.load_batch(batch)
 
     def after_update(self) -> None:
         """Stores in each step of the last batch how likely the policy was to get it wrong."""
-        if not self._drawn:
+        if not self.has_batch:
             return
         # Ranks must agree, and Dropout differs between them. The trainer reports any NaN later.
-        errors = self._shard.average(self._batch_errors).nan_to_num().tolist()
+        errors = self._shard.average(-self.log_probs.expm1()).nan_to_num().tolist()
         for step, error in zip(self._drawn, errors, strict=True):
             step.error = error
 

@@ -4,9 +4,10 @@
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import repeat
 from math import sqrt
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from a2c.envs.config import EnvConfig
+from a2c.envs.expert import Expert
 from a2c.envs.make import family_name
 from a2c.envs.nesting import to_arrays
 from a2c.envs.vector.interface import (
@@ -152,7 +154,7 @@ def rows_to_use(config: VecEnvConfig, at_once: int | None) -> int:
 
 
 def play_games(
-    policy: InferencePolicy,
+    policy: InferencePolicy | Expert,
     envs: VecEnv,
     episodes: int,
     after_step: Callable[[VecStep, list[GameResult]], bool],
@@ -217,31 +219,32 @@ def _next_wave(envs: VecEnv, played: int, episodes: int, at_once: int | None) ->
 
 
 def _play_wave(
-    policy: InferencePolicy, envs: VecEnv, wave: _Wave, first_game: int, deterministic: bool
+    policy: InferencePolicy | Expert,
+    envs: VecEnv,
+    wave: _Wave,
+    first_game: int,
+    deterministic: bool,
 ) -> Iterator[tuple[VecStep, list[tuple[int, GameResult]]]]:
     """Yields each step, with the games that it finished and their turns in their rows."""
     count, number = len(wave.shares), first_game + wave.block_start
-    limit, layers = capped(envs.config.env).max_episode_length, policy.wrapper_state.layers
+    limit = capped(envs.config.env).max_episode_length
+    layers = () if isinstance(policy, Expert) else policy.wrapper_state.layers
     points: list[ResumePoint | None] = [None] * envs.num_envs
     for row in range(count):
         evaluation = EvaluationGame(wave.first + row, limit)
         points[row] = ResumePoint(FIRST_EVALUATION_GAME + number, None, layers, evaluation)
-    key = (number,) if number else ()
-    policy.generator.manual_seed(seed_of(envs.config.seed, Stream.EVALUATION, *key))
 
     step, rows, turns = envs.start(points), slice(count), np.zeros(count, int)
     actions = np.zeros(tuple(step.actions.shape), envs.config.spaces.actions.dtype)
-    stacks, core_state = None, policy.model.initial_state(count)
-    starts, places = policy.tensor(np.ones(count, bool)), slice(wave.first, wave.first + count)
+    if isinstance(policy, Expert):
+        choices = (policy.act(envs, range(count)) for _ in repeat(None))
+    else:
+        choices = _actions_of(policy, envs, wave, number, deterministic)
     step.idle[:] = True
     step.idle[rows] = wave.shares == 0
     while np.count_nonzero(step.idle) < envs.num_envs:
-        stacks = policy.stack(stacks, to_arrays(step.observations[rows]), starts)
-        noise = None if deterministic else policy.noise(wave.block_size)[places]
-        masks = to_arrays(step.action_masks[rows])
-        actions[rows], core_state = policy.act(stacks, core_state, starts, masks, noise)
+        actions[rows] = next(choices)
         envs.step(actions)
-        starts = policy.tensor((step.terminated | step.truncated | step.autoreset)[rows])
         finished = []
         over = (step.game_over & ~step.idle).nonzero()[0]
         for row, game in zip(
@@ -252,3 +255,22 @@ def _play_wave(
             # A game that was cut off needs a reset before another can follow.
             step.idle[row] = turns[row] == wave.shares[row] or game.length == limit
         yield step, finished
+
+
+def _actions_of(
+    policy: InferencePolicy, envs: VecEnv, wave: _Wave, number: int, deterministic: bool
+) -> Generator[np.ndarray, None, None]:
+    """Yields the policy's actions for each step of a wave, whose block has this `number`."""
+    key = (number,) if number else ()
+    policy.generator.manual_seed(seed_of(envs.config.seed, Stream.EVALUATION, *key))
+    count, step = len(wave.shares), envs.out
+    rows, places = slice(count), slice(wave.first, wave.first + count)
+    stacks, core_state = None, policy.model.initial_state(count)
+    starts = policy.tensor(np.ones(count, bool))
+    while True:
+        stacks = policy.stack(stacks, to_arrays(step.observations[rows]), starts)
+        noise = None if deterministic else policy.noise(wave.block_size)[places]
+        masks = to_arrays(step.action_masks[rows])
+        actions, core_state = policy.act(stacks, core_state, starts, masks, noise)
+        yield actions
+        starts = policy.tensor((step.terminated | step.truncated | step.autoreset)[rows])

@@ -9,6 +9,7 @@ from typing import Any
 from a2c.environments import best_back_end, env_config_of, open_envs, probe_env, spaces_for
 from a2c.envs.config import FROM_PYTHON
 from a2c.envs.env_spaces import check_are_separate
+from a2c.envs.expert import Expert
 from a2c.envs.make import family_name
 from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state import OBSERVATIONS, CallersWrappers, check_has_wrappers, restored
@@ -50,6 +51,22 @@ def score_policy(
     """
     config = changed_config(policy, changes)
     vec_config = vec_config or vec_config_for(policy, seed, changes)
+    with using_threads(policy.threads()):
+        return score_in(
+            policy, config, vec_config, episodes, should_stop, deterministic=deterministic
+        )
+
+
+def score_in(
+    policy: InferencePolicy | Expert,
+    config: Config,
+    vec_config: VecEnvConfig,
+    episodes: int,
+    should_stop: Callable[[], bool],
+    *,
+    deterministic: bool = False,
+) -> Score | None:
+    """Opens environments like those of `vec_config`, and plays `episodes` games in them."""
     episodes = max(episodes, vec_config.env.num_levels)
     vec_config = for_evaluation(vec_config, episodes, config.eval_processes)
     if vec_config.size > 1:
@@ -57,7 +74,6 @@ def score_policy(
     back_end = best_back_end(vec_config) if vec_config.size > 1 else "serial"
     with (
         closing(open_envs(back_end, vec_config, usable_cores())) as envs,
-        using_threads(policy.threads()),
         showing_progress(episodes, should_stop) as after_step,
     ):
         result = play_games(policy, envs, episodes, after_step, deterministic=deterministic)

@@ -19,8 +19,9 @@ from a2c.envs.observations import ObsFormat, ObsPreprocessor
 from a2c.errors import UsageError
 from a2c.networks import encoders
 from a2c.networks.encoders import CODE_SIZE, CustomEncoder, Dense, Encoder, FrozenEncoder
-from a2c.networks.heads import Distribution, QCritic, policy_head
+from a2c.networks.heads import Distribution, policy_head
 from a2c.networks.normalizers import ObsNormalizer
+from a2c.networks.q_critics import QCritic, TwinQCritic
 from a2c.runtime.cpu import takes_shortcuts
 from a2c.runtime.seeding import seeded_init
 from a2c.settings.config import Config, is_own_class
@@ -145,25 +146,34 @@ class ActorCritic(nn.Module):
         self.stack_shape = inputs.stacked_shape(num_stack)
         self._in_bfloat16 = False
 
+        is_mac = config.replay_method == "mac"
+        has_twin_critics = is_mac and spaces.actions.reals > 0
         self.encoder: Encoder
         if own_class:
             self.encoder = CustomEncoder(own_class, space, spaces.frame_size, inputs, num_stack)
         else:
-            self.encoder = _built_in_encoder(config, inputs)
+            self.encoder = _built_in_encoder(config, inputs, has_twin_critics)
         self._has_towers = self.encoder.has_towers
         self.core: FeedForward | Lstm = FeedForward(self.encoder.features)
         if config.recurrent_policy:
             self.core = Lstm(self.encoder.features, config.hidden_size)
         features = self.core.features // 2 if self._has_towers else self.core.features
-        self.actor = policy_head(features, ActionMapper(spaces.action_space, config.action_scale))
+        mapper = ActionMapper(spaces.action_space, config.action_scale)
+        self.actor = policy_head(features, mapper, squashes=is_mac)
         # Normalized advantages magnify a random critic's noise, which can fix the policy before a
         # sparse reward is found. With a critic of 0, the advantages are 0 until the first reward.
         starts_at_zero = is_robust and config.normalize_advantages
         self.critic = Dense(features, 1, gain=0.0 if starts_at_zero else 1.0)
-        self.q_critic: QCritic | None = None
-        if config.replay_method == "mac":
-            horizon = 1 / max(1 - config.gamma, 1 / MAX_HORIZON)
-            self.q_critic = QCritic(features, spaces.actions.nvec, max(horizon, MIN_HORIZON))
+        self.q_critic: QCritic | TwinQCritic | None = None
+        # Twin critics are MLPs themselves, so they read the input of the actor's MLP.
+        self._q_reads_stacks = has_twin_critics and isinstance(self.encoder, encoders.MlpEncoder)
+        max_value = max(1 / max(1 - config.gamma, 1 / MAX_HORIZON), MIN_HORIZON)
+        if has_twin_critics:
+            size = prod(self.stack_shape) if self._q_reads_stacks else features
+            shape = config.hidden_size, config.hidden_layers
+            self.q_critic = TwinQCritic(size, mapper, *shape, max_value)
+        elif is_mac:
+            self.q_critic = QCritic(features, spaces.actions.nvec, max_value)
 
         normalizer = None
         if normalizes and is_robust and isinstance(self.encoder, CustomEncoder) and not frozen:
@@ -242,6 +252,12 @@ class ActorCritic(nn.Module):
         """Returns the part of `PolicyOutput.features` that a critic reads."""
         return features.chunk(2, -1)[1] if self._has_towers else features
 
+    def q_inputs(self, stacks: Tensor, features: Tensor) -> Tensor:
+        """Returns what the Q critic reads [B, F] of B stacks, which gave these `features`."""
+        if self._q_reads_stacks:
+            return stacks.flatten(1) * self.input_format.scale
+        return self.critic_features(features)
+
     def initial_state(self, num_envs: int) -> Tensor:
         """Returns the LSTM's state [N, S] at the start of an episode."""
         return torch.zeros(num_envs, self.core.state_size, device=self.device)
@@ -311,11 +327,11 @@ def build_model(config: Config, spaces: EnvSpaces) -> ActorCritic:
         return ActorCritic(config, spaces, own_class).eval()
 
 
-def _built_in_encoder(config: Config, inputs: ObsFormat) -> Encoder:
+def _built_in_encoder(config: Config, inputs: ObsFormat, has_twin_critics: bool) -> Encoder:
     shape = inputs.stacked_shape(config.num_stack)
     size, layer_norm = config.hidden_size, config.layer_norm
     if config.network == "mlp" or config.encoder_from:
-        towers = 1 if config.recurrent_policy or config.encoder_from else 2
+        towers = 1 if config.recurrent_policy or config.encoder_from or has_twin_critics else 2
         depth = config.hidden_layers
         return encoders.MlpEncoder(prod(shape), size, inputs.scale, layer_norm, towers, depth)
     if inputs.inner_images:

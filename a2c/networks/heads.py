@@ -1,4 +1,4 @@
-"""The heads on top of the features: a policy head for each kind of action, and the Q critic.
+"""The policy heads on top of the features, one for each kind of action.
 
 A policy head turns features into a distribution, and draws the noise that it samples with. So the
 noise of a whole rollout is drawn at once, and no global generator is touched.
@@ -8,10 +8,11 @@ noise of a whole rollout is drawn at once, and no global generator is touched.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from itertools import groupby
-from math import asinh, exp, log, log1p, pi, prod, sinh, sqrt
+from math import log, log1p, pi, prod, sqrt
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from a2c.envs.actions import ActionMapper
 from a2c.networks.encoders import Dense
@@ -28,14 +29,11 @@ RANGE_LOG_STD = -0.7
 SCALE_SPEED = 10
 # How far a mean can lie past a bound. This lets most of the samples be the bound itself.
 MEAN_OVERSHOOT = 0.2
-
-# The Q critic's histograms.
-BINS = 51
-SMOOTHING = 0.75  # The deviation of the target's Gaussian, in bins.
-SPARE_BINS = 2  # At each end, so that the Gaussian around the largest value is nearly whole.
-# An action's advantage is this many numbers. With a number for each bin, SOAP would be slow.
-ADVANTAGE_RANK = 8
-Q_GAIN = 0.01  # Small, so that all values start near 0.
+# A squashed Gaussian's deviation lies between these, before it is squashed.
+MIN_LOG_STD, MAX_LOG_STD = -7.0, 1.0
+MAX_SQUASHED = 1 - 1e-6  # This keeps atanh finite at a bound.
+# The points and weights of Gauss-Hermite quadrature, for a mean over a standard normal.
+QUADRATURE = ((-sqrt(3), 1 / 6), (0.0, 2 / 3), (sqrt(3), 1 / 6))
 
 
 class Distribution(ABC):
@@ -165,6 +163,43 @@ class Gaussian(Distribution):
 
 
 @dataclass(frozen=True)
+class SquashedGaussian(Gaussian):
+    """Independent normals, whose samples pass through tanh where `has_range` is true.
+
+    This is the policy of soft actor-critic (Haarnoja et al. 2018, arXiv:1801.01290). No sample is
+    clipped, so each has a gradient. `mean` and `log_std` are those from before the tanh.
+    """
+
+    has_range: Tensor
+    scale: Tensor  # The head's learnt scale, in which the Q critic measures actions.
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self._squash(super().sample(noise))
+
+    def mode(self) -> Tensor:
+        return self._squash(self.mean)
+
+    def log_prob_and_entropy(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        inside = actions.clamp(-MAX_SQUASHED, MAX_SQUASHED)
+        # This is atanh, which ONNX and MPS lack.
+        unsquashed = torch.where(self.has_range, (inside.log1p() - (-inside).log1p()) / 2, actions)
+        log_probs, entropies = super().log_prob_and_entropy(unsquashed)
+        deviation = self.log_std.exp()
+        # The entropy has no closed form. Its estimate from a sample would add noise.
+        for point, weight in QUADRATURE:
+            entropies = entropies + weight * self._log_slope(self.mean + point * deviation)
+        return log_probs - self._log_slope(unsquashed), entropies
+
+    def _squash(self, numbers: Tensor) -> Tensor:
+        return torch.where(self.has_range, numbers.tanh(), numbers)
+
+    def _log_slope(self, numbers: Tensor) -> Tensor:
+        """Returns the sum of log(1 - tanh(x)^2), in a form that stays finite."""
+        log_slopes = 2 * (log(2) - numbers - softplus(-2 * numbers))
+        return (log_slopes * self.has_range).sum(-1)
+
+
+@dataclass(frozen=True)
 class Mixed(Distribution):
     """Discrete choices, and then real numbers that are independent of them, in one row of floats.
 
@@ -179,6 +214,7 @@ class Mixed(Distribution):
     probs = property(lambda self: self.choices.probs)
     mean = property(lambda self: self.reals.mean)
     log_std = property(lambda self: self.reals.log_std)
+    scale = property(lambda self: self.reals.scale)
 
     def sample(self, noise: Tensor) -> Tensor:
         gumbel, normal = self._split(noise)
@@ -313,53 +349,33 @@ class MixedHead(GaussianHead):
         return torch.cat([gumbel, super().noise(batch, generator)], -1)
 
 
-def policy_head(features: int, actions: ActionMapper) -> CategoricalHead | GaussianHead:
+class SquashedHead(GaussianHead):
+    """The mean actor-critic's policy for continuous actions. Each state has its own deviation."""
+
+    def __init__(self, features: int, actions: ActionMapper, log_std: float = 0.0) -> None:
+        super().__init__(features, actions, log_std)
+        self.spread = Dense(features, actions.format.reals, POLICY_GAIN)
+
+    def gaussian(self, features: Tensor) -> Gaussian:
+        log_std = self.log_std + self.spread(features)
+        # Unlike a clamp, these limits leave a gradient.
+        log_std = MAX_LOG_STD - softplus(MAX_LOG_STD - log_std)
+        log_std = MIN_LOG_STD + softplus(log_std - MIN_LOG_STD)
+        log_scale = self.learnt_log_scale()
+        scale = log_scale.exp()
+        mean = self.linear(features) * scale
+        return SquashedGaussian(mean, log_std + log_scale, self.has_range, scale.detach())
+
+
+class MixedSquashedHead(MixedHead, SquashedHead):
+    """The mean actor-critic's policy for both discrete choices and real numbers."""
+
+
+def policy_head(
+    features: int, actions: ActionMapper, *, squashes: bool
+) -> CategoricalHead | GaussianHead:
     if not actions.format.reals:
         return CategoricalHead(features, actions.format.nvec)
-    return (MixedHead if actions.format.nvec else GaussianHead)(features, actions)
-
-
-class QCritic(nn.Module):
-    """Gives Q(s, a) for each value of each choice in `nvec`, from -`max_value` to `max_value`.
-
-    It is a dueling head (Wang et al. 2016, arXiv:1511.06581) whose outputs are histograms over
-    values, so it learns by classification. The target is a Gaussian around the return, cut into
-    the same bins: HL-Gauss (Farebrother et al. 2024, arXiv:2403.03950). The bins are evenly spaced
-    in asinh(value), so they are finest near 0.
-    """
-
-    edges: Tensor
-    bin_values: Tensor
-
-    def __init__(self, features: int, nvec: tuple[int, ...], max_value: float) -> None:
-        super().__init__()
-        self._shape = len(nvec), max(nvec), ADVANTAGE_RANK
-        self.value = Dense(features, BINS, Q_GAIN)
-        self.advantage = Dense(features, prod(self._shape), Q_GAIN)
-        self.to_bins = Dense(ADVANTAGE_RANK, BINS, gain=sqrt(BINS / ADVANTAGE_RANK))
-        width = 2 * asinh(max_value) / (BINS - 2 * SPARE_BINS)
-        edges = width * (torch.arange(BINS + 1) - BINS / 2)
-        # Smoothing and binning inflate a value by this factor, which bootstrapping would compound.
-        bias = exp((SMOOTHING * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
-        self.register_buffer("edges", edges)
-        self.register_buffer("bin_values", (edges[1:] - width / 2).sinh() / bias)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """Turns features [..., F] into the histograms' logits [..., A, max(nvec), BINS]."""
-        rows = features.flatten(0, -2)
-        advantages = self.advantage(rows).unflatten(-1, self._shape)
-        advantages = self.to_bins(advantages - advantages.mean(-2, keepdim=True))
-        logits: Tensor = self.value(rows)[:, None, None] + advantages
-        return logits.view(*features.shape[:-1], *logits.shape[1:])
-
-    def means(self, logits: Tensor) -> Tensor:
-        """Returns the values [...] of histograms with these logits [..., BINS]."""
-        return logits.softmax(-1) @ self.bin_values
-
-    def histograms(self, returns: Tensor) -> Tensor:
-        """Returns the probabilities [..., BINS] to learn for `returns` [...]."""
-        edges = self.edges
-        centers = returns.asinh().clamp(edges[SPARE_BINS], edges[-1 - SPARE_BINS])
-        deviation = SMOOTHING * (edges[1] - edges[0])
-        masses = torch.erf((edges - centers[..., None]) / (sqrt(2) * deviation)).diff()
-        return masses / masses.sum(-1, keepdim=True)
+    if actions.format.nvec:
+        return (MixedSquashedHead if squashes else MixedHead)(features, actions)
+    return (SquashedHead if squashes else GaussianHead)(features, actions)

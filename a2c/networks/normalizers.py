@@ -238,6 +238,10 @@ class RewardNormalizer(nn.Module):
         sums = discounted_sums(terms, self._gamma * goes_on).flip(0)[1:]
         torch.mul(sums[-1], ~ended[-1], out=self.sums)
         self.moments.update(sums.flatten(), self._shard)
+        return (rewards * self.scale()).clamp_(-CLIP, CLIP)
+
+    def scale(self) -> Tensor:
+        """Returns what rewards are multiplied by, before they are clipped."""
         if self._is_robust:
             variance = self.moments.variance + ROBUST_EPSILON
             variance = variance.maximum((2 * self.moments.mean / CLIP).square())
@@ -245,7 +249,7 @@ class RewardNormalizer(nn.Module):
             variance = variance.nan_to_num(nan=torch.nan, posinf=torch.nan)
         else:
             variance = self.moments.variance + CLASSIC_EPSILON
-        return (rewards * variance.rsqrt()).clamp_(-CLIP, CLIP)
+        return variance.rsqrt()
 
 
 class RewardCenterer(nn.Module):

@@ -273,6 +273,8 @@ def _model_card(
 
     steps = f" for {frames:,} steps" if frames else ""
     start = ", starting from another agent's weights" if config.init_from else ""
+    if config.expert or config.demonstrations:
+        start += ", and began by imitating an expert"
     video = f" [Watch it play]({VIDEO})." if has_video else ""
     paragraphs = [
         f"---\n{_front_matter(config.algo, env_name, games)}\n---",

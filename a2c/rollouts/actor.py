@@ -13,9 +13,9 @@ from a2c.distributed.shard import Shard
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.envs.vector.interface import VecStep, halves
 from a2c.networks.actor_critic import ActorCritic
-from a2c.networks.heads import GaussianHead
+from a2c.networks.heads import GaussianHead, SquashedHead
 from a2c.networks.normalizers import RewardCenterer, RewardNormalizer
-from a2c.rollouts.buffer import Rollout, allocate_raw_observations
+from a2c.rollouts.buffer import RawSteps, Rollout
 from a2c.runtime.devices import on_device, upload, uploader
 from a2c.runtime.recorder import Recorder
 from a2c.runtime.seeding import RandomStreams, Stream
@@ -24,6 +24,9 @@ from a2c.settings.config import Config
 # A step's weight in the normalizers falls with this power of the actions' scale since then. Its
 # variance can fall with the square, so the power must be higher for old steps to fade.
 FORGETTING_POWER = 4
+# For the mean actor-critic's real numbers, a step's weight also grows with this power of its
+# update's number. The wild steps of a run's start would otherwise set the statistics for good.
+RECENCY_POWER = 7
 # In a rollout of more steps than this, what happens only once takes too little time to record.
 SHORT_ROLLOUT = 32
 
@@ -86,16 +89,16 @@ class Actor:
         spaces: EnvSpaces,
         model: ActorCritic,
         rollout: Rollout,
-        raw_observations: Tensor | None,
+        raw: RawSteps | None,
         shard: Shard,
         streams: RandomStreams,
     ) -> None:
         self.rollout, self.model, self._shard, self._streams = rollout, model, shard, streams
         self._num_steps, self._epsilon = config.num_steps, config.epsilon
         self._bootstraps = spaces.bootstraps
-        if raw_observations is None and model.normalizer is not None:
-            raw_observations = allocate_raw_observations(rollout, spaces, model)
-        self._raw_observations = raw_observations
+        if raw is None and model.normalizer is not None:
+            raw = RawSteps.allocate(rollout, spaces, model)
+        self._raw = raw
         self._reward_normalizer = None
         if config.normalize_rewards:
             scaler = RewardNormalizer(shard, config.gamma, is_robust=config.normalizer == "robust")
@@ -109,6 +112,7 @@ class Actor:
         if isinstance(model.actor, GaussianHead):
             self._least_log_scale += model.actor.learnt_log_scale().detach().mean()
         self._terminated = torch.zeros_like(rollout.starts[1:])  # For the centerer.
+        self._kept = torch.ones((), device=model.device)  # Of the statistics, at this update.
         self._generator = streams.generator(Stream.ACTIONS)
         self._core_state = model.initial_state(shard.size)
         newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)
@@ -207,7 +211,10 @@ class Actor:
         self.rollout.truncation_values.zero_()
         if self._centerer is not None:
             self._terminated.zero_()
+        if self._raw and self._raw.truncated is not None:
+            self._raw.truncated.zero_()
         self._streams.reseed(update)
+        self._kept.fill_((1 - 1 / (update + RECENCY_POWER + 2)) ** RECENCY_POWER)
         self._write_noise(self._draw_noise())
 
     def end_rollout(self, rewards: np.ndarray) -> None:
@@ -216,14 +223,18 @@ class Actor:
         self._normalizing[0]()
 
     def _normalize(self) -> None:
-        rollout, normalizer = self.rollout, self.model.normalizer
+        rollout, normalizer, raw = self.rollout, self.model.normalizer, self._raw
         self._forget_larger_scales()
+        if raw:
+            raw.rewards.copy_(rollout.rewards)
         if self._reward_normalizer is not None:
             rollout.rewards.copy_(self._reward_normalizer(rollout.rewards, rollout.starts[1:]))
+            if raw:
+                raw.reward_scale.copy_(self._reward_normalizer.scale())
         if self._centerer is not None:
             rollout.rewards.copy_(self._centerer(rollout.rewards, self._terminated))
-        if normalizer is not None and self._raw_observations is not None:
-            normalizer.update(self._raw_observations.flatten(0, 1), self._shard)
+        if normalizer is not None and raw:
+            normalizer.update(raw.observations.flatten(0, 1), self._shard)
 
     def _forget_larger_scales(self) -> None:
         """Steps that were played at a far larger scale would drown today's in the statistics."""
@@ -233,6 +244,8 @@ class Actor:
         least = torch.minimum(self._least_log_scale, head.learnt_log_scale().mean())
         kept = (FORGETTING_POWER * (least - self._least_log_scale)).exp()
         self._least_log_scale.copy_(least)
+        if isinstance(head, SquashedHead):
+            kept = self._kept * kept
         if self.model.normalizer is not None:
             self.model.normalizer.forget(kept)
         if self._reward_normalizer is not None:
@@ -277,7 +290,7 @@ class Actor:
 
         out = Outputs(
             stacks=rollout.observations[t] if t else None,
-            raw_observations=row(self._raw_observations, t - 1, part.rows),
+            raw_observations=row(self._raw.observations if self._raw else None, t - 1, part.rows),
             actions=row(rollout.actions, t),
             log_probs=row(rollout.log_probs, t),
             values=row(rollout.values, t) if t < self._num_steps else rollout.last_value,
@@ -317,7 +330,15 @@ class Actor:
             rows, finals = self._final_stacks(rollout.observations[t], step, ended)
             rollout.final_observations[t, rows] = finals
         truncated = (is_ending & ~is_terminal).nonzero()[0]
-        if len(truncated):
+        raw = self._raw
+        if len(truncated) and raw and raw.final_observations is not None:
+            assert raw.truncated is not None
+            device = self.model.device
+            finals = on_device(step.final_observations[truncated], device)
+            rows = on_device(part.rows.start + truncated, device)
+            raw.final_observations[t, rows] = self.model.encode_frozen(finals)
+            upload(is_ending & ~is_terminal, raw.truncated[t, part.rows])
+        elif len(truncated):
             rows, finals = self._final_stacks(rollout.observations[t], step, truncated)
             rollout.truncation_values[t, rows] = self.model(finals, part.core_state[rows]).values
 

@@ -104,7 +104,29 @@ class Rollout:
         return None if self.action_masks is None else self.action_masks[steps]
 
 
-def allocate_raw_observations(rollout: Rollout, spaces: EnvSpaces, model: ActorCritic) -> Tensor:
-    """Returns zeros [T, N, ...] for single observations that are not yet normalized or stacked."""
-    dtype = torch.float32 if model.frozen_encoder else getattr(torch, spaces.observations.dtype)
-    return rollout.rewards.new_zeros(*rollout.rewards.shape, *model.input_format.shape, dtype=dtype)
+@dataclass(frozen=True, eq=False)
+class RawSteps:
+    """A rollout's steps before they are normalized or stacked, which is how replay keeps them."""
+
+    observations: Tensor  # [T, N, ...] The single observation that each step led to.
+    rewards: Tensor  # [T, N] Clipped, if the settings ask for that.
+    reward_scale: Tensor  # What --normalize-rewards multiplies rewards by at present.
+    # An algorithm that has these two finds the values of truncated episodes itself.
+    truncated: Tensor | None  # [T, N]
+    final_observations: Tensor | None  # [T, N, ...] Valid where `truncated`.
+
+    @classmethod
+    def allocate(
+        cls, rollout: Rollout, spaces: EnvSpaces, model: ActorCritic, *, with_finals: bool = False
+    ) -> "RawSteps":
+        """Returns zeros for the steps of `rollout`."""
+        rewards = torch.zeros_like(rollout.rewards)
+        dtype = torch.float32 if model.frozen_encoder else getattr(torch, spaces.observations.dtype)
+        observations = rewards.new_zeros(*rewards.shape, *model.input_format.shape, dtype=dtype)
+        return cls(
+            observations=observations,
+            rewards=rewards,
+            reward_scale=rewards.new_ones(()),
+            truncated=torch.zeros_like(rewards, dtype=torch.bool) if with_finals else None,
+            final_observations=torch.zeros_like(observations) if with_finals else None,
+        )

@@ -22,6 +22,7 @@ from a2c.metrics.timing import Timer
 from a2c.rollouts.action_log import ActionLog
 from a2c.rollouts.actor import Actor, Part
 from a2c.rollouts.buffer import Rollout
+from a2c.rollouts.demonstrations import Demonstrations
 from a2c.rollouts.stats import RolloutStats
 from a2c.runs.checkpoint import layers_from_entry, layers_to_entry
 from a2c.runtime.cpu import rest_threads
@@ -43,10 +44,11 @@ class Collector:
         timer: Timer,
         wrapper_state: WrapperState,
         archive: Archive | None,
+        demonstrations: Demonstrations | None,
         *,
         clip_rewards: bool,
     ) -> None:
-        self.envs, self.archive = envs, archive
+        self.envs, self.archive, self._demonstrations = envs, archive, demonstrations
         self._actor, self._shard, self._comm, self._timer = actor, shard, shard.comm, timer
         self._wrapper_state, self._clip_rewards = wrapper_state, clip_rewards
         self._num_steps, device = len(actor.rollout.actions), actor.model.device
@@ -103,6 +105,8 @@ class Collector:
         self._keep(all_stats.snapshots)
         if self.archive:
             self.archive.add(all_stats.reports)
+        if self._demonstrations is not None:
+            self._demonstrations.end_rollout(self._actor.rollout, self._shard)
         self._timer.lap("act")
         return self._actor.rollout, all_stats
 
@@ -113,12 +117,16 @@ class Collector:
             state["wrappers"] = [list(map(layers_to_entry, each)) for each in self._snapshots]
         if self.archive:
             state["archive"] = self.archive.state_dict()
+        if self._demonstrations is not None:
+            state["demonstrations"] = self._demonstrations.state_dict()
         return state
 
     def resume(self, state: dict[str, Any]) -> str | None:
         """Continues the saved games. If it has to start fresh ones instead, it returns why."""
         saved = [Snapshot(*map(layers_from_entry, each)) for each in state.get("wrappers", ())]
         self._snapshots = saved if len(saved) == self._shard.total else []
+        if self._demonstrations is not None and "demonstrations" in state:
+            self._demonstrations.load_state_dict(state["demonstrations"])
         obstacle = None
         if self.archive:
             obstacle = self.archive.load_state_dict(state.pop("archive", None))
@@ -154,6 +162,8 @@ class Collector:
         return stats
 
     def _start_step(self, t: int, part: Part) -> None:
+        if self._demonstrations is not None:
+            self._demonstrations.ask_expert(t, self.envs)
         actions: Any = self._actor.sample_actions(part, t)
         if not self.envs.takes_tensors:  # A simulator's are checked later, so as not to wait here.
             actions = actions.numpy(force=True)

@@ -19,9 +19,8 @@ from typing import Any
 from a2c.envs.classes import ClassName, is_in_current_folder, split_arguments
 from a2c.errors import UsageError
 from a2c.runtime.terminal import shell_words
-from a2c.settings.config import SETTINGS
+from a2c.settings.config import NAMING_MODULES
 
-NAMING_MODULES = ["env_name", *(name for name, each in SETTINGS.items() if each.takes_classes)]
 PATH_WORDS = {"folder", "dir", "path", "file", "filename"}
 
 
@@ -34,7 +33,7 @@ def marked(settings: Mapping[str, Any]) -> dict[str, Any]:
     names = {
         name: NamedByFile(value) if isinstance(value, str) else tuple(map(NamedByFile, value))
         for name, value in settings.items()
-        if name in NAMING_MODULES
+        if name in NAMING_MODULES and value is not None
     }
     return dict(settings) | names
 
@@ -49,14 +48,13 @@ def check_names(
     """
     for text, module, path in _own_modules(given):
         if not isinstance(text, NamedByFile):
-            with suppress(OSError):  # Later commands then ask for --trust.
-                _marker(path).parent.mkdir(parents=True, exist_ok=True)
-                _marker(path).write_bytes(os.fsencode(path))
+            _remember(path)
         elif not trust:
             _check_import(module, path, "the loaded agent")
     in_file = {name: value for name, value in in_file.items() if name not in given}
     if not trust:
         check_imports(in_file, file)
+    _check_expert(given.get("expert"), in_file.get("expert"), file, trust=trust)
     _check_wrappers_write_nothing(in_file.get("env_wrapper", ()))
 
 
@@ -73,7 +71,25 @@ def _check_import(module: str, path: Path, file: object) -> None:
         )
 
 
-def _marker(module_file: Path) -> Path:
+def _check_expert(given: str | None, in_file: str | None, file: object, *, trust: bool) -> None:
+    """A function has no base class to check, and even an installed one may run what it is given."""
+    expert = given or in_file
+    if given and not isinstance(given, NamedByFile):
+        _remember(given)
+    elif expert and not (trust or _marker(expert).exists()):
+        raise UsageError(
+            f"{file or 'the loaded agent'} names the expert {expert}. If you trust that function, "
+            "add --trust, or from Python trust=True."
+        )
+
+
+def _remember(module_file: Path | str) -> None:
+    with suppress(OSError):  # Later commands then ask for --trust.
+        _marker(module_file).parent.mkdir(parents=True, exist_ok=True)
+        _marker(module_file).write_bytes(os.fsencode(module_file))
+
+
+def _marker(module_file: Path | str) -> Path:
     """Each module has a file of its own, so runs that start together need no lock."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     digest = hashlib.sha256(os.fsencode(module_file)).hexdigest()
@@ -83,7 +99,7 @@ def _marker(module_file: Path) -> Path:
 def _own_modules(settings: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
     """Yields the setting's text, the name and the file of each module that is not installed."""
     for name in NAMING_MODULES:
-        value = settings.get(name, ())
+        value = settings.get(name) or ()
         for text in [value] if isinstance(value, str) else value:
             named = text if name == "env_name" else split_arguments(text)[0]
             for module, path in _own_files(named.rpartition(":")[0]):

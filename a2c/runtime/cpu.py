@@ -21,8 +21,10 @@ ARE_ALLOWED = os.environ.get("A2C_PUBLIC_OPS_ONLY", "") in ("", "0")
 HAS_ONEDNN_AVX512 = (
     torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 )
-# For smaller matrices, oneDNN's set-up costs more than it saves.
-MIN_ONEDNN_ELEMENTS = 50_000
+# A product needs a factor this large, or this much work. Otherwise oneDNN's
+# set-up costs more than it saves.
+MIN_ONEDNN_ELEMENTS, MIN_ONEDNN_MULTIPLICATIONS = 50_000, 1_500_000
+SMALL_WEIGHT = 2**14  # Elements.
 FEW_ROWS = 32
 HUGE_MATRIX = 1_000_000  # Elements.
 HUGE_BATCH = 2**20  # Elements.
@@ -61,8 +63,8 @@ def takes_shortcuts(tensor: Tensor) -> bool:
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Returns what `nn.functional.linear` does, with derivatives of any order, but faster."""
-    if rows.ndim == 2 and max(weight.numel(), rows.numel()) >= MIN_ONEDNN_ELEMENTS:
-        if _suits_onednn(weight) or _suits_onednn(rows):
+    if rows.ndim == 2 and _is_large(rows, weight):
+        if _suits_onednn(rows, weight):
             product = _OneDnnLinear.apply if torch.is_grad_enabled() else times_transposed
             return product(rows, weight, bias)
         # MKL multiplies a few rows by a huge matrix a third faster with the matrix on the left.
@@ -84,7 +86,7 @@ def times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) ->
 
     oneDNN's kernel has no derivative, so a product that autograd must record never uses it.
     """
-    if _suits_onednn(left) or _suits_onednn(right):
+    if _is_large(left, right) and _suits_onednn(left, right):
         is_recorded = torch.is_grad_enabled() and any(
             factor is not None and factor.requires_grad for factor in (left, right, bias)
         )
@@ -126,9 +128,16 @@ def _allows_own_kernel(x: Tensor) -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) < 0
 
 
-def _suits_onednn(matrix: Tensor) -> bool:
-    is_faster = HAS_ONEDNN_AVX512 and onednn_linear and matrix.numel() >= MIN_ONEDNN_ELEMENTS
-    return bool(is_faster) and _is_eager_on_cpu(matrix) and _allows_own_kernel(matrix)
+def _is_large(left: Tensor, right: Tensor) -> bool:
+    """Returns whether `left @ right.T` is large enough to repay the set-up of another kernel."""
+    size = left.numel()
+    is_much_work = size * right.shape[0] >= MIN_ONEDNN_MULTIPLICATIONS
+    return is_much_work or max(size, right.numel()) >= MIN_ONEDNN_ELEMENTS
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_faster = HAS_ONEDNN_AVX512 and onednn_linear and left.dtype == right.dtype
+    return bool(is_faster) and _is_eager_on_cpu(left) and _allows_own_kernel(left)
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -144,7 +153,8 @@ class _OneDnnLinear(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         input_grad = times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None
         # For a small weight, transposing the batch would cost oneDNN all that it gains.
-        weight_grad = times_transposed(grad.T, input.T) if _suits_onednn(weight) else grad.T @ input
+        is_small = weight.numel() < SMALL_WEIGHT
+        weight_grad = grad.T @ input if is_small else times_transposed(grad.T, input.T)
         return input_grad, weight_grad, grad.sum(0)
 
 

@@ -24,6 +24,7 @@ class Stream(IntEnum):
     REPLAY = 7
     SELF_IMITATION = 8
     ARCHIVE = 9
+    DEMONSTRATIONS = 10
 
 
 def seed_of(run_seed: int, *key: int) -> int:

@@ -27,7 +27,7 @@ SETTINGS_WITH_ARGUMENTS = (
     "objective",
 )
 # These settings are paths that only say where the weights came from.
-SOURCES = ("init_from", "encoder_from")
+SOURCES = ("init_from", "encoder_from", "demonstrations")
 
 # A number can be a secret too.
 SECRET = re.compile(r"password|passwd|passcode|secret|(^|_)(pin|pwd)($|_)", re.IGNORECASE)

@@ -30,11 +30,6 @@ def check_combination(config: Config, spaces: EnvSpaces, chosen: Settings) -> No
         raise UsageError(
             f"--epsilon needs discrete actions, and those of {config.env_name} are continuous."
         )
-    if config.replay_method == "mac" and spaces.actions.reals:
-        raise UsageError(
-            f"--replay-method mac needs discrete actions, and {config.env_name} has continuous "
-            "ones. Use --replay-method v-trace."
-        )
     if config.observation_mask and not spaces.mask_part:
         raise UsageError(
             f"--observation-mask needs a part of the observation called action_mask that fits the "
@@ -88,7 +83,11 @@ def _check_add_ons(config: Config, spaces: EnvSpaces) -> None:
         obstacle = "--recurrent-policy"
     elif config.optimizer == "kfac":
         obstacle = "K-FAC"
-    elif spaces.actions.reals:
+    if obstacle and (config.expert or config.demonstrations):
+        raise UsageError(f"--expert and --demonstrations cannot go with {obstacle}.")
+    if config.expert and config.overlap:
+        raise UsageError("--expert cannot go with --overlap, since it is asked between two steps.")
+    if spaces.actions.reals and not obstacle:
         obstacle = "continuous actions, whose noise it would shrink to 0"
     if config.self_imitation_coef and obstacle:
         raise UsageError(
@@ -180,7 +179,8 @@ def _check_replay(config: Config, spaces: EnvSpaces) -> None:
             "--replay-method mac needs --clip-rewards or --normalize-rewards, so that the returns "
             "fit its critic's bins."
         )
-    min_size = (config.num_steps + config.num_stack) * config.num_processes
+    steps = max(config.num_steps, config.n_step or 0)
+    min_size = (steps + config.num_stack) * config.num_processes
     if config.replay_size < min_size:
         raise UsageError(
             f"--replay-size {config.replay_size} is too small. It must hold --num-steps + "

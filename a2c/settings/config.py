@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from itertools import takewhile
 from types import UnionType
@@ -71,6 +71,8 @@ def _has_mlp(config: "Config") -> bool:
 
 WITH_PPO = Needs("--algo ppo", lambda c: parent_algorithm(c.algo) == "ppo")
 WITH_REPLAY = Needs("--replay-ratio", lambda c: c.replay_ratio)
+WITH_MAC = Needs("--replay-method mac", _uses_mac)
+WITH_EXPERT = Needs("--expert or --demonstrations", lambda c: c.expert or c.demonstrations)
 WITH_CURIOSITY = Needs("--curiosity", lambda c: c.curiosity)
 WITH_EVALUATIONS = Needs("--eval-episodes above 0", lambda c: c.eval_episodes)
 
@@ -235,9 +237,18 @@ class Config:
     replay_method: str = _setting(
         "v-trace", LEARN, "how replay learns from old steps; mac is the mean actor-critic",
         choices=("v-trace", "mac"), fixed=True, needs=WITH_REPLAY)
+    n_step: int | None = _setting(
+        None, LEARN, "rewards in the return of a replayed step; --num-steps if left out", minimum=1,
+        maximum=1000, needs=WITH_MAC)
     target_tau: float = _setting(
         0.03, LEARN, "how far mac's target network moves to the weights at each gradient step",
-        above=0, maximum=1, needs=Needs("--replay-method mac", _uses_mac))
+        above=0, maximum=1, needs=WITH_MAC)
+    target_entropy: float = _setting(
+        -0.75, LEARN, "mac lowers the entropy bonus of continuous actions while their entropy is "
+        "above this, for each number", minimum=-100, maximum=100, needs=WITH_MAC)
+    loo_coef: float = _setting(
+        0.0, LEARN, "how much mac's policy also learns from the part of a return that Q missed",
+        minimum=0, needs=WITH_MAC)
     optimizer: str = _setting(
         "rmsprop", LEARN, "the optimiser", fixed=True,
         choices=("rmsprop", "rmsprop-tf", "adam", "soap", "kfac"))
@@ -287,6 +298,18 @@ class Config:
     objective: tuple[str, ...] = _setting(
         (), ADD_ONS, "an a2c.Objective of your own, then any JSON arguments; repeat it for more",
         metavar="module:Class", fixed=True, takes_classes=True)
+    expert: str | Callable[[Any], Any] | None = _setting(
+        None, ADD_ONS, "start by imitating this function, which gives an action for an observation",
+        metavar="module:function", takes_functions=True)
+    demonstrations: PathLike | None = _setting(
+        None, ADD_ONS, "start by imitating this Minari data set, given by its id or its folder",
+        metavar="DATASET")
+    imitation_coef: float = _setting(
+        1.0, ADD_ONS, "the first weight of the loss for imitating those two", minimum=0,
+        needs=WITH_EXPERT)
+    imitation_steps: int = _setting(
+        200_000, ADD_ONS, "steps in which that weight fades to a thousandth, and then ends",
+        minimum=0, metavar="STEPS", needs=WITH_EXPERT)
     frontier_steps: int = _setting(
         0, ADD_ONS, "after each failed game, play this many steps from saved states of the places "
         "that the run has reached", minimum=0, maximum=50_000, fixed=True)
@@ -456,6 +479,8 @@ SETTINGS = {
 
 
 DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
+NAMING_MODULES = ["env_name"]
+NAMING_MODULES += [name for name, x in SETTINGS.items() if x.takes_classes or x.takes_functions]
 PUBLISH_ARGS = Setting(
     "publish_args", tuple, (), "also publish the text arguments of these names",
     group="", metavar="LIST", is_list=True
@@ -471,7 +496,7 @@ def saved_settings(config: Config) -> dict[str, Any]:
     """Returns what config.json and checkpoints hold, which is enough to repeat the run."""
     saved = {name: getattr(config, name) for name, setting in SETTINGS.items() if setting.saved}
     for name, value in saved.items():
-        if name == "env_name" or SETTINGS[name].takes_classes:  # Keep only the plain text.
+        if name in NAMING_MODULES and value is not None:  # Keep only the plain text.
             saved[name] = tuple(map(str, value)) if isinstance(value, tuple) else str(value)
     return saved
 

@@ -50,6 +50,7 @@ class Setting:
     argument: str | None = None  # The keyword under which an emulator gets it.
     needs: Needs | None = None
     takes_classes: bool = False  # A value may be a user's class, or its name as module:Class.
+    takes_functions: bool = False  # The same for a function.
     is_list: bool = False  # Commas separate its values.
 
     @property
@@ -100,7 +101,9 @@ class Setting:
         return tuple(self._convert_one(each, str) for each in values)
 
     def _convert_one(self, value: Any, kind: type) -> Any:
-        if self.takes_classes and isinstance(value, type):
+        if (self.takes_classes and isinstance(value, type)) or (
+            self.takes_functions and callable(value)
+        ):
             return name_of(value)
         if self.takes_classes and self.kind is tuple and _is_class_with_kwargs(value):
             return ClassName(f"{name_of(value[0])} {json.dumps(_json_object(value[1]))}", value[0])
@@ -111,7 +114,7 @@ class Setting:
                 f"checkpoint must be able to build it again. Give its arguments {arguments}."
             )
         result = _READERS[kind](value)
-        if self.takes_classes and ":" in result:
+        if (self.takes_classes or self.takes_functions) and ":" in result:
             return result
         if self.choices:
             result = result.lower().replace("_", "-")

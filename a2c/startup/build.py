@@ -23,10 +23,12 @@ from a2c.evaluation.evaluator import Evaluator
 from a2c.evaluation.games import for_evaluation, rows_to_use
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.targets import TargetChecks
+from a2c.imitation import ExpertImitation
 from a2c.metrics.episodes import EpisodeTracker
 from a2c.metrics.logger import FolderLogger, Logger
 from a2c.metrics.timing import Profiler, Progress, Timer
 from a2c.networks.actor_critic import ActorCritic, build_model
+from a2c.networks.encoders import MlpEncoder
 from a2c.objectives import (
     Curiosity,
     CustomObjective,
@@ -40,6 +42,7 @@ from a2c.optim.optimizers import SCHEDULES, Adam, FlatParameters, Optimizer, Rms
 from a2c.optim.soap import Soap
 from a2c.rollouts.actor import Actor
 from a2c.rollouts.collector import Collector
+from a2c.rollouts.demonstrations import Demonstrations
 from a2c.runs.checkpoint import Checkpointer, load_state, measure_of, reading, rebuild_model
 from a2c.runs.folder import RunFolder
 from a2c.runtime.cuda_graphs import CudaGraphs
@@ -62,7 +65,7 @@ from a2c.settings.config import (
     parent_algorithm,
     saved_settings,
 )
-from a2c.startup.plan import Plan
+from a2c.startup.plan import Imitated, Plan
 from a2c.startup.sources import Sources
 from a2c.trainer import Trainer
 
@@ -75,7 +78,7 @@ def build_trainer(
     shard, timer = Shard(plan.comm, config.num_processes), Timer()
     if config.profile:
         timer = Profiler(partial(wait_for, model.device), has_ranks=not shard.is_whole)
-    algorithm = build_algorithm(config, envs.config, model, shard, timer)
+    algorithm = build_algorithm(config, envs.config, model, shard, timer, plan.imitated)
     recorder = build_recorder(config, model.device, shard, envs.num_workers)
     exit_stack.callback(recorder.back_end.close)
     collector = build_collector(algorithm, envs, policy.wrapper_state, recorder, timer)
@@ -127,7 +130,7 @@ def build_policy(
     exit_stack.enter_context(using_device(device))
     if config.amp:
         check_bfloat16(device)
-    if has_user_parts(config):
+    if has_user_parts(config) or config.expert:
         exit_stack.enter_context(all_generators_kept(device))
     # Ranks with the same number of threads round alike. That includes their first weights.
     cores = min(comm.all_gather_object(comm.cores()))
@@ -147,22 +150,34 @@ def build_policy(
 
 
 def build_algorithm(
-    config: Config, vec_config: VecEnvConfig, model: ActorCritic, shard: Shard, timer: Timer
+    config: Config,
+    vec_config: VecEnvConfig,
+    model: ActorCritic,
+    shard: Shard,
+    timer: Timer,
+    imitated: Imitated | None = None,
 ) -> Algorithm:
     """Returns the algorithm that the settings ask for, with its objectives and its optimizer."""
     spaces = vec_config.spaces
     # A user's code may draw from torch's global generators, so those are seeded too.
-    global_device = model.device if has_user_parts(config) else None
+    global_device = model.device if has_user_parts(config) or config.expert else None
     streams = RandomStreams(config.seed, shard.comm.rank_info.rank, global_device)
     archive = Archive(config, vec_config.env, spaces) if vec_config.env.runner else None
     objectives = _build_objectives(config, spaces, model, shard, streams, archive)
+    demonstrations = None
+    if imitated:
+        demonstrations = Demonstrations(config.imitation_steps, *imitated)
+        generator, choices = streams.generator(Stream.DEMONSTRATIONS), len(spaces.actions.nvec)
+        objectives["expert"] = ExpertImitation(config, model, demonstrations, choices, generator)
     named = [*model.named_parameters(), *objectives.named_parameters("objectives")]
     # Objectives may be left out of some batches.
     may_be_unused = has_user_parts(config) or bool(list(objectives.parameters()))
     flat = FlatParameters(named, may_be_unused=may_be_unused)
     optimizer = build_optimizer(config, flat, model, shard)
     cls: type[Algorithm] = algorithm_class(config)
-    return cls(config, spaces, model, objectives, optimizer, shard, streams, timer, archive)
+    return cls(
+        config, spaces, model, objectives, optimizer, shard, streams, timer, archive, demonstrations
+    )
 
 
 def build_recorder(config: Config, device: torch.device, shard: Shard, workers: int) -> Recorder:
@@ -198,13 +213,13 @@ def build_collector(
 ) -> Collector:
     """Returns the collector that fills the algorithm's rollout from `envs`."""
     config, model, shard = algorithm.config, algorithm.model, algorithm.shard
-    rollout, raw_observations = algorithm.rollout, algorithm.raw_observations
-    actor = Actor(
-        config, algorithm.spaces, model, rollout, raw_observations, shard, algorithm.streams
-    )
+    rollout, raw = algorithm.rollout, algorithm.raw
+    actor = Actor(config, algorithm.spaces, model, rollout, raw, shard, algorithm.streams)
     _record(actor, algorithm, recorder)
-    archive, clip_rewards = algorithm.archive, config.clip_rewards
-    return Collector(envs, actor, shard, timer, wrapper_state, archive, clip_rewards=clip_rewards)
+    kept = algorithm.archive, algorithm.demonstrations
+    return Collector(
+        envs, actor, shard, timer, wrapper_state, *kept, clip_rewards=config.clip_rewards
+    )
 
 
 def build_optimizer(
@@ -235,8 +250,11 @@ def _first_model(config: Config, spaces: EnvSpaces, sources: Sources) -> ActorCr
         return model
     model = build_model(config, spaces)
     if init:  # The normalizer starts afresh, since another game looks different.
+        weights = init.weights_of("encoder.")
+        if isinstance(model.encoder, MlpEncoder):  # Only one of the two may have a critic's tower.
+            weights = {name: weights.get(name, x) for name, x in model.encoder.state_dict().items()}
         with reading(init.path):
-            load_state(model.encoder, init.weights_of("encoder."), config)
+            load_state(model.encoder, weights, config)
     if sources.encoder and model.frozen_encoder:
         with reading(sources.encoder.path):
             model.frozen_encoder.load_state_dict(sources.encoder.frozen_encoder)

@@ -84,8 +84,8 @@ def _with_observations(algorithm: Algorithm) -> Rollout:
         if stacks is not None:
             drawn = torch.randint(EXAMPLES, (model.num_stack, *stacks.shape[:2]))
             torch.cat([singles[rows] for rows in drawn], -1, out=stacks)
-    if algorithm.raw_observations is not None:  # What replay keeps.
-        algorithm.raw_observations[:] = model.encode_frozen(
+    if algorithm.raw:  # What replay keeps.
+        algorithm.raw.observations[:] = model.encode_frozen(
             torch.tensor(examples[:1]).to(model.device)
         )
     if rollout.action_masks is not None:

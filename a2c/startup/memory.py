@@ -3,8 +3,6 @@
 from collections import Counter
 from math import prod
 
-import numpy as np
-
 from a2c.archive.runner import MAX_BYTES
 from a2c.envs.vector.interface import VecEnvConfig
 from a2c.errors import UsageError
@@ -75,10 +73,8 @@ def _learner_parts(config: Config, vec_config: VecEnvConfig) -> Counter[str]:
     obs_format, actions = vec_config.spaces.observations, vec_config.spaces.actions
     inputs = prod(obs_format.stacked_shape(config.num_stack))
     hidden, outputs = config.hidden_size, sum(actions.nvec) + actions.reals
-    q_values = len(actions.nvec) * max(actions.nvec) if config.replay_method == "mac" else 0
-    stack_bytes = (
-        4 * inputs if config.normalize_obs else config.num_stack * _observation_bytes(vec_config)
-    )
+    q_values = len(actions.nvec) * max(actions.nvec, default=0) * (config.replay_method == "mac")
+    stack_bytes = 4 * inputs if config.normalize_obs else config.num_stack * obs_format.num_bytes
     share = vec_config.size / config.num_processes
     rows = (config.num_steps + 1) * vec_config.size
     per_number = share * _steps_in_a_batch(config) * BYTES_PER_ACTIVATION
@@ -108,15 +104,12 @@ def _steps_in_a_batch(config: Config) -> float:
     return steps
 
 
-def _observation_bytes(vec_config: VecEnvConfig) -> int:
-    obs_format = vec_config.spaces.observations
-    return prod(obs_format.shape) * np.dtype(obs_format.dtype).itemsize
-
-
 def _replay_bytes(config: Config, vec_config: VecEnvConfig) -> int:
     """Returns the size of all ranks' replay buffers together."""
     actions = vec_config.spaces.actions
-    step_bytes = _observation_bytes(vec_config) + 8 * actions.width + 16  # And four numbers.
+    step_bytes = (
+        vec_config.spaces.observations.num_bytes + 8 * actions.width + 16
+    )  # And four numbers.
     if vec_config.spaces.has_action_masks:
         step_bytes += sum(actions.nvec)
     return config.replay_size * step_bytes if config.replay_ratio else 0

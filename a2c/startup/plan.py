@@ -4,17 +4,22 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from a2c.distributed.communicator import Communicator
 from a2c.environments import best_back_end, env_config_of, probe_env, spaces_for
+from a2c.envs.actions import ActionMapper
+from a2c.envs.classes import find_function
 from a2c.envs.env_spaces import EnvSpaces, check_are_separate
+from a2c.envs.expert import Expert
+from a2c.envs.minari_games import Game, read_games
 from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state import RETURNS, check_has_wrappers
 from a2c.envs.wrappers import is_vector_env
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
 from a2c.runs.trust import check_names
+from a2c.runtime.process import usable_memory
 from a2c.settings.config import (
     HARDWARE,
     SETTINGS,
@@ -35,6 +40,16 @@ from a2c.startup.sources import (
     spaces_for_init,
 )
 
+if TYPE_CHECKING:
+    from a2c.runs.checkpoint import Checkpoint
+
+
+class Imitated(NamedTuple):
+    """What --expert and --demonstrations name."""
+
+    expert: Expert | None
+    games: list[Game]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -48,6 +63,7 @@ class Plan:
     eval_env: Any  # What makes those, if they came from Python.
     num_workers: int
     sources: Sources
+    imitated: Imitated | None
     recipe: tuple[str, ...]
     working_dir: Path  # As it was before any environment could change it.
 
@@ -89,7 +105,40 @@ def make_plan(
     config = _with_device_present(config, comm, is_inherited="device" not in chosen)
     config = _with_trackers_installed(config, comm, sources, is_inherited="logger" not in chosen)
     check_run_fits(config, vec_config, workers, comm.rank_info.local_size)
-    return Plan(config, comm, vec_config, held_out, eval_env, workers, sources, recipe, working_dir)
+    imitated = load_imitated(config, spaces, sources.resumed, comm)
+    return Plan(
+        config,
+        comm,
+        vec_config,
+        held_out,
+        eval_env,
+        workers,
+        sources,
+        imitated,
+        recipe,
+        working_dir,
+    )
+
+
+def load_imitated(
+    config: Config, spaces: EnvSpaces, resumed: "Checkpoint | None", comm: Communicator
+) -> Imitated | None:
+    """Finds the expert and reads the data set. A run that is past imitating them needs neither."""
+    if not (config.expert or config.demonstrations):
+        return None
+    saved = (resumed.training or {})["collector"] if resumed else {}
+    if saved.get("demonstrations", {}).get("steps_played", 0) >= config.imitation_steps:
+        return Imitated(None, [])
+    expert, games = None, []
+    if config.expert:
+        mapper = ActionMapper(spaces.action_space, config.action_scale)
+        expert = Expert(find_function(config.expert, "expert"), mapper)
+    if config.demonstrations:
+        # Each rank gets a copy, and needs room for it to grow.
+        room = usable_memory() // (4 * comm.rank_info.local_size)
+        name, scale = str(config.demonstrations), config.action_scale
+        games = comm.broadcast(lambda: read_games(name, spaces, scale, config.num_stack, room))
+    return Imitated(expert, games)
 
 
 def resolve_with(sources: Sources, chosen: Settings, env: Any, ranks: int) -> Resolved:

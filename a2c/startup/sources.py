@@ -190,8 +190,8 @@ def inherited_from_init(source: "Checkpoint", chosen: Settings) -> Settings:
     names += () if chosen.get("init_encoder_only") else HEAD_SETTINGS
     if is_own_class(chosen.get("network", source.setting("network"))):
         names.append("network_kwargs")
-    if not chosen.get("init_encoder_only") and source.setting("replay_method") != "mac":
-        names.append("replay_method")  # It has no Q critic, so a preset may not choose one.
+    if not chosen.get("init_encoder_only") and not _fits_both_methods(source):
+        names.append("replay_method")
     inherited = {name: source.setting(name) for name in names}
     lacking = source.setting("unpublished_args")
     inherited["unpublished_args"] = tuple(x for x in lacking if x.startswith("network_kwargs."))
@@ -200,6 +200,11 @@ def inherited_from_init(source: "Checkpoint", chosen: Settings) -> Settings:
         inherited = {k: v for k, v in inherited.items() if k != "normalize_rewards" or v}
     # Without one, the source was of another family, and this run's own default applies.
     return {k: v for k, v in inherited.items() if k != "action_type" or v is not None}
+
+
+def _fits_both_methods(source: "Checkpoint") -> bool:
+    """The mean actor-critic needs a Q critic, and has a policy of its own for real numbers."""
+    return source.setting("replay_method") == "mac" and not source.spaces.actions.reals
 
 
 def inherited_from_encoder(encoder: "Checkpoint", network: str) -> Settings:
@@ -241,6 +246,8 @@ def check_init_checkpoint(
         names = ["num_stack", "normalize_obs", "normalizer"]
     elif config.init_encoder_only and config.network in WITH_DENSE_LAYER:
         names.remove("recurrent_policy")  # The other encoders change with it.
+    if not (config.init_encoder_only or _fits_both_methods(source)):
+        names.append("replay_method")
     _check_same(source, {name: source.setting(name) for name in names}, config)
     if encoder and not source.frozen_encoder:
         raise UsageError(

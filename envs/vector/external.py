@@ -20,7 +20,7 @@ from ..nesting import map_leaves, to_arrays
 from ..observations import ObsPreprocessor
 from ..wrapper_state import CallersWrappers, Snapshot, unscaled_rewards
 from ..wrappers import core_of, describe, inner_attribute
-from .adapters import Adapter, check_shows_scores, is_monitored, monitored_scores_so_far
+from .adapters import Adapter, check_shows_scores, is_monitored, member_of, monitored_scores_so_far
 from .interface import ResumePoint, VecEnv, VecEnvConfig, VecStep, game_seed
 from .watchdog import Alarm, Watchdog
 
@@ -131,6 +131,10 @@ class ExternalVecEnv(VecEnv):
         with self._guarded():
             return self._adapter.call(name, *args, **kwargs)
 
+    def own_observations(self) -> list[Any]:
+        batch = to_arrays(self._own_observations)
+        return [member_of(batch, row) for row in range(self.num_envs)]
+
     def snapshots(self) -> list[Snapshot]:
         with self._guarded():
             return [Snapshot(now, now) for now in self._wrappers.read(self.num_envs)]
@@ -219,6 +223,7 @@ class ExternalVecEnv(VecEnv):
 
     def _write_observations(self, observations: Any, masks: Any) -> None:
         out, spaces = self.out, self.config.spaces
+        self._own_observations = observations
         self._steps += 1
         if self._steps.bit_count() == 1:  # Steps 1, 2, 4 and so on, as the first are often blank.
             first, preprocessor = _first_member(observations), self._convert.preprocessor

@@ -211,6 +211,10 @@ class VecEnv(ABC):
         """Calls a method of every environment or of its wrappers, and returns the results."""
 
     @abstractmethod
+    def own_observations(self) -> list[Any]:
+        """Returns each environment's latest observation as it gave it. No step may be under way."""
+
+    @abstractmethod
     def snapshots(self) -> list[Snapshot]:
         """Returns the state of each environment's wrappers."""
 

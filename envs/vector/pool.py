@@ -153,6 +153,9 @@ class Pool(VecEnv):
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return self.ask_runners("call", [(name, args, kwargs)] * self.num_envs)
 
+    def own_observations(self) -> list[Any]:
+        return self.ask_runners("own_observation")
+
     def snapshots(self) -> list[Snapshot]:
         return self.ask_runners("snapshot")
 

@@ -4,18 +4,23 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
+import scipy.integrate
+import scipy.linalg
 import scipy.ndimage
 import scipy.stats
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 
 import a2c
 from a2c.algorithms.mean_actor_critic import priority_sample
-from a2c.networks.heads import QCritic
+from a2c.networks.heads import SquashedGaussian
+from a2c.networks.q_critics import QCritic
 from tests.parts import parts
-from tests.policies import IMAGES, MAC, REALS, SMALL, UNSCALED, VECTORS
-from tests.running import TOY, saved, train
+from tests.policies import IMAGES, MAC, MIXED, REALS, SMALL, UNSCALED, VECTORS
+from tests.running import TOY, same_weights, saved, train
 from tests.test_algorithms.test_replay import Chain
+from tests.toy_envs import Toy
 
 
 def test_a_histogram_is_a_gaussian_cut_into_bins():
@@ -55,7 +60,7 @@ def test_old_steps_are_drawn_by_their_errors_and_weighted_against_that():
             buffer.add(run.collector.collect(update)[0])
         stored = torch.arange(800)
         buffer.set_at("errors", stored, (stored // 5 % 2).float() / 10)  # Every other step.
-        _, _, places, _, weights = run.algorithm.draw(500)
+        _, _, places, _, weights, _ = run.algorithm.draw(500)
         is_wrong = buffer.at("errors", places[run.model.num_stack]) > 0
     ratio = (0.11 / 0.01) ** 0.7
     assert (is_wrong.sum() / (~is_wrong).sum()).item() == pytest.approx(ratio, rel=0.1)
@@ -67,7 +72,7 @@ def test_old_steps_are_drawn_by_their_errors_and_weighted_against_that():
 def test_the_dueling_heads_advantages_average_zero():
     critic, features = QCritic(4, (3, 3), max_value=100), torch.eye(4)
     nn.init.normal_(critic.advantage.weight)
-    logits = critic(features)
+    logits = critic(features)[:, 0]
     assert logits.std(-2).mean() > 0.1
     expected = critic.value(features)[:, None].expand(-1, 2, -1)
     torch.testing.assert_close(logits.mean(-2), expected)
@@ -83,11 +88,30 @@ def set_target_apart(run):
     return target
 
 
-def q_and_policy(model, stack, mask):
-    """Returns each choice's histogram logits, action values and probabilities in one state."""
+def q_of(model, stack, reals=None):
+    """Returns the histograms' logits and their values [critics, choices, values] in one state."""
+    inputs = [model.q_inputs(stack[None], model(stack[None]).features)]
+    if reals is not None:
+        inputs += reals[None], model.actor.learnt_log_scale().exp().detach()
+    logits = model.q_critic(*inputs)[0]
+    return logits, model.q_critic.means(logits)
+
+
+def value_of(model, stack, mask, noise, critic_from=None):
+    """Returns V [critics, choices] and the entropy. No gradient reaches the Q critic."""
     output = model(stack[None], action_masks=None if mask is None else mask[None])
-    logits = model.q_critic(model.critic_features(output.features))[0]
-    return logits, model.q_critic.means(logits), output.distribution.probs[0]
+    policy, reals = output.distribution, None
+    if noise is not None:
+        reals = torch.tanh(policy.mean + policy.log_std.exp() * noise)[0]
+    _, q = q_of(critic_from or deepcopy(model).requires_grad_(False), stack, reals)
+    probs = policy.probs[0] if hasattr(policy, "probs") else 1
+    return (probs * q).sum(-1), policy.entropy()[0]
+
+
+def target_value(target, stack, mask, noise, is_final=False):
+    if is_final and mask is not None:
+        return target(stack[None]).values.item()
+    return value_of(target, stack, mask, noise)[0].mean(1).min().item()
 
 
 @pytest.mark.parametrize(
@@ -96,59 +120,92 @@ def q_and_policy(model, stack, mask):
         IMAGES | {"network": "small", "num_stack": 2, "random_shift": 2},
         SMALL | {"env_name": TOY + "Masked-v0", "num_stack": 3},
         SMALL | {"env_name": TOY + "Nested-v0"},
+        REALS | {"n_step": 1, "clip_rewards": False, "normalize_rewards": True},
+        REALS | {"n_step": 3, "num_stack": 2},
+        MIXED | {"n_step": 2, "max_episode_length": 5},
+        VECTORS | {"loo_coef": 0.6},
     ],
-    ids=["shifted images", "masks", "ragged choices"],
+    ids=[
+        "shifted images",
+        "masks",
+        "ragged choices",
+        "one step",
+        "real numbers",
+        "mixed",
+        "beta-LOO",
+    ],
 )
 def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
-    task = settings | MAC | {"replay_size": 500, "entropy_coef": 0.1, "gamma": 0.8}
+    task = MAC | settings | {"replay_size": 500, "entropy_coef": 0.1, "gamma": 0.8}
     with parts(**task, value_loss_coef=0.7) as run:
         algorithm, model, played = run.algorithm, run.model, []
         target = set_target_apart(run)
         for update in range(7):
-            rollout, _ = run.collector.collect(update)
+            rollout, stats = run.collector.collect(update)
             played.append({name: x[:4].clone() for name, x in rollout.arrays().items()})
+            played[-1]["rewards"] = torch.tensor(stats.rewards).float()
+            played[-1]["truncated"] = algorithm.raw.truncated.clone()
             if update < 6:  # The seventh supplies only the last observation.
                 algorithm.buffer.add(rollout)
+        scale = rollout.rewards.sum() / stats.rewards.sum() if task["normalize_rewards"] else 1
         batch = algorithm.draw(2)
-        places, importance = batch.places, batch.weights
-        shifts = [] if batch.shifts is None else [batch.shifts]
         loss, _ = algorithm.loss_of_old_steps(batch)
-        firsts = places[model.num_stack]
+        firsts = batch.places[model.num_stack]
         errors = algorithm.buffer.at("errors", firsts)
     history = {name: torch.cat([each[name] for each in played]) for name in played[0]}
+    choices, steps = len(run.spaces.actions.nvec), run.config.n_step or 4
+    constant = deepcopy(model).requires_grad_(False)
 
     def mask_at(t, env):
         return history["action_masks"][t, env] if "action_masks" in history else None
 
-    expected, largest_errors = [], {}
-    for column, (place, weight) in enumerate(zip(firsts.tolist(), importance, strict=True)):
+    expected, largest_errors, finals, misses = [], {}, 0, []
+    for column, (place, weight) in enumerate(zip(firsts.tolist(), batch.weights, strict=True)):
         t, env = divmod(place, 5)
+        noise, target_noise = (None, None) if batch.noise is None else batch.noise[:, column]
         stack = history["observations"][t, env]
-        if shifts:
-            offset = (2 - shifts[0][:, column]).tolist()
+        if batch.shifts is not None:
+            offset = (2 - batch.shifts[:, column]).tolist()
             stack = torch.from_numpy(scipy.ndimage.shift(stack, (*offset, 0), order=0))
-        total = 0
-        for k in range(4):
-            cut_off = 0.8 * history["truncation_values"][t + k, env]
-            total += 0.8**k * (history["rewards"][t + k, env] + cut_off)
+        total = torch.zeros(())
+        for k in range(steps):
+            total += 0.8**k * scale * history["rewards"][t + k, env]
+            if history["truncated"][t + k, env]:
+                final, finals = history["final_observations"][t + k, env], finals + 1
+                ahead = target_value(target, final, mask_at(t, env), target_noise, is_final=True)
+                total += 0.8 ** (k + 1) * ahead
             if history["starts"][t + k + 1, env]:
                 break
         else:
-            _, q, probs = q_and_policy(
-                target, history["observations"][t + 4, env], mask_at(t + 4, env)
-            )
-            total += 0.8**4 * (probs * q).sum(-1).mean().detach()
-        logits, q, probs = q_and_policy(model, stack, mask_at(t, env))
-        taken = torch.arange(len(q)), history["actions"][t, env]
-        wanted = model.q_critic.histograms(total).expand(len(q), -1)
-        value_loss = torch.nn.functional.cross_entropy(logits[taken], wanted)
-        values = (probs * q.detach()).sum(-1)
-        entropy = torch.distributions.Categorical(probs).entropy().sum()
+            last = history["observations"][t + steps, env], mask_at(t + steps, env)
+            total += 0.8**steps * target_value(target, *last, target_noise)
+        action = history["actions"][t, env]
+        logits, q = q_of(model, stack, None if noise is None else action[choices:])
+        chosen = action[:choices].long() if choices else torch.tensor([0])
+        taken = slice(None), torch.arange(len(chosen)), chosen
+        rows = logits[taken].flatten(0, 1)
+        wanted = model.q_critic.histograms(total).expand(len(rows), -1)
+        value_loss = torch.nn.functional.cross_entropy(rows, wanted)
+        values, entropy = value_of(model, stack, mask_at(t, env), noise, constant)
         features = model(stack[None]).features.detach()
         lag = model.critic(model.critic_features(features)).squeeze() - values.mean().detach()
-        expected.append(0.7 * weight * value_loss - values.sum() - 0.1 * entropy + lag**2 / 2)
-        error = (total - q[taken].mean()).abs().item()
-        largest_errors[place] = max(error, largest_errors.get(place, 0))
+        policy_loss = -values.sum(1).mean()
+        bonus = 0.1 * entropy
+        if noise is not None:
+            log_share = -model.q_critic.log_temperature.abs()
+            excess = entropy.item() / len(noise) + 0.75
+            bonus = bonus * log_share.exp().item() - 0.01 * log_share * excess
+        expected.append(0.7 * weight * value_loss + policy_loss - bonus + lag**2 / 2)
+        error = (total - q[taken].mean()).item()
+        largest_errors[place] = max(abs(error), largest_errors.get(place, 0))
+        if "loo_coef" in task:
+            log_prob = model(stack[None]).distribution.log_prob(action[None])[0]
+            ratio = (log_prob - history["log_probs"][t, env]).exp().item()
+            misses.append((weight * min(ratio, 1), error, log_prob))
+    for column, (weight, error, log_prob) in enumerate(misses):
+        mean = sum(each[0] * each[1] for each in misses) / sum(each[0] for each in misses)
+        expected[column] = expected[column] - 0.6 * weight * (error - mean) * log_prob
+    assert finals or not history["truncated"].any()
     assert errors.tolist() == pytest.approx([largest_errors[x] for x in firsts.tolist()], abs=1e-3)
     gradients = []
     for each in (loss, torch.stack(expected).mean()):
@@ -157,32 +214,76 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * gradients[1].abs().max().item())
 
 
-def test_the_fresh_rollout_learns_from_the_target_networks_lambda_returns():
-    with parts(**VECTORS | MAC, gamma=0.8, gae_lambda=0.6) as run:
-        algorithm, model = run.algorithm, run.model
+@pytest.mark.parametrize("task", [VECTORS, REALS], ids=["choices", "real numbers"])
+def test_the_fresh_rollout_learns_from_the_target_networks_lambda_returns(task):
+    with parts(**task | MAC, gamma=0.8, gae_lambda=0.6) as run:
+        algorithm = run.algorithm
         target = set_target_apart(run)
         run.collector.collect(0)
         rollout, _ = run.collector.collect(1)  # The time limit falls in this one.
-        algorithm.buffer.add(rollout)
+        next(algorithm.batches(rollout))
         _, metrics, _ = algorithm.rollout_loss(rollout)
         errors = algorithm.buffer.at("errors", torch.arange(20).view(4, 5))
-    assert rollout.starts[1:].any()
-
-    def value(t, env):
-        _, q, probs = q_and_policy(target, rollout.observations[t, env], None)
-        return (probs * q).sum().item()
+    assert algorithm.raw.truncated.any() and algorithm.raw.truncated.equal(rollout.starts[1:])
 
     for env in range(5):
-        total = value(4, env)
+        total = None
         for t in reversed(range(4)):
-            ahead = 0.4 * value(t + 1, env) + 0.6 * total
+            action, is_real = rollout.actions[t, env], task is REALS
+            noise = algorithm._rollout_noise[1, 5 * t + env] if is_real else None
+            ahead = target_value(target, rollout.observations[t + 1, env], None, noise)
             if rollout.starts[t + 1, env]:
-                ahead = rollout.truncation_values[t, env].item()
+                ahead = target_value(target, rollout.final_observations[t, env], None, noise)
+            elif total is not None:
+                ahead = 0.4 * ahead + 0.6 * total
             total = rollout.rewards[t, env].item() + 0.8 * ahead
-            _, q, _ = q_and_policy(model, rollout.observations[t, env], None)
-            error = abs(total - q[0, rollout.actions[t, env, 0]].item())
+            _, q = q_of(run.model, rollout.observations[t, env], action if is_real else None)
+            error = abs(total - q[:, 0, 0 if is_real else action[0]].mean().item())
             assert metrics.returns[t, env].item() == pytest.approx(total, abs=1e-3)
             assert errors[t, env].item() == pytest.approx(error, abs=1e-3)
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(0.0, 0.1), (0.5, 0.6), (-2.0, 1.0)])
+def test_a_squashed_gaussian_has_the_density_and_entropy_of_tanh_of_a_normal(mean, deviation):
+    both, has_range = torch.ones(2), torch.tensor([True, False])
+    policy = SquashedGaussian(mean * both, (deviation * both).log(), has_range, both)
+    normal = scipy.stats.norm(mean, deviation)
+    action = policy.sample(torch.tensor([0.3, 0.3]))
+    unsquashed = mean + 0.3 * deviation
+    assert action.tolist() == pytest.approx([np.tanh(unsquashed), unsquashed])
+    log_prob, entropy = policy.log_prob_and_entropy(action)
+    expected = 2 * normal.logpdf(unsquashed) + 2 * np.log(np.cosh(unsquashed))
+    assert log_prob.item() == pytest.approx(expected, abs=1e-4)
+    lost = scipy.integrate.quad(lambda x: 2 * np.log(np.cosh(x)) * normal.pdf(x), -20, 20)[0]
+    assert entropy.item() == pytest.approx(2 * normal.entropy() - lost, abs=0.05)
+    assert policy.log_prob(torch.tensor([1.0, 0.0])).isfinite()
+
+
+class Regulator(Toy):
+    """Moves a point by the action, at a cost of the two squares. Only a time limit ends it."""
+
+    observation_space, action_space = Box(-3, 3, (1,)), Box(-1, 1, (1,))
+
+    def observe(self):
+        if not self.t:
+            self.x = self.np_random.uniform(-1, 1)
+        return np.float32([self.x])
+
+    def play(self, action):
+        cost, self.x = self.x**2 + action[0] ** 2, np.clip(self.x + action[0], -3, 3)
+        return -float(cost), False
+
+
+@pytest.mark.slow
+def test_it_learns_the_linear_quadratic_regulator_from_games_that_are_cut_off_at_once(tmp_path):
+    """Without the final observation's value, the best action would be 0."""
+    settings = {"preset": "turbo", "gamma": 0.9, "max_episode_length": 1, "eval_episodes": 0}
+    agent = a2c.train(a2c.Config(**settings, num_frames=12_000, log_dir=tmp_path), Regulator)
+    root = np.sqrt([[0.9]])
+    (cost,) = 0.9 * scipy.linalg.solve_discrete_are(root, root, [[1]], [[1]])[0]
+    places = np.float32([[-0.8], [-0.4], [0.4], [0.8]])
+    actions, _ = agent.predict(places, deterministic=True)
+    assert actions == pytest.approx(-cost / (1 + cost) * places, abs=0.07)
 
 
 @pytest.mark.slow
@@ -192,7 +293,8 @@ def test_it_learns_the_best_policy_and_its_known_values_from_random_play():
     with parts(env=Chain, **task) as run:
         for update in range(250):
             run.update(update, lr=0.01 * (1 - update / 250))
-        _, q, probs = zip(*(q_and_policy(run.model, x, None) for x in torch.eye(4)), strict=True)
+        q = [q_of(run.model, x)[1][0] for x in torch.eye(4)]
+        probs = run.model(torch.eye(4)).distribution.probs.unbind()
         plain_values = run.model(torch.eye(4)).values
     best = [0.9 ** (3 - cell) for cell in range(4)]
     assert torch.cat(probs)[:, 1].min() > 0.99
@@ -222,6 +324,19 @@ def test_init_from_keeps_or_drops_a_q_critic_and_never_starts_a_new_one(tmp_path
         a2c.resolve(a2c.Config(**task | MAC, init_from=plain))
 
 
+def test_an_agent_of_real_numbers_goes_on_by_any_algorithm_with_its_own_policy(tmp_path):
+    task = REALS | {"num_frames": 40}
+    mac = train(tmp_path / "mac", **task | MAC)
+    for algo in ("a2c", "ppo"):
+        run = train(tmp_path / algo, **task, algo=algo, lr=0.0, init_from=mac)
+        assert same_weights(run, mac) and a2c.load(run)
+    with pytest.raises(a2c.UsageError, match="--replay-method"):
+        a2c.resolve(a2c.Config(**task, init_from=mac, replay_method="v-trace"))
+    run = train(tmp_path / "encoder", **task, lr=0.0, init_from=mac, init_encoder_only=True)
+    name = "encoder.first.0.weight"
+    assert saved(run)["model"][name].equal(saved(mac)["model"][name])
+
+
 class Shared(nn.Module):
     """One layer has two names, and another has that layer's weight."""
 
@@ -242,9 +357,9 @@ def test_the_target_network_stands_in_for_shared_layers_and_leaves_them_training
         run.update(1)
         assert not run.parameters.unused
         stacks = torch.ones(1, 4)
-        before = run.algorithm.target_values(stacks, None)
+        before = run.algorithm.target_values(stacks, None, None, None)
         run.parameters.values.add_(1)
-        assert run.algorithm.target_values(stacks, None).equal(before)
+        assert run.algorithm.target_values(stacks, None, None, None).equal(before)
 
 
 def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
@@ -274,15 +389,17 @@ def test_turbo_uses_it_for_atari_and_fits_the_buffer_to_the_images():
 
 
 @pytest.mark.parametrize(
-    ("settings", "network"),
+    ("settings", "expected"),
     [
-        ({"replay_method": "v-trace"}, "small"),
-        ({"obs_type": "ram"}, "mlp"),
+        ({"replay_method": "v-trace"}, ("v-trace", "small", 0, True)),
+        ({"obs_type": "ram"}, ("mac", "mlp", 0, False)),
+        ({"env_name": "Pendulum-v1"}, ("mac", "mlp", 0, False)),
+        ({"env_name": IMAGES["env_name"]}, ("mac", "small", 0, False)),
     ],
     ids=str,
 )
-def test_turbo_has_its_recipe_for_v_trace_if_asked_and_for_ram(settings, network):
-    assert recipe(turbo(**settings)) == ("v-trace", network, 0, True)
+def test_turbo_uses_it_for_vectors_and_other_images_unless_asked_for_v_trace(settings, expected):
+    assert recipe(turbo(**settings)) == expected
 
 
 @pytest.mark.slow
@@ -297,7 +414,7 @@ def test_turbo_goes_on_from_an_atari_agent_of_either_method(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (REALS | MAC, "mac needs discrete actions"),
+        (VECTORS | {"replay_ratio": 1, "n_step": 1}, "without --replay-method mac"),
         (VECTORS | MAC | {"replay_size": 10**10}, "GB of memory"),
         (VECTORS | {"replay_method": "mac"}, "does nothing without --replay-ratio"),
         (VECTORS | {"replay_ratio": 1, "target_tau": 1}, "without --replay-method mac"),

@@ -186,6 +186,16 @@ def test_gradient_steps_share_out_the_same_number_of_sequences(ratio, steps, exp
     assert counts == expected
 
 
+def test_a_step_that_the_policy_has_ruled_out_gets_no_advantage_from_normalizing():
+    advantages = torch.tensor([[5.0], [7], [9], [100]])
+    weights = torch.tensor([[1.0], [1], [1], [0]])
+    with parts(**VECTORS | {"normalize_advantages": True}, replay_ratio=1) as run:
+        found = run.algorithm.normalize_if_asked(
+            weights * advantages, run.algorithm.rollout, weights
+        )
+    assert found.flatten().tolist() == pytest.approx([-1, 0, 1, 0])
+
+
 def test_the_kl_estimate_has_the_true_divergence_as_its_mean():
     mu, pi = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.3, 0.6])
     drawn = np.repeat([0, 1, 2], [5, 3, 2])
@@ -340,7 +350,7 @@ def test_a_shift_moves_all_images_of_a_sequence_alike_and_pads_them_with_zeros()
     with parts(**IMAGES, replay_ratio=1, random_shift=2) as run:
         for update in range(4):
             play(run, update)
-        _, _, places, corners, _ = run.algorithm.draw(100)
+        _, _, places, corners, *_ = run.algorithm.draw(100)
         steps = run.algorithm.buffer.sequences(places)[0]
         plain = steps.observations.numpy()
         moved = run.algorithm.with_shifts(steps, corners).observations.numpy()

@@ -60,6 +60,11 @@ RUNS = {
     | {"network": OWN + "Noisy", "objective": OWN + "NoisyPredictor", "replay_size": 400},
     "turbo": CARTPOLE | {"preset": "turbo", "replay_ratio": 3, "replay_size": 130},
     "mac": CARTPOLE | MAC | {"optimizer": "adam", "weight_decay": 0.1, "num_stack": 2},
+    "turbo, continuous, time limit": CARTPOLE
+    | {"env_name": "Pendulum-v1", "preset": "turbo", "max_episode_length": 9, "replay_size": 300},
+    "expert": CARTPOLE
+    | {"env_name": ACTING + "Crane-v0", "expert": ACTING + "lift", "imitation_steps": 800}
+    | {"num_stack": 2},
     "overlap": CARTPOLE | {"overlap": True, "recurrent_policy": True, "normalize_obs": True},
     "ppo": CARTPOLE | {"algo": "ppo", "num_steps": 10, "num_mini_batch": 2, "ppo_epoch": 2},
     "ppo, lstm, objective": CARTPOLE

@@ -1,0 +1,35 @@
+"""A policy that the user has written as a function, from an observation to an action."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from .actions import ActionMapper
+from .errors import EnvFailure, one_line
+from .vector.interface import VecEnv
+
+
+class Expert:
+    """Asks `function` for actions. It sees and gives them as the environment itself does."""
+
+    def __init__(self, function: Callable[[Any], Any], actions: ActionMapper) -> None:
+        self._function, self._actions = function, actions
+
+    def act(self, envs: VecEnv, rows: Iterable[int]) -> np.ndarray:
+        """Returns its actions for these `rows` of `envs`, in the form of a policy's [n, width]."""
+        observations = envs.own_observations()
+        return np.stack([self._act_on(observations[row]) for row in rows])
+
+    def _act_on(self, observation: Any) -> np.ndarray:
+        try:
+            action = self._function(deepcopy(observation))  # It may be the game's own state.
+        except Exception as error:
+            cause = f"{one_line(error)}\n{traceback.format_exc().rstrip()}"
+            raise EnvFailure(f"the expert raised {cause}") from error
+        try:
+            return self._actions.from_env(action)
+        except ValueError as error:
+            raise EnvFailure(f"the expert gave {action!r:.200}, and {error}") from None
