@@ -20,7 +20,6 @@ from a2c.envs.vector.interface import ResumePoint, VecEnv, VecEnvConfig
 from a2c.envs.vector.pool import SerialPool, SubprocPool
 from a2c.envs.wrappers import inner_attribute, is_sb3s
 from a2c.errors import UsageError
-from a2c.runtime.process import usable_cores
 from a2c.settings.config import SETTINGS, Config
 from a2c.settings.recipes import recipe_for
 
@@ -119,7 +118,7 @@ def open_envs(back_end: str | None, config: VecEnvConfig, num_workers: int) -> V
     return SerialPool(config)
 
 
-def best_back_end(config: VecEnvConfig) -> str:
+def best_back_end(config: VecEnvConfig, cores: int) -> str:
     """Returns `subproc` for emulators and wherever stepping is slow, and otherwise `serial`."""
     if config.env.is_vector or multiprocessing.current_process().daemon:  # That forbids children.
         return "serial"
@@ -129,7 +128,7 @@ def best_back_end(config: VecEnvConfig) -> str:
         seconds = _seconds_per_step(replace(config, size=1))
     except EnvFailure:
         return "subproc"  # The run will meet this fault too, and survives it best in a worker.
-    is_worth_sharing = usable_cores() > 1 and seconds * config.size > WORTH_SHARING_SECONDS
+    is_worth_sharing = cores > 1 and seconds * config.size > WORTH_SHARING_SECONDS
     return "subproc" if seconds > ROUND_TRIP_SECONDS or is_worth_sharing else "serial"
 
 

@@ -78,7 +78,7 @@ POLICIES = {
     | {"preset": "turbo", "replay_method": "v-trace", "replay_ratio": 3, "eps": 1e-3},
     "mac, masks, weight decay": SMALL
     | MAC
-    | {"env_name": "Taxi-v4", "num_stack": 2, "weight_decay": 0.1},
+    | {"env_name": "Taxi-v4", "num_stack": 2, "weight_decay": 0.1, "loo_coef": 1.0},
     "mac, continuous": REALS | MAC | SCALED | ONE_STEP,
     "mac, mixed actions": MIXED | MAC | {"num_stack": 2},
     "expert, mixed actions": MIXED | {"expert": ACTING + "lift", "num_stack": 2},

@@ -37,6 +37,9 @@ from a2c.runtime.devices import on_device, upload
 CANDIDATES = 4  # A batch is chosen by priority from this many times as many uniform draws.
 MIN_ERROR, PRIORITY_EXPONENT, WEIGHT_EXPONENT = 0.01, 0.7, 0.5
 TEMPERATURE_LOSS_COEF = 0.01  # Small, so that it has no say in the clipping of the gradient.
+# Real numbers start with this much more entropy bonus, which decays at each gradient step. A policy
+# that trusts Q at once often settles on a poor gait, such as HalfCheetah's crawl on its back.
+WARM_UP_ENTROPY_COEF, WARM_UP_DECAY = 0.3, 0.9936
 
 
 def priority_sample(priorities: Tensor, uniform: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -102,6 +105,8 @@ class MeanActorCritic(ReplayA2C):
     def learn(self, rollout: Rollout, *batch: Any) -> tuple[BatchMetrics, set[str]]:
         result = super().learn(rollout, *batch)
         self._target.lerp_(self.optimizer.parameters.values, self.config.target_tau)
+        if isinstance(self.critic, TwinQCritic):
+            self.critic.warm_up.mul_(WARM_UP_DECAY)
         return result
 
     def rollout_loss(self, rollout: Rollout) -> tuple[Tensor, BatchMetrics, Contribution]:
@@ -228,17 +233,17 @@ class MeanActorCritic(ReplayA2C):
     def entropy_loss(self, entropy: Tensor) -> Tensor:
         """Returns minus the entropy bonus. For real numbers, it also tunes that bonus's weight.
 
-        As in soft actor-critic, the weight falls while the entropy is above its target. It never
-        passes --entropy-coef, since a task may need far finer actions than the target allows.
+        As in soft actor-critic, the weight falls while the entropy is above its target. After the
+        warm-up it never passes --entropy-coef, since a task may need finer actions than the target.
         """
-        coef = self.config.entropy_coef
         if not isinstance(self.critic, TwinQCritic):
-            return -coef * entropy
+            return -self.config.entropy_coef * entropy
         raw = self.critic.log_temperature
         log_share = torch.where(raw > 0, -raw, raw)  # Unlike abs, this has a gradient at 0.
+        most = self.config.entropy_coef + WARM_UP_ENTROPY_COEF * self.critic.warm_up
         excess = entropy.detach() / self._reals - self.config.target_entropy
         return (
-            TEMPERATURE_LOSS_COEF * log_share * excess - coef * log_share.detach().exp() * entropy
+            TEMPERATURE_LOSS_COEF * log_share * excess - most * log_share.detach().exp() * entropy
         )
 
     def target_values(

@@ -165,7 +165,7 @@ def _played_images(
         bar.update(len(new))
         return filled == count or stop.requested()
 
-    envs = open_envs(best_back_end(vec_config), vec_config, usable_cores())
+    envs = open_envs(best_back_end(vec_config, usable_cores()), vec_config, usable_cores())
     with closing(envs), progress_bar(count, "frames") as bar:
         play_games(policy, envs, 2**40, keep_images)
     return images[:filled]

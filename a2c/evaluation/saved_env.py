@@ -71,7 +71,7 @@ def score_in(
     vec_config = for_evaluation(vec_config, episodes, config.eval_processes)
     if vec_config.size > 1:
         check_are_separate(vec_config.env, vec_config.env, config.env_timeout)
-    back_end = best_back_end(vec_config) if vec_config.size > 1 else "serial"
+    back_end = best_back_end(vec_config, usable_cores()) if vec_config.size > 1 else "serial"
     with (
         closing(open_envs(back_end, vec_config, usable_cores())) as envs,
         showing_progress(episodes, should_stop) as after_step,

@@ -78,6 +78,7 @@ class TwinQCritic(nn.Module):
     """
 
     limits: Tensor
+    warm_up: Tensor
 
     def __init__(
         self, inputs: int, actions: ActionMapper, hidden_size: int, depth: int, max_value: float
@@ -92,6 +93,8 @@ class TwinQCritic(nn.Module):
             self.critics.append(nn.Sequential(mlp, head))
         self.means, self.histograms = head.means, head.histograms
         self.log_temperature = nn.Parameter(torch.zeros(()))  # For the entropy bonus.
+        # This falls from 1 as they learn. It is saved, so a trained agent never warms up again.
+        self.register_buffer("warm_up", torch.ones(()))
         self.register_buffer("limits", torch.tensor(actions.limits).float(), persistent=False)
 
     def forward(self, states: Tensor, reals: Tensor, scale: Tensor) -> Tensor:

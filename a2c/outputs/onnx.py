@@ -66,7 +66,7 @@ class _OneStep(nn.Module):
             outputs["logits"] = logits[:, 0] if logits.shape[1] == 1 else logits
         if self._spaces.actions.reals:
             outputs["mean"] = distribution.mean[0]
-            outputs["log_std"] = distribution.log_std.expand_as(outputs["mean"])
+            outputs["log_std"] = distribution.log_std.expand_as(distribution.mean)[0]
         if state is not None:
             outputs["next_state"] = output.state
         return outputs

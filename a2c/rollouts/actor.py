@@ -112,7 +112,7 @@ class Actor:
         if isinstance(model.actor, GaussianHead):
             self._least_log_scale += model.actor.learnt_log_scale().detach().mean()
         self._terminated = torch.zeros_like(rollout.starts[1:])  # For the centerer.
-        self._kept = torch.ones((), device=model.device)  # Of the statistics, at this update.
+        self._kept = torch.zeros((), device=model.device)  # Of the statistics, at this update.
         self._generator = streams.generator(Stream.ACTIONS)
         self._core_state = model.initial_state(shard.size)
         newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)

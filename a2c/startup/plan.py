@@ -19,7 +19,7 @@ from a2c.envs.wrappers import is_vector_env
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
 from a2c.runs.trust import check_names
-from a2c.runtime.process import usable_memory
+from a2c.runtime.process import usable_cores, usable_memory
 from a2c.settings.config import (
     HARDWARE,
     SETTINGS,
@@ -291,7 +291,7 @@ def _with_back_end(config: Config, vec_config: VecEnvConfig, chosen: Settings) -
         return replace(config, vec_env="subproc")
     if chosen.get("env_timeout") and not config.vec_env:  # Only a worker can always be stopped.
         return replace(config, vec_env="subproc")
-    return replace(config, vec_env=config.vec_env or best_back_end(vec_config))
+    return replace(config, vec_env=config.vec_env or best_back_end(vec_config, usable_cores()))
 
 
 def _count_workers(config: Config, vec_config: VecEnvConfig, cores: int) -> int:

@@ -194,7 +194,7 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
         if noise is not None:
             log_share = -model.q_critic.log_temperature.abs()
             excess = entropy.item() / len(noise) + 0.75
-            bonus = bonus * log_share.exp().item() - 0.01 * log_share * excess
+            bonus = (0.1 + 0.3) * log_share.exp().item() * entropy - 0.01 * log_share * excess
         expected.append(0.7 * weight * value_loss + policy_loss - bonus + lag**2 / 2)
         error = (total - q[taken].mean()).item()
         largest_errors[place] = max(abs(error), largest_errors.get(place, 0))

@@ -222,9 +222,9 @@ def test_the_default_back_end_follows_the_cost_of_a_step():
             return super().play(action)
 
     gym.register("Slow-v0", Slow)
-    assert best_back_end(vec_config_of("PongNoFrameskip-v4")) == "subproc"
-    assert best_back_end(vec_config_of("Slow-v0")) == "subproc"
-    assert best_back_end(vec_config_of(TOY + "Endless-v0")) == "serial"
+    assert best_back_end(vec_config_of("PongNoFrameskip-v4"), 2) == "subproc"
+    assert best_back_end(vec_config_of("Slow-v0"), 2) == "subproc"
+    assert best_back_end(vec_config_of(TOY + "Endless-v0"), 2) == "serial"
 
 
 @pytest.mark.parametrize(
@@ -232,8 +232,7 @@ def test_the_default_back_end_follows_the_cost_of_a_step():
 )
 def test_many_quick_steps_are_shared_out_if_there_are_cores(size, cores, back_end, monkeypatch):
     monkeypatch.setattr("a2c.environments._seconds_per_step", lambda config: 100e-6)
-    monkeypatch.setattr("a2c.environments.usable_cores", lambda: cores)
-    assert best_back_end(replace(vec_config_of(TOY + "Endless-v0"), size=size)) == back_end
+    assert best_back_end(replace(vec_config_of(TOY + "Endless-v0"), size=size), cores) == back_end
 
 
 @pytest.mark.parametrize("back_end", ["serial", "subproc"])

@@ -8,7 +8,7 @@ import a2c
 from a2c.networks.encoders import MlpEncoder
 from tests.own_parts import OWN
 from tests.parts import parts
-from tests.policies import IMAGES, SMALL, VECTORS
+from tests.policies import IMAGES, SMALL
 from tests.running import TOY
 
 
@@ -44,7 +44,7 @@ def test_the_features_do_not_grow_with_the_weights(settings):
 
 
 def test_a_users_encoder_refuses_the_flag_but_takes_the_preset():
-    task = VECTORS | {"network": OWN + "Plain"}
+    task = {"env_name": "CartPole-v1", "network": OWN + "Plain"}
     with pytest.raises(a2c.UsageError, match="--layer-norm does nothing without a built-in"):
         a2c.resolve(a2c.Config(**task, layer_norm=True))
     assert a2c.resolve(a2c.Config(**task, preset="turbo")).replay_ratio > 0

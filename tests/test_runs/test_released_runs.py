@@ -14,8 +14,11 @@ import tests.action_envs
 import tests.ordinary_envs
 import tests.toy_envs
 from a2c.envs.wrappers import describe
+from a2c.migrations import migrate_checkpoint
+from a2c.networks.normalizers import RewardNormalizer
 from a2c.runs.folder import RunFolder
 from a2c.runs.history import read_history
+from tests.parts import alone
 from tests.policies import UNSCALED
 from tests.running import ROOT, call, flags, rows, saved
 
@@ -100,7 +103,28 @@ def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
         before.pop()  # An unbroken run has no such closing row, so a resume may drop it.
     assert rows(run)[: len(before)] == before
     row = expected(folder, "row_after_40_more_steps")
-    assert {name: rows(run)[-1][name] for name in row} == pytest.approx(row, rel=1e-3, abs=1e-5)
+    found = rows(run)[-1]
+    if saved(run)["config"]["replay_ratio"]:
+        # Those releases normalized replay's rewards and advantages in other ways.
+        for name in row.keys() & {"policy_loss", "grad_norm", "replay_value_loss"}:
+            assert found[name] == pytest.approx(row.pop(name), rel=0.15)
+    assert {name: found[name] for name in row} == pytest.approx(row, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["0572a1d/turbo", "4a6d090/wide-bounds"])
+def test_its_buffers_rewards_are_normalized_to_what_it_held(name):
+    content = torch.load(FIXTURES / name / "checkpoints" / "latest.pt", weights_only=True)
+    held = torch.cat(content["training"]["collector"]["replay"]["arrays"]["rewards"])
+    content = migrate_checkpoint(content)
+    collector, is_robust = (
+        content["training"]["collector"],
+        content["config"]["normalizer"] == "robust",
+    )
+    normalizer = RewardNormalizer(alone(1), 0.99, is_robust=is_robust)
+    normalizer.moments.load_state_dict(collector["return_moments"])
+    raw = torch.cat(collector["replay"]["arrays"]["rewards"])
+    assert not raw.allclose(held)
+    torch.testing.assert_close(raw * normalizer.scale(), held)
 
 
 @pytest.mark.slow

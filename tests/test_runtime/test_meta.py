@@ -81,7 +81,9 @@ def test_a_step_waits_once_and_an_update_only_for_a_solver(name, on_meta):
         endings = 0
         for update in range(2):
             rollout, stats = run.collector.collect(update)
-            assert device.waits == {"download": run.config.num_steps * (1 + run.config.overlap)}
+            steps = run.config.num_steps * (1 + run.config.overlap)
+            # An expert's answers need the rollout's starts, once it is whole.
+            assert device.waits == {"download": steps + bool(run.config.expert)}
             device.waits.clear()
             metrics = run.learn(rollout)
             # Self-imitation reads its errors after the last step, when acting would wait anyway.

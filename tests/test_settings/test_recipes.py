@@ -113,4 +113,4 @@ def test_help_shows_the_defaults_of_each_kind(capsys):
 
 def test_a_run_names_its_recipe(tmp_path, capsys):
     train(tmp_path, env_name="Pendulum-v1", preset="turbo", num_frames=128)
-    assert "\nRecipe: turbo, a2c, gymnasium, vector, continuous.\n" in capsys.readouterr().err
+    assert "\nRecipe: turbo, a2c, mac, gymnasium, vector, continuous.\n" in capsys.readouterr().err

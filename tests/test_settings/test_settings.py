@@ -56,7 +56,8 @@ def test_a_config_knows_what_was_chosen_even_after_a_copy():
 
 @pytest.mark.parametrize("name", [n for n, s in SETTINGS.items() if s.kind in (int, float)])
 def test_every_number_is_checked(name):
-    for value in ["nan", "inf", "many", True, [1], *([] if name == "target_score" else [-1])]:
+    too_low = {"target_score": [], "target_entropy": [-1000]}.get(name, [-1])
+    for value in ["nan", "inf", "many", True, [1], *too_low]:
         with pytest.raises(UsageError, match=SETTINGS[name].flag):
             Config(**{name: value})
 

@@ -16,6 +16,7 @@ from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 import a2c
 from a2c.envs.nesting import to_arrays
+from a2c.runtime import cpu
 from tests.parts import parts
 from tests.policies import UNSCALED
 from tests.running import call, games, rows, same_weights, saved
@@ -200,7 +201,7 @@ def test_nested_actions_are_tensors_and_keep_to_their_masks(tmp_path, place):
     env.step(agent.predict(env.reset()[0], action_masks=env.mask())[0])
 
 
-def test_no_python_runs_for_each_environment(tmp_path):
+def test_no_python_runs_for_each_environment(monkeypatch, tmp_path):
     def lines_run(num_envs):
         count, env = 0, IsaacLike(num_envs)
 
@@ -224,7 +225,7 @@ def test_no_python_runs_for_each_environment(tmp_path):
         return count
 
     lines_run(4)  # This imports what the others need.
-    # Both sizes take the matrix product that is for large batches.
+    monkeypatch.setattr(cpu, "MIN_ONEDNN_MULTIPLICATIONS", 0)  # Both sizes take the same products.
     assert abs(lines_run(4096) - lines_run(2048)) < 1000
     assert len(games(tmp_path / "4096")) == 1024 * sum(10 // length for length in LENGTHS)
 
@@ -233,7 +234,7 @@ def test_the_defaults_suit_thousands_of_environments():
     assert a2c.resolve(a2c.Config(algo="ppo"), Homing(4096)).num_steps == 32
     assert a2c.resolve(a2c.Config(algo="ppo"), Homing(2)).num_steps == 1024
     assert a2c.resolve(a2c.Config(algo="ppo", num_steps=64), Homing(4096)).num_steps == 64
-    assert a2c.resolve(a2c.Config(preset="turbo"), Homing(4096)).replay_size == 4 * 17 * 4096
+    assert a2c.resolve(a2c.Config(preset="turbo"), Homing(8192)).replay_size == 4 * 17 * 8192
 
 
 @pytest.mark.parametrize(("field", "name"), [("rewards", "reward"), ("state", "observation")])
