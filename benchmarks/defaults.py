@@ -1,6 +1,6 @@
 """Trains on eight tasks in awkward units with no flag, and compares each agent with random play.
 
-    python -m benchmarks.defaults [--num-frames N] [TASK ...]
+    python -m benchmarks.defaults [--num-frames N] [--preset NAME] [TASK ...]
 
 It prints a table, and fails unless every agent clearly beats random play.
 """
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -37,13 +38,13 @@ def scores_of(name: str, agent: a2c.Agent | None) -> np.ndarray:
     return np.array(env.return_queue)
 
 
-def trained(name: str, seed: int, steps: int) -> a2c.Agent:
+def trained(name: str, seed: int, **settings: Any) -> a2c.Agent:
     with (
         tempfile.TemporaryDirectory() as folder,
         redirect_stdout(StringIO()),
         redirect_stderr(StringIO()),
     ):
-        return a2c.train(a2c.Config(env_name=name, seed=seed, num_frames=steps, log_dir=folder))
+        return a2c.train(a2c.Config(env_name=name, seed=seed, log_dir=folder, **settings))
 
 
 def standard_errors(gains: np.ndarray) -> float:
@@ -51,14 +52,14 @@ def standard_errors(gains: np.ndarray) -> float:
     return gains.mean() / (gains.std(ddof=1) / np.sqrt(len(gains)))
 
 
-def main(tasks: list[str], steps: int) -> int:
+def main(tasks: list[str], **settings: Any) -> int:
     print("| Task | Random play |", *(f"Seed {seed} |" for seed in SEEDS), "Least lead |")
     print("|---" * (3 + len(SEEDS)) + "|")
     failed = []
     for task in tasks:
         name = f"benchmarks.awkward_envs:{task}-v0"
         chance = scores_of(name, None)
-        agents = [scores_of(name, trained(name, seed, steps)) for seed in SEEDS]
+        agents = [scores_of(name, trained(name, seed, **settings)) for seed in SEEDS]
         lead = min(standard_errors(scores - chance) for scores in agents)
         means = (f"{each.mean():,.6g} |" for each in (chance, *agents))
         print(f"| {task} |", *means, f"{lead:.0f} |", flush=True)
@@ -73,5 +74,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=[task.__name__ for task in TASKS])
     parser.add_argument("--num-frames", type=int, default=200_000)
-    arguments = parser.parse_args()
-    sys.exit(main(arguments.tasks, arguments.num_frames))
+    parser.add_argument("--preset")
+    sys.exit(main(**vars(parser.parse_args())))

@@ -4,6 +4,7 @@ The LSTM and masks need `pip install sb3-contrib`, and sbx needs `pip install sb
 """
 
 import argparse
+import statistics
 import sys
 from functools import partial
 from importlib import import_module
@@ -18,7 +19,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
 
-NUM_ENVS, LOG_INTERVAL = 16, 10
+NUM_ENVS, SCORE_WINDOW = 16, 10
+LOG_INTERVALS = {"a2c": 10, "sac": 100, "sbx-sac": 100}  # In updates. PPO logs each.
 PPO_FOR_ATARI = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1}
 PPO_FOR_ATARI |= {"learning_rate": 2.5e-4, "ent_coef": 0.01}
 ONE_LSTM = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
@@ -27,6 +29,8 @@ ALGORITHMS = {
     "a2c": ("stable_baselines3", "A2C", {"ent_coef": 0.01}),
     "ppo": ("stable_baselines3", "PPO", {}),
     "sbx": ("sbx", "PPO", {}),
+    "sac": ("stable_baselines3", "SAC", {}),
+    "sbx-sac": ("sbx", "SAC", {}),
     "masks": ("sb3_contrib", "MaskablePPO", {}),
     "lstm": ("sb3_contrib", "RecurrentPPO", {"batch_size": 256}),
 }
@@ -45,7 +49,9 @@ class LogLine(BaseCallback):
     def _on_rollout_start(self) -> None:
         updates = self.model.num_timesteps // (self.model.n_envs * self.model.n_steps)
         if updates == 1 or (updates and updates % self._interval == 0):
-            print(f"Updates {updates}, num frames {self.model.num_timesteps},", flush=True)
+            scores = [game["r"] for game in self.model.ep_info_buffer][-SCORE_WINDOW:]
+            score = f" mean score {statistics.fmean(scores):.1f}" if scores else ""
+            print(f"Updates {updates}, num frames {self.model.num_timesteps},{score}", flush=True)
 
 
 class TaxiMasks(gym.Wrapper):
@@ -70,6 +76,8 @@ def main() -> None:
     if "NoFrameskip" in options.env:
         envs = VecFrameStack(atari_envs(options.env, options.back_end, options.count), 4)
         policy, settings = "CnnPolicy", PPO_FOR_ATARI if options.algo == "ppo" else settings
+    elif name == "SAC":  # It keeps its own defaults, and its one environment.
+        envs, policy = make_vec_env(options.env), "MlpPolicy"
     else:
         if options.width <= 64:
             torch.set_num_threads(1)  # It is faster so, though that is not its default.
@@ -86,7 +94,7 @@ def main() -> None:
         settings = settings | {"policy_kwargs": network}
     algorithm = getattr(import_module(module), name)
     model = algorithm(policy, envs, seed=1, device=options.device, **settings)
-    model.learn(10**9, callback=LogLine(LOG_INTERVAL if options.algo == "a2c" else 1))
+    model.learn(10**9, callback=LogLine(LOG_INTERVALS.get(options.algo, 1)))
 
 
 if __name__ == "__main__":

@@ -54,11 +54,13 @@ class Case(NamedTuple):
 
 
 A2C_PEERS, PPO_PEERS = ["a2c dummy", "a2c subproc"], ["ppo dummy", "ppo subproc"]
+SAC_PEERS = ["sac dummy", "sbx-sac dummy"]
 CASES = {
     "cartpole": Case("CartPole-v1", 16, "", A2C_PEERS),
     "pendulum": Case("Pendulum-v1", 16, "", A2C_PEERS[:1]),
     "ppo-pendulum": Case("Pendulum-v1", 1, "--algo ppo", ["ppo dummy", "sbx dummy"]),
     "ppo-halfcheetah": Case("HalfCheetah-v5", 1, "--algo ppo", ["ppo dummy", "sbx dummy"]),
+    "turbo-halfcheetah": Case("HalfCheetah-v4", 8, "--preset turbo --log-interval 5", SAC_PEERS),
     "lstm": Case("Acrobot-v1", 8, "--algo ppo --recurrent-policy", ["lstm dummy"]),
     "dict": Case("benchmarks.awkward_envs:ManyLoans-v0", 16, "", A2C_PEERS[:1]),
     "one-step": Case("benchmarks.awkward_envs:Loans-v0", 16, "", A2C_PEERS[:1]),

@@ -1,6 +1,7 @@
 """Each file in examples/ runs as a user would run it, and the manual quotes it truly."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -18,7 +19,8 @@ EXPECTED = {
 }
 # These need other packages, so `make test-packages` runs them.
 OTHERS = ("many_agents.py", "learn_from_keyboard.py")
-FILES = sorted(file for file in ROOT.glob("examples/*.py") if file.name not in OTHERS)
+BOILER = ROOT / "examples" / "boiler.py"
+FILES = sorted(x for x in ROOT.glob("examples/*.py") if x.name not in (*OTHERS, BOILER.name))
 
 
 @pytest.mark.slow
@@ -38,3 +40,18 @@ def test_the_manual_quotes_each_as_it_is():
     assert quotes.keys() == EXPECTED.keys()
     for name, quote in quotes.items():
         assert quote in (ROOT / "examples" / name).read_text(), name
+
+
+@pytest.mark.slow
+def test_the_page_on_your_own_problem_beats_its_baseline_and_runs_its_export(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "your-own-problem.md").read_text(encoding="utf-8")
+    *quotes, last_step = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    source = {line.strip() for line in BOILER.read_text(encoding="utf-8").splitlines()}
+    assert {line.strip() for quote in quotes for line in quote.splitlines()} <= source
+    monkeypatch.chdir(tmp_path)
+    example, deployed = runpy.run_path(str(BOILER), run_name="__main__"), {}
+    assert example["score"] > 0.8 * example["baseline"]  # Both are costs, below 0.
+    exec(last_step, deployed)
+    observation = {"celsius": [55.0], "price": [0.12], "clock": [-1.0, 0.0]}
+    expected, _ = example["agent"].predict(observation, deterministic=True)
+    assert deployed["kilowatts"][0] == pytest.approx(expected, abs=1e-3)

@@ -1,0 +1,77 @@
+"""Prints the scores of the runs in results/control, beside those of published agents.
+
+With --race, it instead trains turbo, PPO and two libraries' SAC on HalfCheetah for the same time,
+one after another, and keeps their curves for the figure.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+import time
+from statistics import fmean, geometric_mean
+
+from benchmarks.measure import ROOT, TRAINER, counts_in, hardware, peer, running
+
+FOLDER = ROOT / "results" / "control"
+TASKS = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")
+# After 1M steps, in the order of TASKS. results/README.md gives their source.
+PUBLISHED = {
+    "SAC": (11_300, 2_800, 4_500, 5_700, 4_800),
+    "SimbaV2": (12_000, 4_100, 6_900, 7_400, 10_500),
+}
+RACE_ENV, RACE_POINTS = "HalfCheetah-v4", 60
+
+
+def our_scores() -> dict[str, list[float]]:
+    """Returns each task's evaluations of the likeliest action, one for each seed."""
+    scores: dict[str, list[float]] = {task: [] for task in TASKS}
+    for record in sorted(FOLDER.glob("*/record.json")):
+        evaluation = json.loads(record.read_text())["also"]["evaluation"]
+        scores.get(evaluation["env_name"].removesuffix("-v4"), []).append(evaluation["mean"])
+    return scores
+
+
+def print_table() -> None:
+    rows = {"`turbo`": [fmean(seeds) for seeds in our_scores().values()], **PUBLISHED}
+    print("| |", *(f"{task} |" for task in TASKS), "Over SAC |")
+    print("|---" * (2 + len(TASKS)) + "|")
+    for name, scores in rows.items():
+        ratio = geometric_mean(a / b for a, b in zip(scores, PUBLISHED["SAC"], strict=True))
+        print(f"| {name} |", *(f"{score:,.0f} |" for score in scores), f"{ratio:.2f} |")
+
+
+def curve_of(command: list[str], minutes: float) -> list[tuple[float, int, float]]:
+    """Returns the minutes since the command's start, the steps and the score, at even intervals."""
+    began, points = time.perf_counter(), {}
+    with running(command, 60 * minutes) as process:
+        for line in process.stdout:
+            if found := re.search(r"mean score (-?[\d.]+)", line):
+                now = (time.perf_counter() - began) / 60
+                point = round(now, 2), counts_in(line)[1], float(found[1])
+                points[int(now / minutes * RACE_POINTS)] = point
+    return list(points.values())
+
+
+def race(minutes: float) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        # The empty cache makes ours compile within their time.
+        ours = ["env", f"XDG_CACHE_HOME={folder}", *TRAINER, "--env-name", RACE_ENV, "--no-cuda"]
+        ours += ["--score-window", "10", "--log-dir"]
+        commands = {
+            "turbo": [*ours, f"{folder}/turbo", "--preset", "turbo", "--log-interval", "10"],
+            "our PPO": [*ours, f"{folder}/ppo", "--algo", "ppo"],
+            "SAC, sbx": peer(RACE_ENV, "sbx-sac", "dummy", 1),
+            "SAC, Stable-Baselines3": peer(RACE_ENV, "sac", "dummy", 1),
+        }
+        curves = {name: curve_of(command, minutes) for name, command in commands.items()}
+    (FOLDER / "race.json").write_text(json.dumps({"hardware": hardware(), "curves": curves}) + "\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--race", type=float, metavar="MINUTES", help="for each of the four")
+    if minutes := parser.parse_args().race:
+        race(minutes)
+    else:
+        print_table()
