@@ -23,6 +23,7 @@ FINAL_WEIGHT = 1e-3  # The share of its first weight that imitation has at its e
 # Real numbers get noise of this share of their deviation. An expert that is easy to copy would
 # otherwise shrink the policy's own noise to 0, and leave it no way to improve.
 ACTION_NOISE = 0.1
+MIN_DEVIATION = 0.1  # For a number that the expert holds constant.
 
 
 class Imitation(AddOn):
@@ -98,5 +99,5 @@ class ExpertImitation(Imitation):
         reals = batch["actions"][:, self._choices :]
         if reals.size:
             noise = torch.randn(reals.shape, generator=self._generator).numpy()
-            reals += ACTION_NOISE * reals.std(0) * noise
+            reals += ACTION_NOISE * reals.std(0).clip(min=MIN_DEVIATION) * noise
         self.load_batch(batch)

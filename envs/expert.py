@@ -12,6 +12,12 @@ from .errors import EnvFailure, one_line
 from .vector.interface import VecEnv
 
 
+def awaits_reset(envs: VecEnv) -> np.ndarray:
+    """Returns which rows show the last state of an episode, in which there is nothing to choose."""
+    has_ended: np.ndarray = envs.out.terminated | envs.out.truncated
+    return has_ended if envs.config.spaces.has_autoreset_steps else np.zeros_like(has_ended)
+
+
 class Expert:
     """Asks `function` for actions. It sees and gives them as the environment itself does."""
 
@@ -20,8 +26,9 @@ class Expert:
 
     def act(self, envs: VecEnv, rows: Iterable[int]) -> np.ndarray:
         """Returns its actions for these `rows` of `envs`, in the form of a policy's [n, width]."""
-        observations = envs.own_observations()
-        return np.stack([self._act_on(observations[row]) for row in rows])
+        observations, has_ended = envs.own_observations(), awaits_reset(envs)
+        unused = np.zeros(self._actions.format.width, self._actions.format.dtype)
+        return np.stack([unused if has_ended[x] else self._act_on(observations[x]) for x in rows])
 
     def _act_on(self, observation: Any) -> np.ndarray:
         try:

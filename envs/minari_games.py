@@ -33,7 +33,9 @@ def read_games(
         if not games:
             raise ValueError("it has no steps.")
     except ImportError as error:
-        raise EnvSetupError(missing_extra("--demonstrations", str(error.name), "minari")) from error
+        # Minari raises its own, without a name, for a format that needs another of its extras.
+        lack = missing_extra("--demonstrations", error.name, "minari") if error.name else error
+        raise EnvSetupError(str(lack)) from error
     except (EnvSetupError, OSError, ValueError, LookupError, AssertionError) as error:
         cause = error if type(error) in (EnvSetupError, ValueError) else one_line(error)
         raise EnvSetupError(f"--demonstrations {name} cannot be used: {cause}") from error

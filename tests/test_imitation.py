@@ -82,7 +82,19 @@ def test_the_expert_is_asked_about_each_step_in_the_environments_own_terms(setti
         stacks = torch.cat(stacks).flatten(0, 1).numpy()
         batch = run.algorithm.demonstrations.batch(np.arange(60), 3)
     assert np.array_equal(np.hstack(batch["frames"] * batch["is_real"][..., None]), stacks)
-    assert batch["actions"][:, 0].tolist() == [balance(stack[-4:]) for stack in stacks]
+    asked = batch["weights"] > 0
+    assert asked.sum() == (55 if "env" in settings else 60)
+    assert batch["actions"][asked, 0].tolist() == [balance(stack[-4:]) for stack in stacks[asked]]
+
+
+def test_the_expert_is_not_asked_about_a_state_in_which_the_game_is_over():
+    go_right = dict.fromkeys(set(range(16)) - {5, 7, 11, 12, 15}, 2).__getitem__
+    lakes = partial(gym.make_vec, "FrozenLake-v1", 5, "sync")
+    assert len(a2c.evaluate(go_right, 10, env=lakes())["scores"]) == 10
+    with parts(env=lakes(), expert=go_right, num_steps=30) as run:
+        rollout, _ = run.collector.collect(0)
+        weights = run.algorithm.demonstrations.batch(np.arange(150), 1)["weights"]
+    assert rollout.autoreset.any() and np.array_equal(weights, ~rollout.autoreset.flatten())
 
 
 def test_the_loss_is_the_fading_weight_times_the_negative_log_likelihood():
@@ -95,7 +107,7 @@ def test_the_loss_is_the_fading_weight_times_the_negative_log_likelihood():
             rollout, _ = run.collector.collect(update)
             imitation.before_step()
             losses.append(torch.as_tensor(imitation(rollout, None).loss).item())
-    assert losses == pytest.approx([0.2 * np.log(4), 0.02 * np.log(4), 0, 0])
+    assert losses == pytest.approx(np.log(4) * np.array([2, 0.2, 0.02, 0]))
 
 
 class Dial(Toy):
@@ -170,7 +182,7 @@ def test_a_resume_is_exact_and_needs_neither_source_once_imitation_is_over(tmp_p
     minari.delete_dataset(name)
     a2c.train(a2c.Config(resume=broken, num_frames=300))
     assert_same_run(whole, broken)
-    assert ["expert_loss" in row for row in rows(whole)] == [True] * 9 + [False] * 6
+    assert ["expert_loss" in row for row in rows(whole)] == [True] * 10 + [False] * 5
     assert not saved(whole)["training"]["collector"]["demonstrations"]["answers"]
 
 
@@ -233,6 +245,7 @@ def test_an_experts_fault_is_named(expert, message, tmp_path):
         ({"expert": HERE + "Dial"}, "must be a function"),
         ({"expert": balance, "recurrent_policy": True}, "cannot go with --recurrent-policy"),
         ({"expert": balance, "overlap": True}, "cannot go with --overlap"),
+        ({"expert": balance, "env_wrapper": "gymnasium.wrappers:NormalizeObservation"}, "units"),
         ({"imitation_steps": 5}, "does nothing without --expert"),
     ],
 )

@@ -205,7 +205,11 @@ class MeanActorCritic(ReplayA2C):
             correction = self.leave_one_out_loss(steps, log_probs, errors, weights)
             policy_loss = policy_loss + config.loo_coef * correction
         entropy = entropies.mean()
-        loss = config.value_loss_coef * value_loss + policy_loss + self.entropy_loss(entropy)
+        loss = (
+            config.value_loss_coef * value_loss
+            + policy_loss
+            + self.entropy_loss(entropy, output.distribution)
+        )
 
         # The plain critic follows V, for users. It leaves the features alone.
         values = by_choice.detach().mean((1, 2)).view(shape)
@@ -230,7 +234,7 @@ class MeanActorCritic(ReplayA2C):
         )
         return -(errors * log_probs).mean()
 
-    def entropy_loss(self, entropy: Tensor) -> Tensor:
+    def entropy_loss(self, entropy: Tensor, policy: Any) -> Tensor:
         """Returns minus the entropy bonus. For real numbers, it also tunes that bonus's weight.
 
         As in soft actor-critic, the weight falls while the entropy is above its target. After the
@@ -241,7 +245,8 @@ class MeanActorCritic(ReplayA2C):
         raw = self.critic.log_temperature
         log_share = torch.where(raw > 0, -raw, raw)  # Unlike abs, this has a gradient at 0.
         most = self.config.entropy_coef + WARM_UP_ENTROPY_COEF * self.critic.warm_up
-        excess = entropy.detach() / self._reals - self.config.target_entropy
+        of_reals = policy.reals.entropy().mean() if self._choices else entropy
+        excess = of_reals.detach() / self._reals - self.config.target_entropy
         return (
             TEMPERATURE_LOSS_COEF * log_share * excess - most * log_share.detach().exp() * entropy
         )

@@ -319,9 +319,11 @@ class GaussianHead(nn.Module):
         """Returns the distribution of the real numbers, for features [..., F]."""
         log_scale = self.learnt_log_scale()
         mean = self.linear(features) * log_scale.exp()
+        return Gaussian(self._limit(mean), self.log_std + log_scale)
+
+    def _limit(self, mean: Tensor) -> Tensor:
         inside = mean.clamp(*self.bounds.unbind())
-        overshoot = MEAN_OVERSHOOT * torch.tanh((mean - inside) / MEAN_OVERSHOOT)
-        return Gaussian(inside + overshoot, self.log_std + log_scale)
+        return inside + MEAN_OVERSHOOT * torch.tanh((mean - inside) / MEAN_OVERSHOOT)
 
     def learnt_log_scale(self) -> Tensor:
         """Returns log s. The parameter is mirrored at 0, since a clamp would have no gradient."""
@@ -364,6 +366,7 @@ class SquashedHead(GaussianHead):
         log_scale = self.learnt_log_scale()
         scale = log_scale.exp()
         mean = self.linear(features) * scale
+        mean = torch.where(self.has_range, mean, self._limit(mean))
         return SquashedGaussian(mean, log_std + log_scale, self.has_range, scale.detach())
 
 

@@ -24,9 +24,9 @@ from a2c.settings.config import Config
 # A step's weight in the normalizers falls with this power of the actions' scale since then. Its
 # variance can fall with the square, so the power must be higher for old steps to fade.
 FORGETTING_POWER = 4
-# For the mean actor-critic's real numbers, a step's weight also grows with this power of its
-# update's number. The wild steps of a run's start would otherwise set the statistics for good.
-RECENCY_POWER = 7
+# With the mean actor-critic's real numbers, the statistics also weigh only about this share of all
+# steps, and favour the newest. The wild steps of a run's start would otherwise set them for good.
+RECENT_SHARE = 1 / 8
 # In a rollout of more steps than this, what happens only once takes too little time to record.
 SHORT_ROLLOUT = 32
 
@@ -112,7 +112,6 @@ class Actor:
         if isinstance(model.actor, GaussianHead):
             self._least_log_scale += model.actor.learnt_log_scale().detach().mean()
         self._terminated = torch.zeros_like(rollout.starts[1:])  # For the centerer.
-        self._kept = torch.zeros((), device=model.device)  # Of the statistics, at this update.
         self._generator = streams.generator(Stream.ACTIONS)
         self._core_state = model.initial_state(shard.size)
         newest = np.zeros((shard.size, *spaces.observations.shape), spaces.observations.dtype)
@@ -214,7 +213,6 @@ class Actor:
         if self._raw and self._raw.truncated is not None:
             self._raw.truncated.zero_()
         self._streams.reseed(update)
-        self._kept.fill_((1 - 1 / (update + RECENCY_POWER + 2)) ** RECENCY_POWER)
         self._write_noise(self._draw_noise())
 
     def end_rollout(self, rewards: np.ndarray) -> None:
@@ -224,7 +222,7 @@ class Actor:
 
     def _normalize(self) -> None:
         rollout, normalizer, raw = self.rollout, self.model.normalizer, self._raw
-        self._forget_larger_scales()
+        self._forget_old_steps()
         if raw:
             raw.rewards.copy_(rollout.rewards)
         if self._reward_normalizer is not None:
@@ -236,7 +234,7 @@ class Actor:
         if normalizer is not None and raw:
             normalizer.update(raw.observations.flatten(0, 1), self._shard)
 
-    def _forget_larger_scales(self) -> None:
+    def _forget_old_steps(self) -> None:
         """Steps that were played at a far larger scale would drown today's in the statistics."""
         head = self.model.actor
         if not isinstance(head, GaussianHead):
@@ -244,12 +242,13 @@ class Actor:
         least = torch.minimum(self._least_log_scale, head.learnt_log_scale().mean())
         kept = (FORGETTING_POWER * (least - self._least_log_scale)).exp()
         self._least_log_scale.copy_(least)
-        if isinstance(head, SquashedHead):
-            kept = self._kept * kept
-        if self.model.normalizer is not None:
-            self.model.normalizer.forget(kept)
-        if self._reward_normalizer is not None:
-            self._reward_normalizer.moments.forget(kept)
+        new = self._num_steps * self._shard.total
+        of_rewards = self._reward_normalizer.moments if self._reward_normalizer else None
+        for moments in filter(None, (self.model.normalizer, of_rewards)):
+            if isinstance(head, SquashedHead):
+                moments.forget(kept * (moments.count + RECENT_SHARE * new) / (moments.count + new))
+            else:
+                moments.forget(kept)
 
     def discard_rollout(self) -> None:
         """Goes back to the state before `begin_rollout`, so that the run can be saved there."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from a2c.distributed.shard import Shard
-from a2c.envs.expert import Expert
+from a2c.envs.expert import Expert, awaits_reset
 from a2c.envs.minari_games import Game
 from a2c.envs.nesting import to_arrays
 from a2c.envs.vector.interface import VecEnv
@@ -19,44 +19,44 @@ MAX_EXPERT_BYTES = 2**28
 class Demonstrations:
     """Steps in the order of their arrival, on the host. Every rank has them all.
 
-    `arrays` has each step's preprocessed observation, its action as a policy gives it, and the
-    index of the `previous` step of its episode, or -1.
+    `arrays` has each step's preprocessed observation, its action as a policy gives it, whether it
+    `has_action` at all, and the index of the `previous` step of its episode, or -1.
     """
 
     def __init__(self, imitation_steps: int, expert: Expert | None, games: list[Game]) -> None:
         self._expert = expert
         self.arrays: dict[str, np.ndarray] = {}
         self._imitation_steps, self._steps_played = imitation_steps, 0
+        self.progress = 0.0  # How far imitation had come at the newest rollout's start, up to 1.
         self._storage: dict[str, np.ndarray] = {}
         self._recorded = 0  # So many of the first steps are from a data set.
-        self._answers: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # By step of the rollout.
+        self._answers: dict[int, tuple[np.ndarray, ...]] = {}  # By step of the rollout.
         while games:  # Emptying the list frees their memory.
             observations, actions = games.pop(0)
-            self._add(observations[:, None], actions[:, None], np.zeros((len(actions), 1), bool))
+            everywhere = np.ones((len(actions), 1), bool)
+            self._add(observations[:, None], actions[:, None], everywhere, ~everywhere)
             self._recorded = len(self)
 
     def __len__(self) -> int:
         return len(self.arrays.get("actions", ()))
 
-    @property
-    def progress(self) -> float:
-        """How far imitation has come, from 0 to 1, where it is over."""
-        return min(self._steps_played / self._imitation_steps, 1) if self._imitation_steps else 1
-
     def ask_expert(self, t: int, envs: VecEnv) -> None:
         """Has any expert say what it would do at step t of the rollout."""
         size = sum(array[self._recorded :].nbytes for array in self.arrays.values())
-        if self._expert and self.progress < 1 and size < MAX_EXPERT_BYTES:
+        if self._expert and self._steps_played < self._imitation_steps and size < MAX_EXPERT_BYTES:
             observations = to_arrays(envs.out.observations).copy()
-            self._answers[t] = observations, self._expert.act(envs, range(envs.num_envs))
+            actions = self._expert.act(envs, range(envs.num_envs))
+            self._answers[t] = observations, actions, ~awaits_reset(envs)
 
     def end_rollout(self, rollout: Rollout, shard: Shard) -> None:
         """Keeps all ranks' answers, once their rollouts are whole."""
         if self._answers:
-            observations, actions = map(np.stack, zip(*self._answers.values(), strict=True))
-            arrays = observations, actions, rollout.starts[:-1].numpy(force=True)
+            answers = map(np.stack, zip(*self._answers.values(), strict=True))
+            arrays = *answers, rollout.starts[:-1].numpy(force=True)
             self._add(*(shard.all_gather(array, axis=1) for array in arrays))
             self._answers = {}
+        steps = self._imitation_steps
+        self.progress = self._steps_played / steps if self._steps_played < steps else 1
         self._steps_played += len(rollout.actions) * shard.total
         if self.progress == 1:
             self.arrays, self._storage = {}, {}
@@ -70,6 +70,7 @@ class Demonstrations:
             "frames": self.arrays["observations"][np.stack(history)],
             "is_real": np.stack(history) >= 0,
             "actions": self.arrays["actions"][indices],
+            "weights": self.arrays["has_action"][indices].astype(np.float32),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,11 +88,18 @@ class Demonstrations:
             previous = arrays["previous"]
             self._append(arrays | {"previous": previous + self._recorded * (previous >= 0)})
 
-    def _add(self, observations: np.ndarray, actions: np.ndarray, starts: np.ndarray) -> None:
+    def _add(
+        self,
+        observations: np.ndarray,
+        actions: np.ndarray,
+        has_action: np.ndarray,
+        starts: np.ndarray,
+    ) -> None:
         """Adds T steps of N environments [T, N, ...]. `starts` marks where an episode begins."""
         previous = len(self) + np.arange(starts.size).reshape(starts.shape) - starts.shape[1]
         previous[starts | (previous < self._recorded)] = -1
         arrays = {"observations": observations, "actions": actions, "previous": previous}
+        arrays["has_action"] = has_action
         self._append({name: x.reshape(-1, *x.shape[2:]) for name, x in arrays.items()})
 
     def _append(self, arrays: dict[str, np.ndarray]) -> None:

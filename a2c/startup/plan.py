@@ -14,7 +14,7 @@ from a2c.envs.env_spaces import EnvSpaces, check_are_separate
 from a2c.envs.expert import Expert
 from a2c.envs.minari_games import Game, read_games
 from a2c.envs.vector.interface import VecEnvConfig
-from a2c.envs.wrapper_state import RETURNS, check_has_wrappers
+from a2c.envs.wrapper_state import OBSERVATIONS, RETURNS, check_has_wrappers
 from a2c.envs.wrappers import is_vector_env
 from a2c.errors import UsageError
 from a2c.runs.folder import RunFolder
@@ -129,6 +129,11 @@ def load_imitated(
     saved = (resumed.training or {})["collector"] if resumed else {}
     if saved.get("demonstrations", {}).get("steps_played", 0) >= config.imitation_steps:
         return Imitated(None, [])
+    if OBSERVATIONS in spaces.wrapper_roles:
+        raise UsageError(
+            "--expert and --demonstrations use the environment's own units, which a wrapper here "
+            "normalises. Leave that wrapper out, since the trainer normalises by itself."
+        )
     expert, games = None, []
     if config.expert:
         mapper = ActionMapper(spaces.action_space, config.action_scale)

@@ -193,7 +193,8 @@ def test_the_loss_of_old_steps_is_that_of_a_loop_over_what_was_played(settings):
         bonus = 0.1 * entropy
         if noise is not None:
             log_share = -model.q_critic.log_temperature.abs()
-            excess = entropy.item() / len(noise) + 0.75
+            policy = model(stack[None]).distribution
+            excess = getattr(policy, "reals", policy).entropy().item() / len(noise) + 0.75
             bonus = (0.1 + 0.3) * log_share.exp().item() * entropy - 0.01 * log_share * excess
         expected.append(0.7 * weight * value_loss + policy_loss - bonus + lag**2 / 2)
         error = (total - q[taken].mean()).item()
@@ -335,6 +336,14 @@ def test_an_agent_of_real_numbers_goes_on_by_any_algorithm_with_its_own_policy(t
     run = train(tmp_path / "encoder", **task, lr=0.0, init_from=mac, init_encoder_only=True)
     name = "encoder.first.0.weight"
     assert saved(run)["model"][name].equal(saved(mac)["model"][name])
+
+
+def test_the_statistics_of_real_numbers_favour_new_steps_but_keep_a_trained_agents():
+    with parts(**REALS | MAC | {"normalize_obs": True}) as run:
+        count = run.model.normalizer.count.fill_(100_000)
+        for update in range(8):
+            run.collector.collect(update)
+    assert count.item() == pytest.approx(100_000 + 8 * 20 / 8, abs=8)
 
 
 class Shared(nn.Module):

@@ -17,6 +17,7 @@ AGENTS = {
     "pixels": {"env_name": TOY + "BrightSide-v0"},
     "lstm, normalised": {"env_name": TOY + "BrightSide-v0", "preset": "a3c-atari", "num_stack": 2},
     "continuous": {"env_name": "Pendulum-v1", "normalize_obs": True},
+    "squashed": {"env_name": "Pendulum-v1", "preset": "turbo"},
     "masks": {"env_name": TOY + "Masked-v0"},
     "bytes": partial(Strict, Box(0, 255, (5,), "uint8"), Box(-9999, 9999, (2,))),
     "nested": partial(
