@@ -360,8 +360,10 @@ class SquashedHead(GaussianHead):
 
     def gaussian(self, features: Tensor) -> Gaussian:
         log_std = self.log_std + self.spread(features)
+        # Without a range the action is sinh(u), which a deviation over 1 would make huge.
+        highest = MAX_LOG_STD * self.has_range
         # Unlike a clamp, these limits leave a gradient.
-        log_std = MAX_LOG_STD - softplus(MAX_LOG_STD - log_std)
+        log_std = highest - softplus(highest - log_std)
         log_std = MIN_LOG_STD + softplus(log_std - MIN_LOG_STD)
         log_scale = self.learnt_log_scale()
         scale = log_scale.exp()

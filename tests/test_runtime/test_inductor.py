@@ -18,7 +18,7 @@ from tests.running import assert_same_run, same_weights, train
 needs_compiler = pytest.mark.skipif(not shutil.which(inductor._compiler()), reason="No compiler.")
 IN_CI = ("classic", "the defaults of ppo", "mac, masks, weight decay")
 # These calls have a solver or a branch, which the run names.
-PARTLY_EAGER = ("maxminusmin", "maxdividemin", "sigmas")
+PARTLY_EAGER = ("maxminusmin", "maxdividemin")
 UPDATES = 5
 RUN = AS_IT_COMES | {"env_name": "Pendulum-v1", "num_frames": 400}
 SWITCHING = RUN | {"compile_after": 8}
