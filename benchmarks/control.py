@@ -23,22 +23,28 @@ PUBLISHED = {
 RACE_ENV, RACE_POINTS = "HalfCheetah-v4", 60
 
 
-def our_scores() -> dict[str, list[float]]:
-    """Returns each task's evaluations of the likeliest action, one for each seed."""
-    scores: dict[str, list[float]] = {task: [] for task in TASKS}
-    for record in sorted(FOLDER.glob("*/record.json")):
-        evaluation = json.loads(record.read_text())["also"]["evaluation"]
-        scores.get(evaluation["env_name"].removesuffix("-v4"), []).append(evaluation["mean"])
+def our_scores(*, deterministic: bool) -> dict[str, list[float]]:
+    """Returns the evaluations of each task that has been run, one for each seed."""
+    scores: dict[str, list[float]] = {}
+    for file in sorted(FOLDER.glob("*/record.json")):
+        record = json.loads(file.read_text())
+        evaluation = (record["also"] if deterministic else record)["evaluation"]
+        scores.setdefault(evaluation["env_name"].removesuffix("-v4"), []).append(evaluation["mean"])
     return scores
 
 
 def print_table() -> None:
-    rows = {"`turbo`": [fmean(seeds) for seeds in our_scores().values()], **PUBLISHED}
-    print("| |", *(f"{task} |" for task in TASKS), "Over SAC |")
-    print("|---" * (2 + len(TASKS)) + "|")
-    for name, scores in rows.items():
-        ratio = geometric_mean(a / b for a, b in zip(scores, PUBLISHED["SAC"], strict=True))
-        print(f"| {name} |", *(f"{score:,.0f} |" for score in scores), f"{ratio:.2f} |")
+    rows = {}
+    for name, deterministic in (("`turbo`", False), ("`turbo`, likeliest action", True)):
+        scores = our_scores(deterministic=deterministic)
+        rows[name] = {task: fmean(seeds) for task, seeds in scores.items()}
+    tasks = [task for task in TASKS if task in scores]
+    rows |= {name: dict(zip(TASKS, row, strict=True)) for name, row in PUBLISHED.items()}
+    print("| |", *(f"{task} |" for task in tasks), "Over SAC |")
+    print("|---" * (2 + len(tasks)) + "|")
+    for name, row in rows.items():
+        ratio = geometric_mean(row[task] / rows["SAC"][task] for task in tasks)
+        print(f"| {name} |", *(f"{row[task]:,.0f} |" for task in tasks), f"{ratio:.2f} |")
 
 
 def curve_of(command: list[str], minutes: float) -> list[tuple[float, int, float]]:
