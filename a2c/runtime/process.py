@@ -3,9 +3,11 @@
 This module does not import torch, so commands can use it at once.
 """
 
+import ctypes
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +26,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 SIGNALLED = 128
 # `timeout` and some shells deliver one signal twice: to the process, and to its group.
 ECHO_SECONDS = 0.05
+CTRL_C_EVENT = 0
 
 
 class StopRequest:
@@ -37,6 +40,9 @@ class StopRequest:
         self.signal: signal.Signals | None = None
         self._received_at = 0.0
         self._handlers_before: dict[int, Any] = {}
+        if sys.platform == "win32":
+            kind = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_ulong)
+            self._console_handler = kind(self._receive_from_console)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -45,9 +51,13 @@ class StopRequest:
                 under_nohup = number.name == "SIGHUP" and before == signal.SIG_IGN
                 if before is not None and not under_nohup:
                     self._handlers_before[number] = signal.signal(number, self._receive)
+            if sys.platform == "win32":
+                ctypes.windll.kernel32.SetConsoleCtrlHandler(self._console_handler, True)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if sys.platform == "win32":
+            ctypes.windll.kernel32.SetConsoleCtrlHandler(self._console_handler, False)
         for number, handler in self._handlers_before.items():
             signal.signal(number, handler)
         if self.signal is not None:
@@ -69,6 +79,13 @@ class StopRequest:
             stop_requested.set()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS:
             raise KeyboardInterrupt
+
+    def _receive_from_console(self, event: int) -> bool:
+        """Keeps Windows' first Ctrl-C from Python, which would break any wait for a pipe."""
+        is_first = event == CTRL_C_EVENT and self.signal is None
+        if is_first:
+            self._receive(signal.SIGINT, None)
+        return is_first
 
 
 def usable_cores() -> int:

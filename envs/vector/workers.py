@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import select
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -53,16 +54,37 @@ def starting_workers() -> Iterator[None]:
     """
     main = sys.modules["__main__"]
     sys.modules["__main__"] = worker_main
-    if sys.platform != "win32":
-        resource_tracker.ensure_running()  # First, because its start unblocks the signals.
-        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         # The workers fill the cores. They must inherit this, as OpenBLAS starts threads on import.
-        with environ_default("OMP_NUM_THREADS", "1"):
+        with environ_default("OMP_NUM_THREADS", "1"), _children_deaf_to_stops():
             yield
     finally:
         sys.modules["__main__"] = main
-        if sys.platform != "win32":
+
+
+@contextmanager
+def _children_deaf_to_stops() -> Iterator[None]:
+    if sys.platform == "win32":
+        import _winapi
+
+        # Ctrl-C would break a worker's wait for its pipe, whatever its handler. It never reaches
+        # a new process group, for which multiprocessing has no option.
+        create: Any = _winapi.CreateProcess
+
+        def create_in_new_group(*args: Any) -> Any:
+            return create(*args[:5], args[5] | subprocess.CREATE_NEW_PROCESS_GROUP, *args[6:])
+
+        _winapi.CreateProcess = create_in_new_group
+        try:
+            yield
+        finally:
+            _winapi.CreateProcess = create
+    else:
+        resource_tracker.ensure_running()  # First, because its start unblocks the signals.
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
 
