@@ -71,7 +71,9 @@ class AtariEnv(Emulator):
         # Sticky actions are drawn here: ALE can reseed its own only by reloading the ROM.
         ale.setFloat("repeat_action_probability", 0.0)
         ale.setInt("max_num_frames_per_episode", max_num_frames_per_episode or 0)
-        ale.loadROM(str(roms.get_rom_path(game)))
+        rom = roms.get_rom_path(game)
+        assert rom is not None
+        ale.loadROM(rom)  # As text, a path that is not ASCII would be misread on Windows.
         if mode is not None:
             ale.setMode(mode)
         if difficulty is not None:

@@ -33,9 +33,9 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 
 def missing_extra(purpose: str, package: str, extra: str) -> str:
     """Returns the message for a package that one of this project's extras installs."""
-    return (
-        f"{purpose} needs {package}, which is not installed. In the trainer's source folder, "
-        f"run: pip install '.[{extra}]'"
+    return (  # cmd.exe knows only double quotes.
+        f"{purpose} needs {package}, which is not installed. Use uv run --extra {extra}, or in "
+        f'the trainer\'s source folder, run: pip install ".[{extra}]"'
     )
 
 

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import platform
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -31,10 +33,23 @@ def retro_module_name() -> str | None:
     return next(filter(find_spec, ("stable_retro", "retro")), None)
 
 
+def why_no_retro() -> str | None:
+    """Says what to do if no extra can install stable-retro here. setup.cfg has the same rule."""
+    if retro_module_name():
+        return None
+    if sys.platform == "win32":
+        return "stable-retro has no package for Windows. To use it, install the trainer in WSL."
+    if platform.machine() == "aarch64":
+        return "stable-retro has no package for Linux on Arm. To use it, build it from its source."
+    return None
+
+
 def import_retro() -> ModuleType:
     name = retro_module_name()
     if name is None:
-        raise EnvSetupError(missing_extra("this emulator", "stable-retro", "retro"))
+        raise EnvSetupError(
+            why_no_retro() or missing_extra("this emulator", "stable-retro", "retro")
+        )
     return import_module(name)
 
 

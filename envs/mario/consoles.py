@@ -4,6 +4,8 @@
 keeps the one snapshot that `load_state` goes back to.
 """
 
+import sys
+from contextlib import chdir
 from enum import IntFlag
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import EnvSetupError, missing_extra
-from ..retro import EmulatorSlot
+from ..retro import EmulatorSlot, why_no_retro
 
 OVERSCAN = 8  # A television hides this many pixels at each edge.
 RAM_SIZE = 0x800
@@ -26,14 +28,22 @@ class Pad(IntFlag):
     UP, DOWN, LEFT, RIGHT = 16, 32, 64, 128
 
 
+def missing_mario(package: str) -> EnvSetupError:
+    message = missing_extra("Super Mario Bros.", package, "mario")
+    if sys.platform == "win32" and sys.version_info < (3, 13):
+        message = f"on Windows, use Python 3.13 or newer, or nes-py needs a C++ compiler. {message}"
+    return EnvSetupError(message)
+
+
 class NesPy:
     def __init__(self, rom: Path) -> None:
         if not find_spec("nes_py"):
-            raise EnvSetupError(missing_extra("Super Mario Bros.", "nes-py", "mario"))
+            raise missing_mario("nes-py")
         module = import_module("nes_py.nes_env")
         # nes-py 8 multiplies the header's bytes into sizes, which overflows under NumPy 2.
         module.ROM.header = property(lambda rom: rom.raw_data[:16].astype(int))
-        self._nes = nes = module.NESEnv(str(rom))
+        with chdir(rom.parent):  # nes-py cannot open a path that is not ASCII.
+            self._nes = nes = module.NESEnv(rom.name)
         nes.reset()
         self.advance, self.close = nes._frame_advance, nes.close
         self.save_state, self.load_state = nes._backup, nes._restore
@@ -61,6 +71,11 @@ class Retro:
     _BUTTONS = (Pad.B, 0, Pad.SELECT, Pad.START, Pad.UP, Pad.DOWN, Pad.LEFT, Pad.RIGHT, Pad.A)
 
     def __init__(self, rom: Path) -> None:
+        if reason := why_no_retro():
+            raise EnvSetupError(
+                f"{reason} Mario also trains without it, more slowly: give --mario-emulator nes-py "
+                "--frontier-steps 0. An agent that trained on retro may lose there."
+            )
         self._slot = EmulatorSlot(rom)
         self.core, self.close = self._slot.core, self._slot.close
         bits = np.array(self._BUTTONS, np.uint8)

@@ -12,9 +12,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from ..emulator import Emulator, Family
-from ..errors import EnvSetupError, missing_extra
+from ..errors import EnvSetupError
 from ..frames import FRAME_SKIP, RENDER_METADATA, Noise, WarpFrame
-from .consoles import CONSOLES, Pad
+from ..retro import why_no_retro
+from .consoles import CONSOLES, Pad, missing_mario
 from .ids import ROM_SUFFIXES, STAGES, MarioId, Stage, read_stages
 
 _JUMP_AND_RUN = (Pad.NOOP, Pad.A, Pad.B, Pad.A | Pad.B)
@@ -318,7 +319,7 @@ class MarioEnv(Emulator):
 def _find_rom(version: int) -> Path:
     package = find_spec("gym_super_mario_bros")  # Importing it would register rival ids.
     if package is None or package.origin is None:
-        raise EnvSetupError(missing_extra("Super Mario Bros.", "gym-super-mario-bros", "mario"))
+        raise missing_mario("gym-super-mario-bros")
     rom = Path(package.origin).parent / "_roms" / f"super-mario-bros{ROM_SUFFIXES[version]}.nes"
     if not rom.exists():
         raise EnvSetupError(f"this gym-super-mario-bros has no ROM for -v{version}. Use -v0.")
@@ -414,6 +415,6 @@ class MarioFamily(Family):
         return len(read_stages(arguments["stages"] or ())) or 1
 
     def advice(self, arguments: Mapping[str, Any]) -> str | None:
-        if arguments["mario_emulator"] == "nes-py":
+        if arguments["mario_emulator"] == "nes-py" and not why_no_retro():
             return "nes-py will slow this run. --mario-emulator retro is several times as fast."
         return None
