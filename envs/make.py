@@ -8,6 +8,7 @@ from contextlib import suppress
 from ctypes.util import find_library
 from dataclasses import replace
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Self
 
 import ale_py
@@ -62,6 +63,8 @@ def locate(config: EnvConfig) -> EnvConfig:
 
     This imports the modules that it names, and raises `EnvSetupError` for a wrong name.
     """
+    if config.kwargs.get("render_mode") == "rgb_array":
+        prepare_to_draw()
     names = [name_of(each) if isinstance(each, type) else each for each in config.wrappers]
     wrappers = tuple(ClassName(str(name), WrapperSpec.parse(name).cls) for name in names)
     config = replace(config, wrappers=wrappers)
@@ -112,8 +115,6 @@ def family_name(env_name: str) -> str:
 def make_env(config: EnvConfig) -> gym.Env:
     """Returns a new environment inside its wrappers, of which the first is the innermost."""
     config = locate(config)
-    if config.kwargs.get("render_mode") == "rgb_array":
-        _prepare_headless_mujoco(config)
     if config.given is not None:
         env: gym.Env = config.given(**config.kwargs)
     elif config.family:
@@ -155,9 +156,13 @@ def with_render_mode(config: EnvConfig, mode: str | None) -> EnvConfig:
     return replace(config, kwargs=kwargs | {"render_mode": mode} if mode else kwargs)
 
 
-def _prepare_headless_mujoco(config: EnvConfig) -> None:
-    """Makes MuJoCo draw off screen where there is no display, unless the user has chosen."""
-    uses_mujoco = "mujoco" in sys.modules or "mujoco" in str(config.registration)
+def prepare_to_draw() -> None:
+    """Makes MuJoCo draw off screen where there is no display, unless the user has chosen.
+
+    Call it before the environment's module is imported, since dm_control chooses at its import.
+    """
     is_settled = os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"}
-    if uses_mujoco and sys.platform == "linux" and not is_settled:
-        os.environ["MUJOCO_GL"] = "osmesa" if find_library("OSMesa") else "egl"
+    if sys.platform == "linux" and not is_settled and find_spec("mujoco"):
+        library = next(filter(find_library, ("OSMesa", "EGL")), None)
+        if library:  # MuJoCo could not be imported with one that is missing.
+            os.environ["MUJOCO_GL"] = library.lower()

@@ -21,6 +21,7 @@ from a2c import __version__
 from a2c.envs.config import FROM_PYTHON
 from a2c.envs.errors import EnvInterrupted
 from a2c.envs.frames import FRAME_SKIP
+from a2c.envs.make import prepare_to_draw
 from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state import WrapperState
 from a2c.errors import UsageError
@@ -89,6 +90,7 @@ def publish(
 
         games = None
         if options or config.env_name != FROM_PYTHON or policy.env is not None:
+            prepare_to_draw()
             envs, score = vec_config_for(policy, seed, changes), None
             with suppress(EnvInterrupted):
                 _film(policy, envs, draft.path / VIDEO, should_stop, deterministic)
