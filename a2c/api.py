@@ -144,10 +144,13 @@ def make_env(
     A game is one episode, its rewards are the game's own, and its observations suit `predict`.
     Frames come shrunk and stacked, if the agent's are. `changes` and `trust` are as in `evaluate`.
     """
+    from a2c.envs.make import prepare_to_draw
     from a2c.envs.whole_games import make_whole_games
     from a2c.evaluation.games import for_evaluation
     from a2c.evaluation.saved_env import vec_config_for
 
+    if render_mode:
+        prepare_to_draw()
     with _callers_state_kept():
         config = config_or_agent_or_run
         if isinstance(config, Config):

@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from a2c.envs.errors import missing_extra, one_line
-from a2c.envs.make import make_env, with_render_mode
+from a2c.envs.make import make_env, prepare_to_draw, with_render_mode
 from a2c.envs.vector.interface import VecEnvConfig, VecStep
 from a2c.envs.vector.pool import SerialPool
 from a2c.errors import RunError, UsageError
@@ -57,6 +57,7 @@ def play(
     """Lets each policy play in turn, and prints and returns the score of each game that ends."""
     path = output_path(video, ".mp4", ".gif") if video else None
     require("play", "video", "imageio_ffmpeg" if path else "pygame")
+    prepare_to_draw()
     scores = []
     display: Video | Window | None = None
 
