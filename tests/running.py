@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,10 +14,19 @@ import torch
 
 import a2c
 from a2c.cli.main import main
+from tests.platforms import WINDOWS
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run_a2c.py")]
 TOY = "tests.toy_envs:"
+# Only a process that shares a console can press Ctrl-C in it.
+PRESS_CTRL_C = """
+import ctypes, sys
+windows = ctypes.windll.kernel32
+windows.FreeConsole()
+assert windows.AttachConsole(int(sys.argv[1])) and windows.SetConsoleCtrlHandler(None, True)
+assert windows.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def train(folder, **settings):
@@ -49,14 +59,26 @@ def command(*words, cwd=None, **settings):
 
 @contextmanager
 def background(program=COMMAND, env=None, **settings):
-    """The command in a process group of its own, which never outlives the test."""
+    """The command in a process group or a console of its own, which never outlives the test."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": env}
-    with subprocess.Popen([*program, *flags(**settings)], start_new_session=True, **pipes) as run:
+    apart = (
+        {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+    )
+    with subprocess.Popen([*program, *flags(**settings)], **apart, **pipes) as run:
         try:
             yield run
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(run.pid, 9)
+                run.kill() if WINDOWS else os.killpg(run.pid, signal.SIGKILL)
+
+
+def signal_group(pid, number):
+    """Signals all processes of a `background` command, as a terminal does for Ctrl-C."""
+    if WINDOWS:
+        assert number == signal.SIGINT
+        subprocess.run([sys.executable, "-c", PRESS_CTRL_C, str(pid)], check=True)
+    else:
+        os.killpg(pid, number)
 
 
 def eventually(condition, seconds=60):
@@ -78,12 +100,14 @@ def saved(folder, name="latest"):
 
 
 def rows(folder, name="progress.jsonl"):
-    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+    return [json.loads(line) for line in (folder / name).read_text("utf-8").splitlines()]
 
 
 def games(folder):
     """The rows of monitor.csv, without their times."""
-    cells = [line.split(",") for line in (folder / "monitor.csv").read_text().splitlines()[2:]]
+    cells = [
+        line.split(",") for line in (folder / "monitor.csv").read_text("utf-8").splitlines()[2:]
+    ]
     return [tuple(map(float, row[:2] + row[3:])) for row in cells]
 
 

@@ -28,7 +28,7 @@ def callers_state():
     return (
         torch.get_num_threads(),
         threading.active_count(),
-        [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)],
+        [signal.getsignal(number) for number in sorted(signal.valid_signals())],
         random.getstate(),
         np.random.get_state()[1].tolist(),
         torch.get_rng_state().tolist(),

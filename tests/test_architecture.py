@@ -33,7 +33,7 @@ def imports_by_module():
     for path in source_files():
         module = module_name(path.relative_to(ROOT))
         names = imports[module] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -102,7 +102,7 @@ def test_the_public_api_is_the_released_one():
     assert parameters_of(a2c.Agent.predict) == (
         "(self, obs, state=None, episode_start=None, deterministic=False, *, action_masks=None)"
     )
-    released = json.loads((ROOT / "tests" / "fixtures" / "settings.json").read_text())
+    released = json.loads((ROOT / "tests" / "fixtures" / "settings.json").read_text("utf-8"))
     assert released == json.loads(json.dumps({n: SETTINGS[n].default for n in released}))
 
 

@@ -14,20 +14,20 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 
 def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 @each_page
 def test_every_link_leads_somewhere(page):
-    for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
+    for link in re.findall(r"\]\(([^):]+)\)", page.read_text("utf-8")):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
 def test_every_command_parses():
-    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    text = "".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
     lines = re.findall(r"(?m)^    .*run_a2c\.py(.*)", text)
     assert len(lines) > 10
     for words in (shlex.split(line, comments=True) for line in lines):
@@ -38,5 +38,5 @@ def test_every_command_parses():
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
+    readme = PAGES[0].read_text("utf-8")
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []

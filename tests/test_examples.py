@@ -39,7 +39,7 @@ def test_the_manual_quotes_each_as_it_is():
     quotes = dict(re.findall(r"examples/(\w+\.py)\)[^`]*?```python\n(.*?)```", page, re.DOTALL))
     assert quotes.keys() == EXPECTED.keys()
     for name, quote in quotes.items():
-        assert quote in (ROOT / "examples" / name).read_text(), name
+        assert quote in (ROOT / "examples" / name).read_text("utf-8"), name
 
 
 @pytest.mark.slow

@@ -8,9 +8,11 @@ import sysconfig
 import pytest
 from setuptools.config.setupcfg import read_configuration
 
+from tests.platforms import WINDOWS
 from tests.running import ROOT, module_name, rows, source_files
 
 PONG = ["--env-name", "PongNoFrameskip-v4", "--num-frames", "160", "--eval-episodes", "0"]
+BIN = "Scripts" if WINDOWS else "bin"
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 # `atari` and `make` are also the names of two of our modules.
 USERS_GAME = """
@@ -42,9 +44,9 @@ def source(tmp_path):
 def install(source, venv, *options):
     """Installs the trainer in a new venv, which finds our dependencies but not our checkout."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    (site,) = venv.glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    pip = [venv / "bin" / "python", "-m", "pip", "--quiet"]
+    (site,) = venv.rglob("site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"), "utf-8")
+    pip = [venv / BIN / "python", "-m", "pip", "--quiet"]
     subprocess.run([*pip, "install", "--ignore-installed", *OFFLINE, *options, source], check=True)
     return site
 
@@ -74,12 +76,12 @@ def test_a_users_envs_package_works_beside_a_checkout(source, tmp_path):
 @pytest.mark.slow
 def test_a_users_envs_package_works_beside_an_editable_install(source, tmp_path):
     install(source, tmp_path / "venv", "--editable")
-    assert score_at_users_game([tmp_path / "venv" / "bin" / "a2c"], tmp_path / "own") == 21
+    assert score_at_users_game([tmp_path / "venv" / BIN / "a2c"], tmp_path / "own") == 21
 
 
 @pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_trains_beside_a_users_envs(source, tmp_path):
-    site, program = install(source, tmp_path / "venv"), tmp_path / "venv" / "bin" / "a2c"
+    site, program = install(source, tmp_path / "venv"), tmp_path / "venv" / BIN / "a2c"
     shutil.rmtree(source)
     installed = {module_name(file.relative_to(site)) for file in site.rglob("*.py")}
     assert installed == {module_name(file.relative_to(ROOT)) for file in source_files()}

@@ -53,23 +53,23 @@ def test_one_agent_finishes_the_whole_game(capsys):
 
 @named("record.json")
 def test_a_result_says_how_it_came_about(path):
-    result = json.loads(path.read_text())
+    result = json.loads(path.read_text("utf-8"))
     assert result["command"] and result["commit"] and result["hardware"]
     assert len(result["evaluation"]["scores"]) >= 30
-    assert "seed" in json.loads((path.parent / "config.json").read_text())
-    last_row = json.loads((path.parent / "progress.jsonl").read_text().splitlines()[-1])
+    assert "seed" in json.loads((path.parent / "config.json").read_text("utf-8"))
+    last_row = json.loads((path.parent / "progress.jsonl").read_text("utf-8").splitlines()[-1])
     assert last_row["frames"] == result["last_row"]["frames"]
 
 
 def test_the_atari_5_tables_are_those_of_the_records():
-    assert atari_5.table(atari_5.final_scores()) in (ROOT / "README.md").read_text()
+    assert atari_5.table(atari_5.final_scores()) in (ROOT / "README.md").read_text("utf-8")
     for scores in (atari_5.final_scores(), atari_5.equal_time_scores()):
-        assert atari_5.table(scores) in (RESULTS / "README.md").read_text()
+        assert atari_5.table(scores) in (RESULTS / "README.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("table", [mario.table, mario.noise_table])
 def test_the_mario_tables_are_those_of_the_records(table):
-    assert table() in (RESULTS / "README.md").read_text()
+    assert table() in (RESULTS / "README.md").read_text("utf-8")
 
 
 def test_the_results_stay_under_25_mb():

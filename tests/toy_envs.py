@@ -280,12 +280,14 @@ class Faulty(Counter):
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
+        if self.fault == "slow":
+            time.sleep(0.02)
         if self.t == self.at and not self.cure.is_file():
             match self.fault:
                 case "raise":
                     raise ZeroDivisionError("the toy broke")
                 case "die":
-                    os.kill(os.getpid(), signal.SIGKILL)
+                    os.kill(os.getpid(), 9)  # SIGKILL, which has no name on Windows.
                 case "os-exit":
                     os._exit(0)
                 case "hang":
@@ -305,8 +307,9 @@ class Simulated(Faulty):
 
     def __init__(self, fault=""):
         super().__init__(fault, at=2)
-        self.program = subprocess.Popen(["sleep", "100"])
-        self.fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))
+        self.program = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
+        method = "spawn" if sys.platform == "win32" else "fork"
+        self.fork = multiprocessing.get_context(method).Process(target=time.sleep, args=(100,))
         self.fork.start()
 
     def observe(self):

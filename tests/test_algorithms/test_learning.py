@@ -21,7 +21,7 @@ def test_cartpole_with_the_defaults(tmp_path):
 def test_a_pixel_task_through_the_cnn(tmp_path, side, network):
     settings = {"env_kwargs": {"side": side}, "target_score": 9, "vec_env": "serial"}
     train(tmp_path, env_name=TOY + "BrightSide-v0", num_frames=100_000, **settings)
-    assert f'"network": "{network}"' in (tmp_path / "config.json").read_text()
+    assert f'"network": "{network}"' in (tmp_path / "config.json").read_text("utf-8")
     assert rows(tmp_path)[-1]["mean_score"] >= 9  # Chance is 5.
 
 

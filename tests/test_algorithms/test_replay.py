@@ -314,7 +314,7 @@ def test_a_buffer_that_was_saved_in_many_pieces_resumes_exactly(tmp_path, monkey
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak memory")
 def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
     def kilobytes(name):
-        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text("utf-8"))[1])
 
     with parts(**IMAGES, replay_ratio=1, replay_size=100_000) as run:
         rollout = play(run, 0)

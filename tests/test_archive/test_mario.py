@@ -9,9 +9,10 @@ import a2c
 from a2c.envs.mario.game import MarioEnv
 from a2c.migrations import migrate_config
 from a2c.settings.resolve import resolve
+from tests.platforms import NEEDS_RETRO
 from tests.running import assert_same_run, games, rows, train
 from tests.test_archive.playing import playing, steps_of
-from tests.test_envs.test_mario import NEEDS_RETRO, RUN_RIGHT, TO_THE_FLAG, mario
+from tests.test_envs.test_mario import RUN_RIGHT, TO_THE_FLAG, mario
 
 pytestmark = NEEDS_RETRO
 SEARCH = {"mario_emulator": "retro", "frontier_steps": 1000, "self_imitation_coef": 1.0}
@@ -177,6 +178,6 @@ def test_a_whole_game_from_before_the_count_of_stages_keeps_its_columns(tmp_path
         patch.setattr(MarioEnv, "metadata", as_before)
         run = train(tmp_path, **settings, num_frames=10)
     a2c.train(a2c.Config(resume=run, num_frames=20))
-    assert (run / "monitor.csv").read_text().splitlines()[1].endswith("distance,flag")
+    assert (run / "monitor.csv").read_text("utf-8").splitlines()[1].endswith("distance,flag")
     assert [len(game) for game in games(run)] == [4] * 4
     assert rows(run)[-1]["mean_stages_cleared"] == 0

@@ -167,7 +167,7 @@ def row_with(score):
 def test_damaged_lines_get_one_note(tmp_path, compare, line):
     log = write_run(tmp_path / "a", [1, 2]) / "progress.jsonl"
     assert "is damaged" not in compare()[1]  # A line that is still being written is no damage.
-    first, *others = log.read_text().split("\n")
+    first, *others = log.read_text("utf-8").split("\n")
     log.write_text("\n".join([first, line, line, *others]))
     (group,), notes = compare(at=99)
     assert group["scores"] == [1] and notes.count("is damaged") == 1

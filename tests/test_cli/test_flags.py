@@ -78,7 +78,7 @@ def test_each_flag_of_another_trainer_works_or_is_explained(script):
 
 
 def test_advice_names_only_flags_that_exist():
-    table = tomllib.loads((ROOT / "a2c" / "settings" / "other_trainers.toml").read_text())
+    table = tomllib.loads((ROOT / "a2c" / "settings" / "other_trainers.toml").read_text("utf-8"))
     named = set(re.findall(r"--(?:no-)?([\w-]+)", " ".join(table.values())))
     assert {name.replace("-", "_") for name in named} <= {*SETTINGS, "config"}
 

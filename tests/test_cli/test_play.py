@@ -1,5 +1,3 @@
-import os
-import resource
 import signal
 import tracemalloc
 from contextlib import closing
@@ -11,7 +9,8 @@ from imageio_ffmpeg import read_frames
 
 import a2c
 from a2c.outputs.video import Video, to_rgb
-from tests.running import COMMAND, TOY, background, call, eventually, train
+from tests.platforms import NEEDS_PRLIMIT, not_on_windows
+from tests.running import COMMAND, TOY, background, call, eventually, signal_group, train
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +26,16 @@ def read_video(path):
     return facts, np.array([np.frombuffer(b, np.uint8).reshape(height, width, 3) for b in reader])
 
 
-@pytest.mark.parametrize(("name", "size"), [("-a b:$c.mp4", (320, 420)), ("é%d.gif", (160, 210))])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("-a b$c.mp4", (320, 420)),
+        pytest.param(
+            "a:b.mp4", (320, 420), marks=not_on_windows("Windows allows no colon in a name")
+        ),
+        ("é%d.gif", (160, 210)),
+    ],
+)
 def test_a_video_is_in_colour_at_the_games_speed(breakout, tmp_path, capsys, name, size):
     assert call("play", breakout, video=tmp_path / name, max_episode_length=45) == 0
     assert "45 steps, cut off at the cap" in capsys.readouterr().out
@@ -53,19 +61,20 @@ def test_ctrl_c_leaves_a_whole_video(breakout, tmp_path):
     with background([*COMMAND, "play", breakout], video=tmp_path / "a.mp4", episodes=1000) as run:
         eventually(lambda: any(tmp_path.iterdir()))
         assert not (tmp_path / "a.mp4").exists()
-        os.killpg(run.pid, signal.SIGINT)
+        signal_group(run.pid, signal.SIGINT)
         run.communicate(timeout=60)
     assert [path.name for path in tmp_path.iterdir()] == ["a.mp4"]
     assert len(read_video(tmp_path / "a.mp4")[1]) > 0
 
 
+@NEEDS_PRLIMIT
 def test_a_video_that_runs_out_of_room_leaves_no_file(tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(400, 400, 3), dtype=np.uint8)
     children = set(psutil.Process().children())
     video = Video(tmp_path / "a.mp4", 10)
     video.show(noise)
     (ffmpeg,) = set(psutil.Process().children()) - children
-    ffmpeg.rlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    ffmpeg.rlimit(psutil.RLIMIT_FSIZE, (1000, 1000))
     with pytest.raises(a2c.RunError, match="cannot write"):
         video.close()
     assert not list(tmp_path.iterdir())
@@ -87,7 +96,7 @@ def test_an_environment_without_pictures_is_explained(tmp_path, capsys):
 def test_a_missing_extra_is_named(breakout, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("a2c.runs.output_files.find_spec", lambda name: None)
     assert call("play", breakout, video=tmp_path / "a.mp4") == 2
-    assert "pip install '.[video]'" in capsys.readouterr().err
+    assert 'pip install ".[video]"' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

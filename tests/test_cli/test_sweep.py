@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from a2c.runs.folder import RunFolder
+from tests.platforms import KILL, KILLED, NEEDS_SIGNALS
 from tests.running import (
     COMMAND,
     TOY,
@@ -17,6 +18,7 @@ from tests.running import (
     rows,
     same_weights,
     saved,
+    signal_group,
     train,
 )
 
@@ -173,7 +175,11 @@ def test_a_run_that_was_killed_before_its_last_save_is_not_skipped(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "send"),
-    [(signal.SIGTERM, os.kill), (signal.SIGKILL, os.kill), (signal.SIGINT, os.killpg)],
+    [
+        pytest.param(signal.SIGTERM, os.kill, marks=NEEDS_SIGNALS),
+        (KILL, os.kill),
+        (signal.SIGINT, signal_group),
+    ],
 )
 def test_a_stopped_or_killed_sweep_saves_leaves_nobody_and_continues(tmp_path, number, send):
     settings = SMALL | {"log_interval": 1, "save_interval": 10**6, "vec_env": "subproc"}
@@ -185,7 +191,7 @@ def test_a_stopped_or_killed_sweep_saves_leaves_nobody_and_continues(tmp_path, n
         assert call("sweep", **settings | sweep | {"seeds": 9}) == 2
         descendants = psutil.Process(process.pid).children(recursive=True)
         send(process.pid, number)
-        assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+        assert process.wait(60) == (KILLED if number == KILL else 128 + number)
         eventually(lambda: all(map(is_gone, descendants)))
     assert len(descendants) >= 4 and sorted(tmp_path.glob("*/")) == started
     steps = [saved(run)["training"]["progress"]["frames"] for run in started]

@@ -1,10 +1,8 @@
 import multiprocessing.process
 import os
-import pty
 import re
 import subprocess
 import sys
-import termios
 from contextlib import suppress
 
 import pytest
@@ -86,7 +84,8 @@ def test_a_mistake_gets_one_line_before_anything_starts(
 
 
 def test_a_terminal_shows_a_progress_bar(tmp_path):
-    screen, terminal = pty.openpty()
+    termios = pytest.importorskip("termios", reason="Windows has no POSIX terminals")
+    screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     words = flags(env_name="CartPole-v1", num_frames=1600, log_dir=tmp_path)
     done = subprocess.run([*COMMAND, *words], stdout=subprocess.PIPE, stderr=terminal, text=True)

@@ -42,7 +42,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_ends_as_if_unbroken(on_rank
 
 @pytest.mark.slow
 def test_with_the_manuals_flag_torchrun_passes_a_schedulers_signal_on(tmp_path):
-    manual = (ROOT / "docs" / "scaling.md").read_text()
+    manual = (ROOT / "docs" / "scaling.md").read_text("utf-8")
     (names,) = set(re.findall(r"--signals-to-handle (SIG[\w,]+)", manual))
     launcher = [*TORCHRUN, "--signals-to-handle", names, COMMAND[1]]
     with background(launcher, log_dir=tmp_path, **TASK) as job:

@@ -18,6 +18,7 @@ from a2c.envs.errors import EnvFailure, EnvInterrupted
 from a2c.envs.vector import watchdog
 from a2c.envs.vector.interface import ResumePoint
 from a2c.envs.vector.watchdog import STOP_SIGNALS, stop_requested
+from tests.platforms import NEEDS_ALARM, NEEDS_SIGNALS, WINDOWS
 from tests.toy_envs import Counter, Faulty
 from tests.vec_envs import SB3, every_back_end, opened, vec_config_of
 
@@ -70,6 +71,8 @@ def test_a_lost_life_is_not_a_finished_game(back_end):
     [("raise", "(?s)ZeroDivisionError: the toy broke.*toy_envs.py"), ("hang", "hung")],
 )
 def test_a_fault_names_the_environment_and_the_cause(back_end, fault, message):
+    if WINDOWS and (back_end, fault) == ("serial", "hang"):
+        pytest.skip(NEEDS_ALARM.kwargs["reason"])
     kwargs = {"fault": fault, "at": 3}
     with opened(TOY + "Faulty-v0", back_end, 2, workers=1, timeout=1.5, kwargs=kwargs) as envs:
         envs.start([ResumePoint(), ResumePoint(actions=zeros(2))])
@@ -84,7 +87,8 @@ def test_a_death_names_the_environment(back_end):
         TOY + "Faulty-v0", back_end, 2, workers=1, kwargs={"fault": "die", "at": 3}
     ) as envs:
         envs.start([ResumePoint(), ResumePoint(actions=zeros(2))])
-        with pytest.raises(EnvFailure, match=r"environment 1 .*killed by SIGKILL"):
+        how = "exit status 9" if WINDOWS else "killed by SIGKILL"
+        with pytest.raises(EnvFailure, match=f"environment 1 .*{how}"):
             envs.step(zeros(2))
 
 
@@ -95,7 +99,14 @@ def asked_to_stop(monkeypatch):
     stop_requested.clear()
 
 
-@pytest.mark.parametrize("back_end", ["serial", "subproc", SB3, "the caller's"])
+@pytest.mark.parametrize(
+    "back_end",
+    [
+        "subproc",
+        SB3,
+        *(pytest.param(each, marks=NEEDS_ALARM) for each in ("serial", "the caller's")),
+    ],
+)
 def test_a_request_to_stop_gives_up_on_a_hung_environment(back_end, asked_to_stop):
     def make():
         return Faulty("hang", at=3)
@@ -109,6 +120,7 @@ def test_a_request_to_stop_gives_up_on_a_hung_environment(back_end, asked_to_sto
             envs.step(zeros(1))
 
 
+@NEEDS_SIGNALS
 @our_workers
 def test_workers_outlast_every_stop_signal(back_end):
     assert {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU} < set(STOP_SIGNALS)
@@ -119,6 +131,7 @@ def test_workers_outlast_every_stop_signal(back_end):
         assert envs.step(zeros(1)).observations[0, 0] == pid
 
 
+@NEEDS_SIGNALS
 @our_workers
 def test_an_environment_in_a_worker_can_terminate_its_simulators(back_end):
     with opened(TOY + "Simulated-v0", back_end) as envs:

@@ -10,11 +10,10 @@ from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
 from a2c.envs.mario.game import WORLD, GroundCovered, Status, frame_reward, read_status
 from a2c.envs.mario.ids import STAGES, MarioId
-from a2c.envs.retro import retro_module_name
 from a2c.envs.vector.interface import ResumePoint
+from tests.platforms import NEEDS_RETRO
 from tests.vec_envs import opened
 
-NEEDS_RETRO = pytest.mark.skipif(not retro_module_name(), reason="stable-retro is not installed")
 EMULATORS = ["nes-py", pytest.param("retro", marks=NEEDS_RETRO)]
 RUN_RIGHT = 3
 # Stage 1-1, running right all the way: the steps for which jump is held, then released, and so on.

@@ -10,8 +10,9 @@ import a2c
 from a2c.envs.errors import EnvSetupError
 from a2c.envs.mario.ids import STAGES, MarioId, read_stages
 from a2c.errors import UsageError
+from tests.platforms import NEEDS_RETRO
 from tests.running import assert_same_run, call, games, rows, train
-from tests.test_envs.test_mario import EMULATORS, NEEDS_RETRO, RUN_RIGHT, mario, play
+from tests.test_envs.test_mario import EMULATORS, RUN_RIGHT, mario, play
 
 SMALL = {"preset": "fast", "mario_emulator": "retro", "vec_env": "serial", "hidden_size": 16}
 SMALL |= {"num_processes": 2, "num_steps": 5, "max_episode_length": 4, "log_interval": 1}
@@ -88,7 +89,7 @@ def test_each_stage_is_logged_and_a_resume_is_exact(run, tmp_path):
 def test_an_evaluation_in_training_plays_every_stage(tmp_path):
     evaluations = {"eval_interval": 1, "eval_episodes": 1}
     train(tmp_path, stages="1-1,2-1,3-1", num_frames=10, **SMALL | evaluations)
-    evaluation = json.loads((tmp_path / "evaluations.jsonl").read_text().splitlines()[-1])
+    evaluation = json.loads((tmp_path / "evaluations.jsonl").read_text("utf-8").splitlines()[-1])
     assert all(evaluation[f"mean_distance/{stage}"] > 0 for stage in ("1-1", "2-1", "3-1"))
 
 

@@ -19,7 +19,7 @@ MODULES = {
     "highway-env": "highway_env",
     "ViZDoom": "vizdoom",
 }
-PAGE = (ROOT / "docs" / "environments.md").read_text()
+PAGE = (ROOT / "docs" / "environments.md").read_text("utf-8")
 ROWS = dict(re.findall(r"(?m)^\| (\S+) \| `\S+` \| `(--env-name .*)` \|$", PAGE))
 
 

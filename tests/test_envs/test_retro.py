@@ -13,8 +13,10 @@ from a2c.envs.errors import EnvSetupError
 from a2c.envs.make import make_env
 from a2c.envs.retro import RetroGame, import_retro
 from a2c.envs.vector.interface import ResumePoint
+from tests.platforms import NEEDS_RETRO
 from tests.vec_envs import opened
 
+pytestmark = NEEDS_RETRO
 GAME = "Airstriker-Genesis"
 COMBOS = {"button_combos": ["NOOP,left", "RIGHT+B,B"]}
 ACTIONS = np.random.default_rng(0).integers(4, size=250).tolist()

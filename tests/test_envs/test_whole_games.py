@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import a2c
 from a2c.envs.vector.interface import FIRST_EVALUATION_GAME, game_seed
+from tests.platforms import NEEDS_RETRO
 from tests.running import ROOT, TOY, train
-from tests.test_envs.test_mario import NEEDS_RETRO
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(unwrapped version|infinity)")
 
@@ -127,7 +127,9 @@ def test_the_tutorials_loop_plays_any_agent(tmp_path, monkeypatch, capsys, name,
     )
     run = ROOT / "results" / name / "agent.pt"
     run = run if run.exists() else train(tmp_path, env_name=name, **TINY)
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text())
+    (code,) = re.findall(
+        r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text("utf-8")
+    )
     capsys.readouterr()
     exec(code.replace('"results/runs/pole"', repr(str(run))), names := {})
     names["env"].close()

@@ -52,4 +52,4 @@ class _Game(Toy):
 
 
 def result_of(folder):
-    return json.loads((folder / "result.json").read_text())
+    return json.loads((folder / "result.json").read_text("utf-8"))

@@ -183,7 +183,7 @@ def test_a_file_that_the_environment_writes_is_not_written_over(wrapper, tmp_pat
     path, run = tmp_path / "own.monitor.csv", tmp_path / "run"
     config = a2c.Config(num_processes=1, num_frames=1200, eval_episodes=2, log_dir=run)
     a2c.train(config, lambda: wrapper(gym.make("CartPole-v1"), str(path)))
-    assert len(path.read_text().splitlines()) > rows(run)[-1]["episodes"] > 10
+    assert len(path.read_text("utf-8").splitlines()) > rows(run)[-1]["episodes"] > 10
     assert len(result_of(run)["scores"]) == 2
 
 

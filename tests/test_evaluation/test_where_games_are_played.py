@@ -20,7 +20,7 @@ UNSTEADY |= {"save_interval": 50, "log_interval": 5, "score_window": 5, "eval_ep
 
 
 def result(run):
-    return json.loads((run / "result.json").read_text())
+    return json.loads((run / "result.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("back_end", ["serial", "subproc"])
@@ -28,7 +28,11 @@ def test_the_closing_evaluation_makes_no_new_environment(back_end, tmp_path):
     kwargs = {"path": str(diary := tmp_path / "diary.txt")}
     task = SHORT | {"env_name": ORDINARY + "Diary-v0", "env_kwargs": kwargs, "vec_env": back_end}
     run = train(tmp_path / "run", **task)
-    assert len(diary.read_text().splitlines()) == len(games(run)) + len(result(run)["scores"]) == 65
+    assert (
+        len(diary.read_text("utf-8").splitlines())
+        == len(games(run)) + len(result(run)["scores"])
+        == 65
+    )
 
 
 def test_an_environment_that_cannot_be_made_twice_is_scored(tmp_path):

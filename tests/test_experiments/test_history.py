@@ -80,7 +80,7 @@ def test_a_released_run_and_a_new_seed_with_the_same_past_form_one_group(tmp_pat
     old = released / "branch"
     history = read_history(RunFolder(old))
     assert history.earlier == (Change(310, {"lr": 7e-4}),)
-    final = json.loads((old / "config.json").read_text())
+    final = json.loads((old / "config.json").read_text("utf-8"))
     new = {"seed": 9, "init_from": released / "constant", "log_dir": tmp_path, "trust": True}
     assert call(config=old / "config.json", lr=7e-4, num_frames=310, **new) == 0
     assert call(resume=tmp_path, lr=final["lr"], num_frames=final["num_frames"], trust=True) == 0
@@ -92,7 +92,9 @@ def test_a_setting_that_a_record_lacks_splits_no_group(tmp_path, groups):
     parent = train(tmp_path / "parent", **TASK)
     for seed in 1, 2:
         run = train(tmp_path / "tuned" / str(seed), seed=seed, init_from=parent, **TASK)
-    config, history = (json.loads((run / f).read_text()) for f in ("config.json", "history.json"))
+    config, history = (
+        json.loads((run / f).read_text("utf-8")) for f in ("config.json", "history.json")
+    )
     del config["weight_decay"], history["init_from"]["settings"]["weight_decay"]
     (run / "config.json").write_text(json.dumps(config))
     (run / "history.json").write_text(json.dumps(history))
@@ -188,7 +190,7 @@ def test_environments_from_python_are_told_apart(tmp_path, groups):
         f"Pole({KEY}, gravity=1, sutton_barto_reward=false) #"
     )
     assert found[5,]["before_resume"].startswith(f"python_env=Pole({KEY}, gravity=1,")
-    assert "hidden" not in (tmp_path / "1" / "history.json").read_text()
+    assert "hidden" not in (tmp_path / "1" / "history.json").read_text("utf-8")
 
 
 def test_a_description_has_the_arguments_the_wrappers_and_the_vector():

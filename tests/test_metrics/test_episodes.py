@@ -25,7 +25,7 @@ def test_names_stay_text_and_replace_nothing_of_ours(tmp_path, capsys):
     (row,) = rows(tmp_path)
     assert (row["mean_score"], row["mean_info_score"], row["mean_coins, gold"]) == (12, 777, 3)
     assert row["mean_value"] != row["mean_info_value"] == 5 and 0 < row["mean_sometimes"] < 1
-    header, *games = csv.reader((tmp_path / "monitor.csv").read_text().splitlines()[1:])
+    header, *games = csv.reader((tmp_path / "monitor.csv").read_text("utf-8").splitlines()[1:])
     assert header[:6] == ["r", "l", "t", "coins, gold", "'=1+1", "info_score"]
     assert len(set(header)) == len(header) and {len(game) for game in games} == {len(header)}
     assert len(capsys.readouterr().out.splitlines()) == 1
@@ -38,7 +38,7 @@ def test_a_resumed_monitor_file_keeps_its_columns(tmp_path, monkeypatch, stats):
     a2c.train(a2c.Config(log_dir=tmp_path, num_frames=80, eval_episodes=0), Boastful)
     monkeypatch.setattr(Boastful, "metadata", {"game_stats": stats})
     a2c.train(a2c.Config(resume=tmp_path, num_frames=160), Boastful)
-    header, *games = csv.reader((tmp_path / "monitor.csv").read_text().splitlines()[1:])
+    header, *games = csv.reader((tmp_path / "monitor.csv").read_text("utf-8").splitlines()[1:])
     assert header[3:] == ["info_value", "info_r"] and games[0][3:] == ["5.0", "6.0"]
     assert games[-1][3:] == [f"{STATS[x]:.1f}" if x in stats else "nan" for x in ("value", "r")]
     assert all(f"mean_info_{name}" in rows(tmp_path)[-1] for name in stats)

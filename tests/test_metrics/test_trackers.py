@@ -56,7 +56,7 @@ def open_tracker(name, folder, **changes):
 
 
 def link(name, folder):
-    return json.loads((folder / f"{name}.json").read_text())
+    return json.loads((folder / f"{name}.json").read_text("utf-8"))
 
 
 def log(name, folder, steps, **changes):
@@ -244,8 +244,10 @@ def test_mlflow_continues_its_run_after_a_kill(tmp_path):
         **TASK | settings | {"num_frames": 10**9}, logger="mlflow", log_dir=folder
     ) as run:
         assert any("Logging to mlflow" in line for line in run.stderr)
-        logged = len((folder / "progress.jsonl").read_text().splitlines())
-        eventually(lambda: len((folder / "progress.jsonl").read_text().splitlines()) > logged + 3)
+        logged = len((folder / "progress.jsonl").read_text("utf-8").splitlines())
+        eventually(
+            lambda: len((folder / "progress.jsonl").read_text("utf-8").splitlines()) > logged + 3
+        )
     frames = rows(folder)[-1]["frames"] + 240
     assert command(resume=folder, num_frames=frames).returncode == 0
     (run,) = mlflow_runs()

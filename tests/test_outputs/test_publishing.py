@@ -141,7 +141,7 @@ def test_every_command_takes_the_folder(run, published, tmp_path, capsys):
     for folders, source in (([published], published), ([published, run], run)):
         assert call("compare", *folders, json=True) == 0
         (group,) = json.loads(capsys.readouterr().out)
-        assert group["mean"] == json.loads((source / "result.json").read_text())["mean"]
+        assert group["mean"] == json.loads((source / "result.json").read_text("utf-8"))["mean"]
     assert call(resume=published) == call(log_dir=published, auto_resume=True) == 2
     assert capsys.readouterr().err.count("--init-from") == 2
     assert call(log_dir=published) == call("export", run, out=published / "agent.pt") == 2
@@ -289,7 +289,7 @@ def test_bad_requests_are_refused_before_the_agent_is_read(tmp_path, monkeypatch
         a2c.export("no-run", tmp_path / "out", episodes=0)
     monkeypatch.setattr("a2c.runs.output_files.find_spec", lambda name: name != "huggingface_hub")
     assert call("export", "no-run", out=tmp_path / "out") == 2
-    assert "pip install '.[hub]'" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert 'pip install ".[hub]"' in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_an_environment_from_python_is_played_where_it_is_at_hand(tmp_path, capsys):
@@ -303,7 +303,7 @@ def test_an_environment_from_python_is_played_where_it_is_at_hand(tmp_path, caps
 
     one = Thermostat()
     a2c.export(tmp_path / "run", shared := tmp_path / "shared", env=lambda: one)
-    assert json.loads((shared / "result.json").read_text())["lengths"] == [8] * 10
+    assert json.loads((shared / "result.json").read_text("utf-8"))["lengths"] == [8] * 10
 
 
 def test_a_vector_environments_agent_is_scored_in_one_that_is_named_or_given(tmp_path, capsys):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import zipfile
 
@@ -15,6 +14,7 @@ import a2c
 from a2c import UsageError
 from a2c.runs import torch_file
 from tests.own_parts import OWN
+from tests.platforms import peak_memory
 from tests.running import ROOT, rows, saved, train
 from tests.toy_envs import Strict
 
@@ -142,10 +142,10 @@ def with_observations(*shape):
 )
 def test_what_a_file_declares_is_checked_before_it_is_built(tmp_path, write, message):
     write(file := tmp_path / "bad.pt")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = peak_memory()
     with pytest.raises(UsageError, match=message):
         a2c.load(file)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 300_000  # In kB.
+    assert peak_memory() - peak < 300e6
 
 
 def test_a_file_cannot_make_a_librarys_wrapper_write_elsewhere(tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import shlex
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import psutil
 import pytest
 
 import a2c
+from tests.platforms import NEEDS_ALARM, NEEDS_PRLIMIT, NEEDS_SIGNALS, WINDOWS, not_on_windows
 from tests.running import (
     COMMAND,
     TOY,
@@ -23,6 +23,7 @@ from tests.running import (
     is_gone,
     rows,
     saved,
+    signal_group,
     train,
 )
 from tests.toy_envs import Counter
@@ -42,34 +43,46 @@ def assert_continues_exactly(folder, **settings):
 
 
 @pytest.mark.parametrize(
-    ("number", "send", "back_end"),
+    ("name", "send", "back_end"),
     [
-        (signal.SIGINT, os.kill, "serial"),
-        (signal.SIGINT, os.killpg, "subproc"),
-        (signal.SIGTERM, os.kill, "subproc"),
-        (signal.SIGTERM, os.killpg, "subproc"),
-        pytest.param(signal.SIGTERM, os.killpg, "sb3", marks=pytest.mark.slow),
-        (signal.SIGUSR1, os.killpg, "subproc"),
-        pytest.param(signal.SIGUSR2, os.kill, "serial", marks=pytest.mark.slow),
-        pytest.param(signal.SIGXCPU, os.killpg, "subproc", marks=pytest.mark.slow),
+        ("SIGINT", signal_group, "serial"),
+        ("SIGINT", signal_group, "subproc"),
+        pytest.param("SIGTERM", os.kill, "subproc", marks=NEEDS_SIGNALS),
+        pytest.param("SIGTERM", signal_group, "subproc", marks=NEEDS_SIGNALS),
+        pytest.param("SIGTERM", signal_group, "sb3", marks=[NEEDS_SIGNALS, pytest.mark.slow]),
+        pytest.param("SIGUSR1", signal_group, "subproc", marks=NEEDS_SIGNALS),
+        pytest.param("SIGUSR2", os.kill, "serial", marks=[NEEDS_SIGNALS, pytest.mark.slow]),
+        pytest.param("SIGXCPU", signal_group, "subproc", marks=[NEEDS_SIGNALS, pytest.mark.slow]),
     ],
 )
-def test_a_signal_saves_and_says_how_to_resume(tmp_path, number, send, back_end):
-    folder = tmp_path / "it's $HOME"
+def test_a_signal_saves_and_says_how_to_resume(tmp_path, name, send, back_end):
+    folder, number = tmp_path / "it's $HOME", signal.Signals[name]
     with background(**CARTPOLE, vec_env=back_end, log_dir=folder) as run:
         run.stdout.readline()
         send(run.pid, number)
         _, notes = run.communicate(timeout=60)
     assert run.returncode == 128 + number and "Traceback" not in notes
-    assert shlex.split(notes.split("Continue with: ")[1]) == [*COMMAND, "--resume", str(folder)]
+    words = shlex.split(notes.split("Continue with: ")[1], posix=not WINDOWS)
+    assert [word.strip('"') for word in words] == [*COMMAND, "--resume", str(folder)]
     assert saved_frames(folder) == rows(folder)[-1]["frames"]
     assert_continues_exactly(folder, **CARTPOLE)
+
+
+@pytest.mark.parametrize("back_end", ["subproc", pytest.param("sb3", marks=pytest.mark.slow)])
+def test_ctrl_c_saves_while_the_trainer_waits_for_slow_workers(tmp_path, back_end):
+    slow = FAULTY | {"env_kwargs": {"fault": "slow"}, "num_frames": 10**6, "vec_env": back_end}
+    with background(**slow, log_dir=tmp_path) as run:
+        run.stdout.readline()
+        signal_group(run.pid, signal.SIGINT)
+        _, notes = run.communicate(timeout=60)
+    assert run.returncode == 130 and "Traceback" not in notes
+    assert saved_frames(tmp_path) == rows(tmp_path)[-1]["frames"] > 0
 
 
 def test_ctrl_c_while_the_workers_start(tmp_path):
     with background(**CARTPOLE, vec_env="subproc", log_dir=tmp_path) as run:
         eventually(lambda: len(psutil.Process(run.pid).children()) > 1)
-        os.killpg(run.pid, signal.SIGINT)
+        signal_group(run.pid, signal.SIGINT)
         _, notes = run.communicate(timeout=60)
     assert run.returncode == 130 and "Traceback" not in notes
     assert saved_frames(tmp_path) == 0
@@ -81,15 +94,16 @@ def test_a_second_ctrl_c_leaves_without_the_update(tmp_path, back_end):
         **FAULTY, env_kwargs={"fault": "hang"}, vec_env=back_end, log_dir=tmp_path
     ) as run:
         eventually(lambda: "hanging" in run.stdout.readline())
-        os.killpg(run.pid, signal.SIGINT)
+        signal_group(run.pid, signal.SIGINT)
         time.sleep(0.5)
         assert run.poll() is None
-        os.killpg(run.pid, signal.SIGINT)
+        signal_group(run.pid, signal.SIGINT)
         _, notes = run.communicate(timeout=30)
     assert run.returncode == 130 and "Traceback" not in notes
     assert saved_frames(tmp_path) == 0
 
 
+@NEEDS_SIGNALS
 @pytest.mark.parametrize("back_end", [pytest.param("serial", marks=pytest.mark.slow), "subproc"])
 def test_sigterm_saves_the_last_whole_update_while_an_environment_hangs(tmp_path, back_end):
     hanging = FAULTY | {"env_kwargs": {"fault": "hang"}, "vec_env": back_end}
@@ -103,13 +117,13 @@ def test_sigterm_saves_the_last_whole_update_while_an_environment_hangs(tmp_path
 
 def test_a_signal_does_not_wait_for_a_slow_rollout(tmp_path, monkeypatch, request):
     monkeypatch.setattr("a2c.rollouts.collector.GRACE_SECONDS", 0)
-    before = signal.signal(signal.SIGUSR1, lambda *_: None)
-    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
 
     class Signalling(Counter):
         def play(self, action):
             if self.t == 7:
-                signal.raise_signal(signal.SIGUSR1)
+                signal.raise_signal(signal.SIGTERM)
             return 1.0, False
 
     a2c.train(
@@ -185,10 +199,11 @@ def test_a_non_finite_loss_is_never_saved(tmp_path, flags):
     assert all(weight.isfinite().all() for weight in saved(tmp_path)["model"].values())
 
 
+@NEEDS_PRLIMIT
 def test_a_write_that_runs_out_of_room_keeps_the_checkpoint(tmp_path):
     with background(**CARTPOLE, save_interval=5, log_dir=tmp_path) as run:
         eventually(lambda: "Updates 10," in run.stdout.readline())
-        psutil.Process(run.pid).rlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        psutil.Process(run.pid).rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
         _, notes = run.communicate(timeout=60)
     assert run.returncode == 1 and "cannot write" in notes and "Traceback" not in notes
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
@@ -199,6 +214,7 @@ def test_a_write_that_runs_out_of_room_keeps_the_checkpoint(tmp_path):
     assert_continues_exactly(tmp_path, **CARTPOLE)
 
 
+@not_on_windows("Windows ignores the permission bits of a folder")
 def test_a_read_only_folder_is_explained(tmp_path):
     train(tmp_path, **CARTPOLE, num_frames=100)
     before = (tmp_path / "checkpoints" / "latest.pt").read_bytes()
@@ -234,7 +250,10 @@ def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
-    [("exit at once", 2, "SystemExit: 0 (toy_envs.py, line"), ("hang at once", 1, "hung for more")],
+    [
+        ("exit at once", 2, "SystemExit: 0 (toy_envs.py, line"),
+        pytest.param("hang at once", 1, "hung for more", marks=NEEDS_ALARM),
+    ],
 )
 def test_a_fault_while_the_first_environment_is_made(tmp_path, fault, status, message):
     done = command(**FAULTY, env_kwargs={"fault": fault}, env_timeout=1, cwd=tmp_path)

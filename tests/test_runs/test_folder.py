@@ -48,7 +48,7 @@ def test_tensorboard_reads_scalars_settings_and_actions(run):
 
 
 def test_config_json_repeats_the_run(run, tmp_path):
-    assert json.loads((run / "config.json").read_text())["num_stack"] == 1
+    assert json.loads((run / "config.json").read_text("utf-8"))["num_stack"] == 1
     assert main(["--config", str(run / "config.json"), "--log-dir", str(tmp_path)]) == 0
     assert_same_run(run, tmp_path)
 

@@ -275,7 +275,7 @@ def test_nothing_is_written_through_a_link(half, tmp_path, name, link):
     (half / name).unlink(missing_ok=True)
     link(half / name, outside)
     assert call(resume=half, num_frames=200) == 0
-    assert outside.read_text() == "private\n" * 50
+    assert outside.read_text("utf-8") == "private\n" * 50
     assert not any(b"private" in f.read_bytes() for f in half.rglob("*") if f.is_file())
 
 

@@ -30,7 +30,7 @@ each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.pare
 
 
 def expected(folder, key):
-    return json.loads((folder / "expected.json").read_text())[key]
+    return json.loads((folder / "expected.json").read_text("utf-8"))[key]
 
 
 @each_folder
@@ -51,14 +51,16 @@ def test_a_resume_writes_todays_format_and_leaves_the_history_whole(tmp_path):
     run = shutil.copytree(FIXTURES / "4a6d090" / "branch", tmp_path / "run")
     (first_leg,) = read_history(RunFolder(run)).earlier
     assert saved(run)["format_version"] == 1 and call(resume=run, lr=0.01, num_frames=500) == 0
-    files = (json.loads((run / name).read_text()) for name in ("config.json", "history.json"))
+    files = (
+        json.loads((run / name).read_text("utf-8")) for name in ("config.json", "history.json")
+    )
     assert [each["format_version"] for each in (saved(run), *files)] == [2, 2, 2]
     assert read_history(RunFolder(run)).earlier[0] == first_leg
 
 
 def test_a_published_folder_scores_as_its_card_says(capsys):
     folder = FIXTURES / "published-4a6d090"
-    scores = json.loads((folder / "result.json").read_text())["scores"]
+    scores = json.loads((folder / "result.json").read_text("utf-8"))["scores"]
     assert a2c.evaluate(folder)["scores"] == scores
     assert call("compare", folder) == 0 and f"{np.mean(scores):g}" in capsys.readouterr().out
 

@@ -10,6 +10,7 @@ from a2c.rollouts import action_log
 from a2c.settings.config import SETTINGS
 from tests.action_envs import ACTING
 from tests.own_parts import OWN
+from tests.platforms import NEEDS_RETRO
 from tests.policies import MAC
 from tests.running import TOY, assert_same_run, call, games, rows, same_weights, saved, train
 
@@ -82,7 +83,12 @@ def resume(run, **settings):
     a2c.train(a2c.Config(resume=run, **settings))
 
 
-@pytest.mark.parametrize("name", RUNS)
+ON_RETRO = {"mario on retro, lstm", "turbo on noisy mario", "retro"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[NEEDS_RETRO] * (name in ON_RETRO)) for name in RUNS]
+)
 def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if encoder := RUNS[name].get("encoder_from"):
@@ -132,7 +138,7 @@ def test_a_finished_run_is_left_as_it_is(half, capsys):
 def test_a_torn_last_line_is_mended(unbroken, tmp_path, tear):
     run = train(tmp_path, **CARTPOLE | {"num_frames": 400})
     for log in (run / "progress.jsonl", run / "monitor.csv"):
-        text = log.read_text()
+        text = log.read_text("utf-8")
         log.write_text(text + text[-9:-4] if tear == "append" else text[:-6])
     resume(run, num_frames=1000)
     assert_same_run(unbroken, run)
@@ -209,7 +215,7 @@ def test_fresh_episodes_are_announced(env, change, reason, tmp_path, capsys, mon
 def test_a_changed_setting_takes_effect(unbroken, half, change):
     resume(half, num_frames=1000, **change)
     assert not same_weights(unbroken, half)
-    assert json.loads((half / "config.json").read_text()).items() >= change.items()
+    assert json.loads((half / "config.json").read_text("utf-8")).items() >= change.items()
 
 
 @pytest.mark.parametrize(

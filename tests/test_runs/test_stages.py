@@ -5,12 +5,15 @@ import json
 import pytest
 
 from a2c import UsageError
+from a2c.envs.retro import retro_module_name
+from tests.platforms import NEEDS_RETRO
 from tests.running import call, rows, same_weights, saved, train
 
 TINY = {"num_processes": 1, "num_frames": 10, "hidden_size": 8, "vec_env": "serial"}
-TINY |= {"mario_emulator": "retro", "max_episode_length": 4}
+TINY |= {"mario_emulator": "retro" if retro_module_name() else "nes-py", "max_episode_length": 4}
 
 
+@NEEDS_RETRO
 def test_the_distance_and_the_flag_rate_are_reported(tmp_path, capsys):
     train(tmp_path, **TINY | {"mario_emulator": "nes-py"}, world=3, stage=2)
     printed = capsys.readouterr()
@@ -28,12 +31,13 @@ def test_a_run_stops_on_its_flag_rate(tmp_path, monkeypatch):
     assert (last["frames"], last["flag_rate"]) == (5, 1)
 
 
+@NEEDS_RETRO
 def test_a_flag_rate_is_checked_evenly_over_the_stages(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("a2c.envs.mario.game.ON_FLAGPOLE", 8)
     task = TINY | {"stages": "1-1,2-1,3-1", "target_flag_rate": 0.8, "score_window": 3}
     train(tmp_path, **task | {"num_frames": 50}, eval_episodes=3, frontier_steps=20)
     assert "flag 1.00 in 12 separate games, and meet" in capsys.readouterr().err
-    result = json.loads((tmp_path / "result.json").read_text())
+    result = json.loads((tmp_path / "result.json").read_text("utf-8"))
     assert result["flag_rate/3-1"] == 1 and result["stages"] == ["1-1", "2-1", "3-1"]
 
 

@@ -90,7 +90,7 @@ def run(request, tmp_path_factory):
 def test_every_use_of_the_agent_scores_as_training_did(run, tmp_path, capsys):
     assert rows(run)[-1]["mean_score"] > GOOD
     assert rows(run, "evaluations.jsonl")[-1]["mean"] > GOOD
-    assert json.loads((run / "result.json").read_text())["mean"] > GOOD
+    assert json.loads((run / "result.json").read_text("utf-8"))["mean"] > GOOD
     assert call("export", run, out=tmp_path / "slim.pt") == 0
     for source in (run, tmp_path / "slim.pt"):
         assert a2c.evaluate(source, 20)["mean"] > GOOD

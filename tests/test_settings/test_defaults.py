@@ -143,7 +143,7 @@ def test_a_short_settings_file_gets_todays_defaults(tmp_path):
 
 
 def test_a_config_json_of_format_1_gets_a_value_for_every_setting():
-    oldest = json.loads((FIXTURES / "format-1" / "config.json").read_text())
+    oldest = json.loads((FIXTURES / "format-1" / "config.json").read_text("utf-8"))
     assert oldest.keys() == FORMAT_1_KEYS
     assert FORMAT_1_KEYS | FORMAT_1_DEFAULTS.keys() <= saved_settings(a2c.Config()).keys()
 
@@ -158,7 +158,7 @@ def test_a_long_file_is_not_taken_for_a_runs(tmp_path):
 
 def test_a_setting_that_a_runs_file_lacks_has_its_default_and_not_the_recipes(tmp_path):
     run = train(tmp_path, env_name="CartPole-v1", num_frames=80)
-    settings = json.loads((run / "config.json").read_text())
+    settings = json.loads((run / "config.json").read_text("utf-8"))
     assert settings.pop("normalize_rewards")
     (run / "config.json").write_text(json.dumps(settings))
     config = parse_training_flags(["--config", str(run / "config.json")], "a2c")

@@ -319,4 +319,4 @@ def test_a_single_environment_gets_tensors_too(tmp_path):
     settings = {"info_keys": "coins", "num_processes": 2, "vec_env": "serial", "num_frames": 60}
     train(tmp_path, lambda: TimeLimit(One(), 3), eval_episodes=2, **settings)
     assert set(games(tmp_path)) == {(3, 3, 7)}
-    assert json.loads((tmp_path / "result.json").read_text())["scores"] == [3, 3]
+    assert json.loads((tmp_path / "result.json").read_text("utf-8"))["scores"] == [3, 3]

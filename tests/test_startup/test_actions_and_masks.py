@@ -231,7 +231,7 @@ def test_a_mask_that_fixes_every_bit_gets_a_warning(tmp_path, capsys):
 
 def test_a_released_run_goes_on_without_the_mask_that_it_never_had(tmp_path, capsys):
     run = shutil.copytree(RELEASED, tmp_path / "run")
-    expected = json.loads((run / "expected.json").read_text())
+    expected = json.loads((run / "expected.json").read_text("utf-8"))
     assert a2c.evaluate(run, 8)["scores"] == expected["scores"]
     assert a2c.load(run).action_probabilities(Seats().reset()[0]).all()
     assert call(resume=run, num_frames=rows(run)[-1]["frames"] + 40) == 0
