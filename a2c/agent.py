@@ -1,6 +1,7 @@
 """A trained policy, with everything that it needs to act."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,8 +20,9 @@ from a2c.errors import UsageError, as_our_errors
 from a2c.evaluation.policy import InferencePolicy, StackNormalizer
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.networks.heads import Gaussian
+from a2c.runs.folder import RunFolder, as_path
 from a2c.runtime.terminal import log_info
-from a2c.settings.config import Config, PathLike
+from a2c.settings.config import Config, PathLike, spelt_for_python
 
 State = tuple[np.ndarray, ...]
 Env = TypeVar("Env")
@@ -44,9 +46,9 @@ class Agent:
     `a2c.train` and `a2c.load` return an agent. The constructor is not public.
     """
 
-    def __init__(self, policy: InferencePolicy) -> None:
+    def __init__(self, policy: InferencePolicy, source: Path) -> None:
         spaces = policy.spaces
-        self._policy = policy
+        self._policy, self._source = policy, source.absolute()
         self._observations = ObsPreprocessor(spaces.observation_space, spaces.frame_size)
         self._actions = ActionMapper(spaces.action_space, policy.config.action_scale)
         self._masks = MaskFlattener(spaces.action_space)
@@ -63,6 +65,19 @@ class Agent:
     def policy(self) -> ActorCritic:
         """The torch module, in eval mode and with gradients. It takes `obs_to_tensor`'s result."""
         return self._policy.model
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Its run folder, or None if it was loaded from a file that lies in none."""
+        folder = RunFolder.holding(self._source)
+        return folder.path if folder and folder.holds_run() else None
+
+    def __fspath__(self) -> str:
+        """Lets the agent stand for the run or the file that it came from, as in `resume=agent`."""
+        return str(self._source)
+
+    def __repr__(self) -> str:
+        return f"<Agent for {self.config.env_name}, from {self._source}>"
 
     def predict(
         self,
@@ -310,5 +325,5 @@ def load(
     Give its class as `network` then. `network_kwargs` are any of its arguments that were not
     published. With `trust`, the agent may import any module that the file names.
     """
-    with as_our_errors():
-        return Agent(InferencePolicy.load(run, network, network_kwargs, trust))
+    with spelt_for_python(), as_our_errors():
+        return Agent(InferencePolicy.load(run, network, network_kwargs, trust), as_path(run))

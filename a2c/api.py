@@ -15,9 +15,12 @@ from a2c.envs.config import FROM_PYTHON
 from a2c.envs.global_generators import global_random_kept
 from a2c.envs.vector.interface import VecEnvConfig
 from a2c.envs.wrapper_state import WrapperState
-from a2c.errors import UsageError, as_our_errors
+from a2c.errors import RunError, UsageError, as_our_errors
+from a2c.experiments import BANDS, X_AXES
 from a2c.runs.folder import as_path
+from a2c.runs.output_files import require
 from a2c.runtime.process import StopRequest
+from a2c.runtime.terminal import current_style, styled
 from a2c.settings.config import (
     PUBLISH_ARGS,
     SETTINGS,
@@ -25,6 +28,7 @@ from a2c.settings.config import (
     PathLike,
     chosen_settings,
     saved_settings,
+    spelt_for_python,
     with_classes,
 )
 from a2c.settings.values import Setting
@@ -35,6 +39,7 @@ from a2c.startup.sources import Sources, read_sources
 if TYPE_CHECKING:
     from gymnasium import Env
     from gymnasium.vector import VectorEnv
+    from matplotlib.figure import Figure
     from stable_baselines3.common.vec_env import VecEnv
 
     from a2c.agent import Agent
@@ -56,6 +61,7 @@ def train(
     objectives: Sequence[ObjectiveSpec] = (),
     eval_env: "AnyEnv | None" = None,
     trust: bool = False,
+    quiet: bool = False,
 ) -> "Agent":
     """Trains as the command does, and returns the agent.
 
@@ -65,13 +71,17 @@ def train(
     is an encoder class of your own, and `objectives` are subclasses of `Objective`, each alone or
     paired with its keyword arguments. `eval_env` is like `env`, and is where evaluations play,
     as on held-out data. With `trust`, a run that this one starts from may import any module.
+    With `quiet`, only warnings and the last line are printed.
+
     Ctrl-C or SIGTERM saves the run, and is then passed on to your own handler. Raises
     `UsageError` for bad settings and `RunError` if the run fails.
     """
     config = with_classes(_checked(config, trust), network, objectives)
     callbacks = CallbackList(callback)
-    with StopRequest() as stop, global_random_kept(), _folder_kept():
-        agent = launch(config, stop, "a2c", env, callbacks, eval_env)
+    with StopRequest() as stop, _for_python(quiet=quiet or config.quiet):
+        agent = launch(config, stop, None, env, callbacks, eval_env)
+    if callbacks.error is not None:
+        raise callbacks.error
     if stop.signal is not None:
         signal.raise_signal(stop.signal)
     return agent
@@ -91,7 +101,7 @@ def resolve(
     It tries one environment, and raises the `UsageError` that `train` would. It writes nothing.
     """
     config = with_classes(_checked(config, trust), network, objectives)
-    with _callers_state_kept():
+    with _for_python():
         return checked_plan(config, Communicator(), None, env, eval_env).config
 
 
@@ -111,7 +121,7 @@ def evaluate(
 
     It also scores a plain function from an observation to an action, on the same games. `env` is
     the environment to play in: an id, a function that makes one, or a vector environment. `changes`
-    are the settings that `eval` takes, such as `env_kwargs` and `max_episode_length`. With
+    are the settings that `eval` takes, such as `env_kwargs` and `quiet`. With
     `num_processes`, that many environments play at once. `network`, `network_kwargs` and `trust`
     are as in `load`.
     """
@@ -120,7 +130,7 @@ def evaluate(
     episodes, seed = EPISODES.read(episodes), Config(seed=seed).seed
     if isinstance(env, str):
         env, changes = None, changes | {"env_name": env}
-    with _callers_state_kept():
+    with _for_python(quiet=changes.pop("quiet", False)):
         if callable(agent_or_run):
             return _score_function(agent_or_run, episodes, seed, env, changes)
         policy = _policy_of(agent_or_run, env, network, network_kwargs, trust)
@@ -148,7 +158,7 @@ def make_env(
     from a2c.evaluation.games import for_evaluation
     from a2c.evaluation.saved_env import vec_config_for
 
-    with _callers_state_kept():
+    with _for_python():
         config = config_or_agent_or_run
         if isinstance(config, Config):
             config, vec_config = _env_of(
@@ -188,8 +198,10 @@ def play(
 ) -> list[float]:
     """Shows games in a window, or writes them to an .mp4 or a .gif, as the `play` command does.
 
-    It prints and returns their scores. The other arguments are as in `evaluate`.
+    A notebook shows them in the cell. It prints and returns their scores. The other arguments are
+    as in `evaluate`.
     """
+    from a2c.agent import Agent
     from a2c.outputs.video import play as play_policies
     from a2c.outputs.video import policies_in
 
@@ -197,13 +209,17 @@ def play(
     if not isinstance(video, str | os.PathLike | None):
         raise UsageError(f"video must be the path of an .mp4 or a .gif, not {video!r}.")
     policies: Iterable[tuple[str | None, InferencePolicy]]
-    if isinstance(agent_or_run, str | os.PathLike) and env is None:
-        policies = policies_in(
-            os.fspath(agent_or_run), network=network, network_kwargs=network_kwargs, trust=trust
-        )
-    else:
-        policies = [(None, _policy_of(agent_or_run, env, network, network_kwargs, trust))]
-    with _callers_state_kept():
+    with _for_python(quiet=changes.pop("quiet", False)):
+        if (
+            isinstance(agent_or_run, Agent)
+            or env
+            or not isinstance(agent_or_run, str | os.PathLike)
+        ):
+            policies = [(None, _policy_of(agent_or_run, env, network, network_kwargs, trust))]
+        else:
+            policies = policies_in(
+                os.fspath(agent_or_run), network=network, network_kwargs=network_kwargs, trust=trust
+            )
         return play_policies(
             policies,
             video,
@@ -213,6 +229,36 @@ def play(
             deterministic=deterministic,
             seed=seed,
         )
+
+
+def plot(
+    agent_or_runs: "Agent | PathLike | Iterable[Agent | PathLike]",
+    out: PathLike | None = None,
+    *,
+    metric: str = "mean_score",
+    x: str = "steps",
+    band: str = "interval",
+    title: str | None = None,
+) -> "Figure":
+    """Draws learning curves as the `plot` command does, and returns matplotlib's `Figure`.
+
+    It takes an agent, a run folder, a folder of runs, or a list of those. `out` is a .png, .svg or
+    .pdf to write, and a notebook shows the figure in any case. `metric` is a key of
+    progress.jsonl, or "all" for one page of a run's health. `x` is "steps" or "time". `band` shades
+    the 95% "interval" of the mean over seeds, or their "range".
+    """
+    with _for_python():
+        is_several = isinstance(agent_or_runs, Iterable) and not isinstance(agent_or_runs, str)
+        runs: list[Any] = list(agent_or_runs) if is_several else [agent_or_runs]  # type: ignore[arg-type]
+        if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
+            raise UsageError("give an Agent or a path, or a list of those.")
+        for name, value, choices in (("x", x, X_AXES), ("band", band, BANDS)):
+            if value not in choices:
+                raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        require("plot", "plot", "matplotlib")
+        from a2c.experiments.plot import plot_runs
+
+        return plot_runs(list(map(os.fspath, runs)), out, metric, x, band, title)
 
 
 def export(
@@ -233,10 +279,10 @@ def export(
     """
     from a2c.outputs.export import export as export_policy
 
-    for setting in (EPISODES, SETTINGS["seed"]):
-        if setting.name in options:
-            options[setting.name] = setting.read(options[setting.name])
-    with _callers_state_kept():
+    with _for_python(quiet=options.pop("quiet", False)):
+        for setting in (EPISODES, SETTINGS["seed"]):
+            if setting.name in options:
+                options[setting.name] = setting.read(options[setting.name])
         export_policy(
             lambda: _policy_of(agent_or_run, env, network, network_kwargs, trust),
             out,
@@ -309,17 +355,20 @@ def _for_env(changes: dict[str, Any], env: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _callers_state_kept() -> Iterator[None]:
-    with as_our_errors(), global_random_kept(), _folder_kept():
-        yield
+def _for_python(*, quiet: bool = False) -> Iterator[None]:
+    """Keeps the caller's random generators and folder, and words messages and errors for Python."""
+    quiet = quiet or current_style().quiet
+    try:
+        with spelt_for_python(), styled(quiet=quiet), as_our_errors():  # noqa: SIM117
+            with global_random_kept(), chdir(Path.cwd()):
+                yield
+    except (UsageError, RunError) as error:
+        # The message has the user's own line, which our frames would bury.
+        error.__suppress_context__ = True
+        raise error.with_traceback(None)  # noqa: B904
 
 
 def _checked(config: Config, trust: bool) -> Config:
     if not isinstance(config, Config):
         raise UsageError(f"config must be an a2c.Config, not a {type(config).__name__}.")
     return replace(config, trust=True) if trust else config
-
-
-def _folder_kept() -> chdir:
-    """An environment may change the working directory, which is the caller's."""
-    return chdir(Path.cwd())

@@ -126,8 +126,10 @@ def best_back_end(config: VecEnvConfig, cores: int) -> str:
         return "subproc"
     try:
         seconds = _seconds_per_step(replace(config, size=1))
-    except EnvFailure:
-        return "subproc"  # The run will meet this fault too, and survives it best in a worker.
+    except EnvFailure as failure:
+        # The run will meet this fault too. It survives a hang or an exit best in a worker, but
+        # only this process can quote a notebook's line.
+        return "serial" if isinstance(failure.__cause__, Exception) else "subproc"
     is_worth_sharing = cores > 1 and seconds * config.size > WORTH_SHARING_SECONDS
     return "subproc" if seconds > ROUND_TRIP_SECONDS or is_worth_sharing else "serial"
 

@@ -1,12 +1,11 @@
 """The errors that the trainer raises. Each message is written for the user."""
 
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from a2c.envs.errors import EnvFailure, EnvSetupError, one_line
+from a2c.envs.tracebacks import with_line
 
 # torch, CUDA, cuBLAS, cuDNN and MPS each have their own words, and Windows has others.
 OUT_OF_MEMORY = re.compile(
@@ -42,24 +41,13 @@ class OutOfMemory(RunError):
 
 @contextmanager
 def blaming(problem: str) -> Iterator[None]:
-    """Turns what a user's code raises in the block into a `UsageError` that begins with `problem`.
-
-    The message ends with the innermost line that is neither this package's nor torch's.
-    """
+    """Turns what a user's code raises in the block into a `UsageError` led by `problem`."""
     try:
         yield
     except UsageError:
         raise
     except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        places = [
-            f" ({Path(frame.f_code.co_filename).name}, line {line})"
-            for frame, line in frames
-            if frame.f_globals.get("__name__", "").split(".")[0]
-            not in ("a2c", "torch", "contextlib")
-        ]
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UsageError(f"{problem}: {cause}{''.join(places[-1:])}") from error
+        raise UsageError(f"{problem}: {with_line(error)}") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

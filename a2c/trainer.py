@@ -152,7 +152,7 @@ class Trainer:
         obstacle = self.collector.resume(state["collector"])
         replay = state["collector"].pop("replay", None)  # So that its memory is freed.
         self.logger.open(state["logs"], progress.steps)
-        comm.log_info(f"Resuming at update {progress.update}, after {progress.steps:,} steps.")
+        comm.log_progress(f"Resuming at update {progress.update}, after {progress.steps:,} steps.")
         if obstacle:
             self.episode_tracker.forget_running_episodes()
             comm.log_info(f"Starting fresh episodes, because {obstacle}.")
@@ -177,7 +177,7 @@ class Trainer:
             self.checkpointer.rescore_best(best, score)
             if score is not None:
                 measure = "evaluation" if self.evaluates_at_intervals else "training's mean score"
-                self.shard.comm.log_info(f"By {measure}, best.pt has {score:.4g} to beat.")
+                self.shard.comm.log_progress(f"By {measure}, best.pt has {score:.4g} to beat.")
 
     def _open_evaluator(self) -> None:
         """This comes before the first step, since making an environment may empty its own log."""

@@ -6,12 +6,10 @@ a reward that is no number, and it also warns about harmless things, such as flo
 """
 
 import re
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -28,6 +26,7 @@ from .make import make_env
 from .masks import MASK, NO_FREE_BITS, MaskFlattener, MaskPart, ObservationMask
 from .nesting import children, choice_sizes, in_arrays, is_empty, leaves, path_name
 from .observations import ObsFormat, ObsPreprocessor, Part, ResampledBox
+from .tracebacks import with_line
 from .vector.watchdog import Alarm, Watchdog
 from .wrapper_state import OBSERVATIONS, StatefulWrappers
 from .wrappers import core_of, describe, inner_attribute, is_sb3s, layers_of
@@ -258,8 +257,7 @@ def _trying(config: EnvConfig, timeout: float | None) -> Iterator[gym.Env]:
         except EnvSetupError:
             raise
         except (Exception, SystemExit) as error:
-            last = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{one_line(error)} ({Path(last.filename).name}, line {last.lineno})"
+            cause = with_line(error)
             advice = f". {INTERFACE}" if re.search(SIGN_OF_OLD_GYM, cause) else ""
             raise EnvSetupError(f"cannot make {config.name}: {cause}{advice}") from error
 

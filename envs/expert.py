@@ -1,6 +1,5 @@
 """A policy that the user has written as a function, from an observation to an action."""
 
-import traceback
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .actions import ActionMapper
-from .errors import EnvFailure, one_line
+from .errors import EnvFailure
+from .tracebacks import with_traceback
 from .vector.interface import VecEnv
 
 
@@ -34,8 +34,7 @@ class Expert:
         try:
             action = self._function(deepcopy(observation))  # It may be the game's own state.
         except Exception as error:
-            cause = f"{one_line(error)}\n{traceback.format_exc().rstrip()}"
-            raise EnvFailure(f"the expert raised {cause}") from error
+            raise EnvFailure(f"the expert raised {with_traceback(error)}") from error
         try:
             return self._actions.from_env(action)
         except ValueError as error:

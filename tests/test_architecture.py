@@ -14,7 +14,7 @@ from tests.running import module_name, source_files
 ROOT = Path(__file__).parent.parent
 # A module may import from its own layer and from later ones. All others are in the last.
 LAYERS = [
-    ("a2c.cli",),
+    ("a2c.__main__", "a2c.cli"),
     ("a2c.api", "a2c.experiments", "a2c.outputs"),
     ("a2c.startup",),
     ("a2c.trainer", "a2c.callbacks"),
@@ -26,6 +26,8 @@ LAYERS = [
     ("a2c.distributed",),
     ("a2c.runtime",),
 ]
+# Settings word their errors for the command or for Python, so they ask this module which it is.
+IN_THE_LAST_LAYER = "a2c.runtime.terminal"
 
 
 def imports_by_module():
@@ -46,6 +48,8 @@ def imports_by_module():
 
 
 def layer(module):
+    if module.startswith(IN_THE_LAST_LAYER):
+        return len(LAYERS)
     return next((i for i, names in enumerate(LAYERS) if module.startswith(names)), len(LAYERS))
 
 
@@ -70,16 +74,19 @@ def test_the_public_api_is_the_released_one():
     assert sorted(a2c.__all__) == [
         *("A2C", "Agent", "Callback", "Config", "Contribution", "Objective", "PPO", "RunError"),
         "UsageError",
-        *("evaluate", "export", "load", "make_env", "play", "resolve", "train"),
+        *("evaluate", "export", "load", "make_env", "play", "plot", "resolve", "train"),
     ]
     assert all(hasattr(a2c, name) for name in a2c.__all__)
     assert {name for name in vars(a2c.Agent) if not name.startswith("_")} == {
         *("config", "predict", "policy", "value", "action_probabilities", "obs_to_tensor"),
-        *("restore_wrappers", "save"),
+        *("restore_wrappers", "save", "run_dir"),
     }
     loading = "network=None, network_kwargs=None, trust=False"
     own_parts = "network=None, objectives=(), eval_env=None, trust=False"
-    assert parameters_of(a2c.train) == f"(config, env=None, *, callback=None, {own_parts})"
+    assert (
+        parameters_of(a2c.train)
+        == f"(config, env=None, *, callback=None, {own_parts}, quiet=False)"
+    )
     assert parameters_of(a2c.resolve) == f"(config, env=None, *, {own_parts})"
     assert parameters_of(a2c.load) == f"(run, *, {loading})"
     assert parameters_of(a2c.evaluate) == (

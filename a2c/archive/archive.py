@@ -21,6 +21,7 @@ from a2c.archive.runner import MAX_BYTES, Move, NewGame, Offer, Report, Start
 from a2c.envs.config import EnvConfig
 from a2c.envs.env_spaces import EnvSpaces
 from a2c.runtime.seeding import Stream, seed_of
+from a2c.runtime.terminal import counted
 from a2c.settings.config import Config
 
 MAX_LEVELS = 256
@@ -80,6 +81,7 @@ class Archive:
         self._success_indexes: dict[str, _SuccessIndex] = {}
         self._games = [_Game() for _ in range(config.num_processes)]
         self._offered: list[list[tuple[str, Choice]]] = []  # To each environment, for this rollout.
+        self._told: dict[str, tuple[bool, int]] = {}  # What `take_news` has said of each level.
         self._bytes = 0  # An upper bound on the steps' memory, which `_make_room` makes exact.
 
     def offers(self, update: int) -> list[Offer]:
@@ -122,6 +124,17 @@ class Archive:
         for level in self.levels.values():
             level.steps_due = 0
         return progress_remaining / ANNEALING_SHARE
+
+    def take_news(self) -> list[str]:
+        """Returns words for each level's first win or new stage, since the last call."""
+        news = []
+        for name, level in self.levels.items():
+            reached = level.is_won, level.stages_cleared
+            if reached > self._told.get(name, (False, 0)):
+                self._told[name] = reached
+                feat = "win" if level.is_won else f"clear {counted(level.stages_cleared, 'stage')}"
+                news.append(f"the search has found a way to {feat}{f' at {name}' if name else ''}.")
+        return news
 
     def starts(self) -> list[Start | None]:
         """Returns where each environment's game began, which is None for the true start."""

@@ -5,10 +5,12 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from a2c.envs.errors import suggestion
 from a2c.errors import UsageError
+from a2c.experiments import BANDS, X_AXES
 from a2c.experiments.suites import SUITES
 from a2c.runs.folder import as_path
 from a2c.runs.trust import check_imports, marked
@@ -22,13 +24,41 @@ from a2c.settings.values import Setting, flag_of, unknown_settings
 
 RUN_HELP = "a run folder, which stands for its agent, a folder from export, or one checkpoint file"
 RUNS_HELP = "run folders, or folders with runs anywhere below them"
+METRIC_HELP = "a key of progress.jsonl, eval/mean for evaluations, or for `plot`, all"
 BAND_HELP = "shade the 95% interval of the mean, or the range of the seeds"
+OVERVIEW = """\
+Trains a synchronous, vectorised A2C agent. For example:
+  {program} --env-name CartPole-v1 --num-frames 2e5
+  {program} --env-name ALE/Breakout-v5 --preset turbo
+  {program} play results/pong-fast/agent.pt
+
+other commands, each with its own --help:
+{commands}
+
+presets, which replace the default of classic A2C:
+  fast                  A2C that learns in fewer steps and minutes
+  turbo                 replays old steps, and learns the most from each
+  a3c-atari, a3c-mario  the networks and settings of the A3C scripts
+  acktr, curiosity      K-FAC's natural gradient; a bonus for surprises
+
+the flags that most runs need:
+  --env-name ID         the game: a Gymnasium id, or module:Id for your own
+  --preset NAME         one of the presets above
+  --algo ppo            train with PPO
+  --num-frames N        the steps to train for, such as 1e6
+  --target-score X      stop once the agent scores this
+  --num-processes N     the environments that are played at once
+  --seed N              another seed gives another run
+  --log-dir DIR         the folder for logs and checkpoints
+  --resume RUN          continue the run in this folder
+  --quiet               print only warnings and the last line"""
 EPILOG = """\
 Counts accept 10e6 and 1_000_000. Every flag also takes underscores.
 A switch such as --clip-rewards is turned off by --no-clip-rewards.
 After each default come those of other kinds of run, of which the last that fits counts:
 gymnasium is any environment but an emulator, and vector, image and dict are observations.
-docs/settings.md has the values of every kind and preset."""
+docs/settings.md has the values of every kind and preset.
+-h prints only the first screen of this help."""
 
 
 class Command(NamedTuple):
@@ -65,19 +95,20 @@ def _episode_flags(episodes: int) -> tuple[Setting, ...]:
 _CONFIG = _text("config", "FILE", "settings from a TOML file or a run's config.json")
 TRAINING_FLAGS = {"config": _CONFIG, **SETTINGS}
 _FIGURE_FLAGS = (
-    _text("metric", "KEY", "a key of progress.jsonl, or eval/mean for evaluations", "mean_score"),
-    _flag("x", str, "the figure's horizontal axis", "steps", choices=("steps", "time")),
-    _flag("band", str, BAND_HELP, "interval", choices=("interval", "range")),
+    _text("metric", "KEY", METRIC_HELP, "mean_score"),
+    _flag("x", str, "the figure's horizontal axis", "steps", choices=X_AXES),
+    _flag("band", str, BAND_HELP, "interval", choices=BANDS),
     _text("title", "TEXT", "words above the figure"),
 )
 _GAME = ("env_name", "env_kwargs", "env_wrapper", "world", "stage", "stages", "mario_emulator")
 _IMAGES = ("preset", "frame_size", "colour", "crop", "network")
-_MACHINE = ("seed", "device", "no_cuda", "num_threads", "trust")
+_MACHINE = ("seed", "device", "no_cuda", "num_threads", "trust", "quiet")
 _PLAY_OVERRIDES = (
     *(SETTINGS[name] for name in (*_GAME, "sticky_actions", "noop_max", "max_episode_length")),
     _text("network", "module:Class", "where the run's own encoder class is now"),
     _flag("network_kwargs", dict, "any of its arguments that were unpublished", {}, metavar="JSON"),
     SETTINGS["trust"],
+    SETTINGS["quiet"],
 )
 _AT_ONCE = _flag("num_processes", int, "games at once; one outside the emulators", minimum=1)
 
@@ -98,7 +129,7 @@ COMMANDS = {
     ),
     "sweep": Command(
         "a2c.cli.sweep:sweep_command",
-        "train a run for each combination of seeds and settings, under --log-dir",
+        "train a run for each combination of seeds and settings",
         None,
         (
             _text("seeds", "LIST", "the seeds, such as 1,2,3 or 1-10"),
@@ -126,14 +157,14 @@ COMMANDS = {
     ),
     "plot": Command(
         "a2c.experiments.compare:plot_command",
-        "draw learning curves, with a band over seeds",
+        "draw learning curves, or one page of a run's health",
         "runs",
         (_text("out", "FILE", "a .png, .svg or .pdf"), *_FIGURE_FLAGS),
         needs_out=True,
     ),
     "export": Command(
         "a2c.cli.agents:export_command",
-        "write an agent as ONNX, without its training state, or as a folder to publish",
+        "write an agent as ONNX, a small .pt or a model card",
         "run",
         (_text("out", "PATH", "an .onnx, a .pt, or a folder such as DIR/"), PUBLISH_ARGS),
         (*_episode_flags(10), *_PLAY_OVERRIDES, _AT_ONCE),
@@ -178,10 +209,12 @@ def parse_command(name: str, arguments: Sequence[str], program: str) -> dict[str
 
 def parse_training_flags(arguments: Sequence[str], program: str) -> Config:
     """Returns the settings that the flags choose, on top of those of any --config file."""
-    commands = "".join(f"\n  {name:<22}{command.summary}" for name, command in COMMANDS.items())
-    description = f"Trains a synchronous, vectorised A2C agent.\n\nother commands:{commands}"
-    usage = "%(prog)s [flags]\n       %(prog)s COMMAND --help"
-    parser = Parser(program, usage, description, EPILOG)
+    commands = "\n".join(f"  {name:<22}{command.summary}" for name, command in COMMANDS.items())
+    overview = OVERVIEW.format(program=program, commands=commands)
+    if "-h" in arguments:
+        print(f"{overview}\n\n--help lists every flag.")
+        raise SystemExit(0)
+    parser = Parser(program, "%(prog)s [COMMAND] [flags]", overview, EPILOG)
     for setting in TRAINING_FLAGS.values():
         parser.add_setting(setting, show_default=True)
     config = config_from_flags(parser.parse(arguments, TRAINING_FLAGS))
@@ -295,4 +328,6 @@ def flags_for(settings: Settings) -> list[str]:
 def program() -> str:
     """Returns the shell words that start this program, for the commands that it prints."""
     script = sys.argv[0]
+    if Path(script).name == "__main__.py":
+        return shell_words([sys.executable, "-m", "a2c"])
     return shell_words([sys.executable, script] if script.endswith(".py") else [script])

@@ -32,7 +32,7 @@ from a2c.runs.trust import check_names
 from a2c.runtime.devices import choose_device, choose_threads, using_threads
 from a2c.runtime.process import StopRequest, usable_cores
 from a2c.runtime.seeding import seeded_init
-from a2c.runtime.terminal import log_info, progress_bar
+from a2c.runtime.terminal import CountingBar, log_info
 from a2c.settings.config import Config, is_own_class, saved_settings
 from a2c.settings.resolve import resolve
 from a2c.startup.memory import check_fits
@@ -111,7 +111,7 @@ def _fit(model: Autoencoder, images: Tensor, epochs: int, stop: StopRequest) -> 
     flat = FlatParameters(model.named_parameters())
     adam = Adam(flat, eps=1e-12)  # The errors of pixels from 0 to 1 give tiny gradients.
     adam.lr.fill_(LEARNING_RATE)
-    with progress_bar(epochs * len(images), "frames") as bar:
+    with CountingBar(epochs * len(images), "frames") as bar:
         for _ in range(epochs):
             for rows in torch.randperm(len(images)).split(BATCH_SIZE):
                 if stop.requested():
@@ -119,7 +119,7 @@ def _fit(model: Autoencoder, images: Tensor, epochs: int, stop: StopRequest) -> 
                 flat.backward((model(images[rows]) - images[rows] * scale).square().mean())
                 adam.step()
                 adam.after_step(flat.unused)
-                bar.update(len(rows))
+                bar.advance(len(rows))
 
 
 @torch.no_grad()
@@ -162,11 +162,11 @@ def _played_images(
         new = step.observations[~step.idle][: count - filled]
         images[filled : filled + len(new)] = new
         filled += len(new)
-        bar.update(len(new))
+        bar.advance(len(new))
         return filled == count or stop.requested()
 
     envs = open_envs(best_back_end(vec_config, usable_cores()), vec_config, usable_cores())
-    with closing(envs), progress_bar(count, "frames") as bar:
+    with closing(envs), CountingBar(count, "frames") as bar:
         play_games(policy, envs, 2**40, keep_images)
     return images[:filled]
 

@@ -40,7 +40,7 @@ from a2c.runs.history import (
 from a2c.runs.output_files import make_folder, stdout_to_stderr
 from a2c.runs.result import last_row_of, read_result, read_target_record
 from a2c.runtime.process import SIGNALLED, StopRequest, usable_cores
-from a2c.runtime.terminal import log_info, progress_bar, shell_words
+from a2c.runtime.terminal import CountingBar, log_info, log_progress, shell_words
 from a2c.settings.config import Config, chosen_settings, saved_settings
 from a2c.settings.values import Setting, explain, flag_of
 from a2c.startup.launch import checked_plan, launch
@@ -389,7 +389,8 @@ class _Job:
             run.state = "failed"
             how = f"killed, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
             news = f": {how}. See {self.output}\n{textwrap.indent(self._error(), '    ')}"
-        log_info(f"{run.state.capitalize()} {run.folder.path.name}{news}")
+        say = log_info if run.state == "failed" else log_progress
+        say(f"{run.state.capitalize()} {run.folder.path.name}{news}")
 
     def _error(self) -> str:
         """Returns the process's error message, or else its last lines of output."""
@@ -409,8 +410,12 @@ def _train(runs: list[Run], at_once: int, stop: StopRequest) -> None:
     waiting = [run for run in runs if run.state == "waiting"]
     skipped = len(runs) - len(waiting)
     skipping = f" Skipping {skipped} that are finished." if skipped else ""
-    log_info(f"Sweeping {len(runs)} runs, {at_once} at a time.{skipping}")
-    bar = progress_bar(sum(run.resolved["num_frames"] for run in waiting), "steps")
+    log_progress(f"Sweeping {len(runs)} runs, {at_once} at a time.{skipping}")
+    with CountingBar(sum(run.resolved["num_frames"] for run in waiting), "steps") as bar:
+        _run_jobs(waiting, at_once, stop, bar)
+
+
+def _run_jobs(waiting: list[Run], at_once: int, stop: StopRequest, bar: CountingBar) -> None:
     steps_of_ended_runs = 0
     jobs: list[_Job] = []
     try:
@@ -421,7 +426,7 @@ def _train(runs: list[Run], at_once: int, stop: StopRequest) -> None:
             elif waiting and len(jobs) < at_once:
                 run = waiting.pop(0)
                 verb = "Continuing" if run.log().steps else "Starting"
-                log_info(f"{verb} {run.folder.path.name}")
+                log_progress(f"{verb} {run.folder.path.name}")
                 try:
                     jobs.append(_Job(run))
                 except OSError as error:
@@ -432,15 +437,13 @@ def _train(runs: list[Run], at_once: int, stop: StopRequest) -> None:
                 job.report(stop)
                 steps_of_ended_runs += job.run.resolved["num_frames"]
             steps = [last_row_of(job.run.folder.progress).get("frames", 0) for job in jobs]
-            bar.update(steps_of_ended_runs + sum(steps) - bar.n)
+            bar.advance(steps_of_ended_runs + sum(steps) - bar.done)
             time.sleep(0.1)
     except KeyboardInterrupt:  # The second Ctrl-C does not wait for saves.
         for job in jobs:
             job.process.kill()
             job.process.wait()
         raise
-    finally:
-        bar.close()
 
 
 def _sum_up(root: Path, runs: list[Run], stop: StopRequest) -> None:

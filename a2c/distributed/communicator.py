@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from a2c.errors import UsageError
 from a2c.runtime.process import usable_cores
-from a2c.runtime.terminal import log_info
+from a2c.runtime.terminal import log_info, log_progress
 
 if TYPE_CHECKING:
     import torch
@@ -65,6 +65,10 @@ class Communicator:
     def log_info(self, message: str) -> None:
         if self.is_main:
             log_info(message)
+
+    def log_progress(self, message: str) -> None:
+        if self.is_main:
+            log_progress(message)
 
     def cores(self) -> int:
         """Returns this rank's share of its machine's cores."""

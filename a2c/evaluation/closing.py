@@ -15,7 +15,7 @@ from a2c.runs import checkpoint
 from a2c.runs.checkpoint import Checkpoint, reading, without_replay
 from a2c.runs.folder import RunFolder
 from a2c.runs.result import remove_result, write_result
-from a2c.runtime.terminal import counted, log_info
+from a2c.runtime.terminal import counted, log_info, log_progress
 from a2c.settings.resolve import evaluation_config
 from a2c.settings.values import flag_of
 
@@ -106,7 +106,7 @@ class Closing:
                 f"{each.path.name} (update {each.update}) {format_score(mean, 2)}"
                 for each, mean in zip(candidates, means, strict=True)
             )
-            log_info(f"Mean scores in {counted(episodes, 'game')} each: {', '.join(scored)}.")
+            log_progress(f"Mean scores in {counted(episodes, 'game')} each: {', '.join(scored)}.")
         evaluation = score(agent, REPORTED_GAMES)
         result = self._save(evaluator, agent, last, evaluation)
         if self._is_far_below_training(evaluation):

@@ -31,7 +31,7 @@ from a2c.evaluation.policy import InferencePolicy
 from a2c.metrics.episodes import format_score, mean_of_known, metric_name, stat_labels
 from a2c.rollouts.stats import GameResult, GameResults
 from a2c.runtime.seeding import Stream, seed_of
-from a2c.runtime.terminal import progress_bar
+from a2c.runtime.terminal import CountingBar
 from a2c.settings.config import DEFAULTS, Config
 from a2c.settings.recipes import recipe_for
 from a2c.settings.values import flag_of
@@ -189,10 +189,10 @@ def showing_progress(
     episodes: int, should_stop: Callable[[], bool]
 ) -> Iterator[Callable[[VecStep, list[GameResult]], bool]]:
     """Gives an `after_step` for `play_games`, which moves a progress bar and asks `should_stop`."""
-    with progress_bar(episodes, "games") as bar:
+    with CountingBar(episodes, "games") as bar:
 
         def after_step(step: VecStep, finished: list[GameResult]) -> bool:
-            bar.update(len(finished))
+            bar.advance(len(finished))
             return should_stop()
 
         yield after_step

@@ -12,6 +12,7 @@ from typing import Any
 
 from a2c.evaluation.evaluator import TARGET_GAMES, Evaluator, Play
 from a2c.evaluation.games import DEFAULT_CAP, Evaluation
+from a2c.metrics.console import TargetProgress
 from a2c.metrics.episodes import EpisodeTracker, format_score
 from a2c.metrics.timing import Progress
 from a2c.runs.result import MetTarget, TargetRecord
@@ -96,6 +97,19 @@ class TargetChecks:
             if mean is not None:
                 lowest[name] = min(mean, lowest.get(name, mean))
 
+    def nearest(self) -> TargetProgress | None:
+        """Returns the target that training's games are nearest to, or None if there is none."""
+        return max(map(self._progress_to, self._targets), key=lambda each: each.share, default=None)
+
+    def _progress_to(self, name: str) -> TargetProgress:
+        """A flag rate starts from 0, and a score from the lowest mean that training has had."""
+        target, mean = self._targets[name], self._tracker.mean(MEASURES[name])
+        words = f"a {name.removeprefix('target_').replace('_', ' ')} of {target:g}"
+        if mean is None or mean >= target:
+            return TargetProgress(words, float(mean is not None))
+        start = min(mean, self._account.lowest.get(name, mean)) if name == "target_score" else 0
+        return TargetProgress(words, (mean - start) / (target - start))
+
     def check(self, should_stop: Callable[[], bool]) -> None:
         """Makes the check that is due. One that is stopped leaves no trace, and stays due."""
         assert self._evaluator is not None
@@ -105,7 +119,9 @@ class TargetChecks:
             name = verdict.met
             if name:
                 self._met = MetTarget(name, self._targets[name], progress.steps, progress.seconds)
-            self._evaluator.comm.log_info(f"Check at update {progress.update}: {verdict.message}")
+            self._evaluator.comm.log_progress(
+                f"Check at update {progress.update}: {verdict.message}"
+            )
 
     def record(self) -> TargetRecord | None:
         """Returns what target.json is to hold."""

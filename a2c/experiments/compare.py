@@ -7,6 +7,7 @@ import csv
 import io
 import math
 import re
+import sys
 from json import dumps
 from statistics import fmean, median
 from typing import Any
@@ -35,12 +36,13 @@ from a2c.experiments.run_logs import (
 )
 from a2c.runs.folder import write_atomically
 from a2c.runs.history import as_text, learning_settings
-from a2c.runs.output_files import figure_path, output_path
+from a2c.runs.output_files import output_path, require
 from a2c.runtime.process import StopRequest
-from a2c.runtime.terminal import log_info
+from a2c.runtime.terminal import is_terminal, log_info, rich_console
 
 Results = list[tuple[Group, Row]]
 ByGame = dict[str, list[float]]
+Columns = list[list[str]]  # Each begins with its title.
 
 # With fewer seeds, a bootstrap has too little to resample, and its interval is too narrow.
 MIN_SEEDS_TO_BOOTSTRAP = 5
@@ -49,17 +51,11 @@ MARKDOWN_SYNTAX = re.compile(r"[\\|*`<>\[\]$&~]|(?<![^\W_])_|_(?![^\W_])")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def plot_command(stop: StopRequest, runs: list[str], metric: str, out: str, **style: Any) -> None:
-    logs = find_runs(runs, [metric, evaluation_of(metric)])
-    check_logged(logs, metric, as_number=metric != "sigmas")
-    _plot(logs, metric, out, style)
+def plot_command(stop: StopRequest, runs: list[str], **options: Any) -> None:
+    require("plot", "plot", "matplotlib")
+    from a2c.experiments.plot import plot_runs  # Imports matplotlib, which is optional.
 
-
-def _plot(logs: list[RunLog], metric: str, out: str, style: dict[str, Any]) -> None:
-    path = figure_path(out)
-    from a2c.experiments.plot import write_figure  # Imports matplotlib, which is optional.
-
-    write_figure(path, logs, metric, **style)
+    plot_runs(runs, **options)
 
 
 def compare_command(
@@ -83,7 +79,10 @@ def compare_command(
         raise UsageError("--score-range needs two different scores.")
     csv_file = output_path(csv, ".csv") if csv else None
     if out:
-        _plot(logs, metric, out, style)
+        require("plot", "plot", "matplotlib")
+        from a2c.experiments.plot import draw
+
+        draw(logs, out, metric, **style)
 
     notes: list[str] = []
     groups = group_runs(logs, final_metric=None if at else metric)
@@ -101,7 +100,10 @@ def compare_command(
         print(dumps([result for _, result in results]), flush=True)
     else:
         heading = f"{metric} at {at:,} steps" if at else f"{metric} at the end"
-        print(_to_markdown(results, methods, heading, notes), flush=True)
+        if all(result["scores_are_of_agents"] for _, result in results):
+            heading = f"{metric} of the agent"
+        show = _print_for_terminal if is_terminal(sys.stdout) else _print_markdown
+        show(*_tables(results, methods, heading, notes))
 
 
 def _by_game(flag: str, form: str, given: tuple[str, ...], games: list[str]) -> ByGame:
@@ -348,9 +350,10 @@ def interquartile_mean_interval(games: list[list[float]]) -> list[float] | None:
     return [float(end) for end in result.confidence_interval]
 
 
-def _to_markdown(
+def _tables(
     results: Results, methods: list[tuple[str, Row]], heading: str, notes: list[str]
-) -> str:
+) -> tuple[list[Columns], list[str]]:
+    """Returns the tables of groups and of methods, and all the notes to put below them."""
     # A protocol's description is too long for a cell, which has the number of its note instead.
     protocols = list(dict.fromkeys(r["protocol"] for _, r in results if r["protocol"]))
     numbers = {each: str(i) for i, each in enumerate(protocols, 1) if len(protocols) > 1}
@@ -390,8 +393,7 @@ def _to_markdown(
         }
         for label, summary in methods
     ]
-    bullets = "\n".join(f"- {_escape(note)}" for note in notes)
-    return "\n\n".join(filter(None, [_table(group_rows), _table(method_rows), bullets]))
+    return [_columns(rows) for rows in (group_rows, method_rows) if rows], notes
 
 
 def _number(value: float | None) -> str:
@@ -404,20 +406,49 @@ def _interval(interval: list[float] | None) -> str:
     return " to ".join(map(_number, interval)) if interval else "too few seeds"
 
 
-def _table(rows: list[dict[str, str]]) -> str:
-    """Returns a Markdown table without its empty columns, padded for reading in a terminal."""
-    columns = []
-    for title in dict.fromkeys(title for row in rows for title in row):
-        cells = [_escape(text) for text in (title, *(row.get(title, "") for row in rows))]
-        width = max(map(len, cells))
-        if any(cells[1:]):
-            columns.append([cell.ljust(width) for cell in (cells[0], "-" * width, *cells[1:])])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+def _columns(rows: list[dict[str, str]]) -> Columns:
+    """Returns the columns that are not empty."""
+    titles = dict.fromkeys(title for row in rows for title in row)
+    columns = [[title, *(row.get(title, "") for row in rows)] for title in titles]
+    return [column for column in columns if any(column[1:])]
+
+
+def _print_for_terminal(tables: list[Columns], notes: list[str]) -> None:
+    """Wraps the cells, so that each table fits the screen."""
+    from rich.box import SIMPLE_HEAD
+    from rich.table import Column, Table
+
+    console = rich_console(stderr=False)
+    for columns in tables:
+        titles, *rows = zip(*columns, strict=True)
+        table = Table(*(Column(_printable(x), overflow="fold") for x in titles), box=SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*map(_printable, row))
+        console.print(table)
+    for note in notes:
+        console.print(f"- {_printable(note)}")
+
+
+def _print_markdown(tables: list[Columns], notes: list[str]) -> None:
+    bullets = "\n".join(f"- {_escape(note)}" for note in notes)
+    print("\n\n".join(filter(None, [*map(_markdown_table, tables), bullets])), flush=True)
+
+
+def _markdown_table(columns: Columns) -> str:
+    padded = []
+    for column in columns:
+        title, *cells = map(_escape, column)
+        width = max(map(len, [title, *cells]))
+        padded.append([cell.ljust(width) for cell in (title, "-" * width, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _escape(text: str) -> str:
-    printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    return MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable)
+    return MARKDOWN_SYNTAX.sub(r"\\\g<0>", _printable(text))
 
 
 def _to_csv(results: Results) -> str:

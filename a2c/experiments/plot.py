@@ -1,9 +1,9 @@
-"""Draws learning curves and the spectra of features. Importing it needs matplotlib."""
+"""Draws learning curves, a run's health and the spectra of features. It needs matplotlib."""
 
 import io
 import math
 import textwrap
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -15,43 +15,141 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
+from a2c.errors import UsageError
 from a2c.experiments.run_logs import (
     Group,
     RunLog,
+    check_logged,
     evaluation_of,
+    find_runs,
     group_runs,
     read_rows,
     split_by,
     t_margin,
 )
 from a2c.runs.folder import RunFolder, write_atomically
-from a2c.runtime.terminal import log_info
+from a2c.runs.output_files import output_path
+from a2c.runtime.terminal import log_info, notebook
+from a2c.settings.config import PathLike
 
 MAX_POINTS_IN_MEAN = 400
 LEGEND_WIDTH = 40  # In characters.
 MAX_LEGEND_LINES = 4
 EVALUATION_STYLE: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": "s", "ms": 3}
+AGENT_STYLE: dict[str, Any] = {"linestyle": "", "marker": "*", "ms": 11, "mec": "white"}
+HEALTH = [
+    *("mean_score", "flag_rate", "mean_distance", "mean_stages_cleared", "entropy"),
+    *("explained_variance", "mean_value", "value_loss", "policy_loss", "grad_norm"),
+    *("approx_kl", "clip_fraction", "clipped_action_share", "replay_value_loss", "replay_kl"),
+    *("expert_loss", "imitation_loss", "curiosity_bonus", "lr", "fps"),
+]
+LOGARITHMIC = ("value_loss", "replay_value_loss", "grad_norm")
 # Singular values are drawn relative to the largest, down to this.
 MIN_SIGMA = 1e-4
 
 
+class NotebookFigure(Figure):
+    """A figure that a notebook can show, even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        return self.to_bytes("png")
+
+    def to_bytes(self, format: str) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format=format)
+        return picture.getvalue()
+
+
+def plot_runs(
+    paths: list[str], out: PathLike | None, metric: str, x: str, band: str, title: str | None
+) -> Figure:
+    """Reads the runs in or below `paths`, and draws them."""
+    metrics = HEALTH if metric == "all" else [metric]
+    runs = find_runs(paths, [*metrics, *map(evaluation_of, metrics)])
+    if metric != "all":
+        check_logged(runs, metric, as_number=metric != "sigmas")
+    figure = draw(runs, out, metric, x, band, title)
+    if notebook():
+        _show_after_cell(figure)
+    return figure
+
+
 # Titles and labels are the user's text, in which dollar signs are not mathematics.
 @matplotlib.rc_context({"text.parse_math": False})
-def write_figure(
-    path: Path, runs: list[RunLog], metric: str, x: str, band: str, title: str | None
-) -> None:
-    figure = _spectra(runs, x) if metric == "sigmas" else _curves(group_runs(runs), x, metric, band)
+def draw(
+    runs: list[RunLog], out: PathLike | None, metric: str, x: str, band: str, title: str | None
+) -> Figure:
+    """Returns the figure, and writes it to any file `out`."""
+    path = output_path(out, ".png", ".svg", ".pdf") if out else None
+    if metric == "sigmas":
+        figure = _spectra(runs, x)
+    elif metric == "all":
+        figure = _health(group_runs(runs), x, band)
+    else:
+        figure = _curves(group_runs(runs), x, metric, band)
     if title and len(figure.axes) == 1:  # A figure's title would be off the panel's centre.
         figure.axes[0].set_title(f"{title}\n{figure.axes[0].get_title()}", fontsize="medium")
     elif title:
         figure.suptitle(title)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix[1:].lower())
-    write_atomically(path, picture.getbuffer())
-    log_info(f"Wrote {path}")
+    if path:
+        write_atomically(path, figure.to_bytes(path.suffix[1:].lower()))
+        log_info(f"Wrote {path}")
+    return figure
 
 
-def _curves(groups: list[Group], x: str, metric: str, band: str) -> Figure:
+def _show_after_cell(figure: Figure) -> None:
+    """Shows the figure as pyplot would, unless it is the cell's value and so is shown already."""
+    from IPython.display import display
+
+    def show(cell: Any) -> None:
+        notebook().events.unregister("post_run_cell", show)
+        if cell.result is not figure:
+            display(figure)
+
+    notebook().events.register("post_run_cell", show)
+
+
+def _colours(groups: list[Group]) -> dict[str, Any]:
+    labels = dict.fromkeys(group.label for group in groups)
+    palette = matplotlib.colormaps["tab10"]
+    if len(labels) > palette.N:
+        palette = matplotlib.colormaps["turbo"].resampled(len(labels))
+    return {label: palette(number) for number, label in enumerate(labels)}
+
+
+def _health(groups: list[Group], x: str, band: str) -> NotebookFigure:
+    """Returns a page with a panel for each key of `HEALTH` that the runs have logged."""
+    games = sorted({group.env_name for group in groups})
+    if len(games) > 1:
+        raise UsageError(f"a page of health is of one environment, not of {', '.join(games)}.")
+    runs = [run for group in groups for run in group.runs]
+    metrics = [name for name in HEALTH if any(len(run.curves[name]) for run in runs)]
+    if not metrics:
+        raise UsageError("these runs have logged nothing yet.")
+    rows = math.ceil(len(metrics) / 3)
+    figure = NotebookFigure(figsize=(10, 0.8 + 2.1 * rows), dpi=100, layout="constrained")
+    figure.suptitle(games[0])
+    legend: dict[str, Any] = {}
+    for number, metric in enumerate(metrics, 1):
+        axes = figure.add_subplot(rows, 3, number, sharex=figure.axes[0] if figure.axes else None)
+        if metric in LOGARITHMIC:
+            axes.set_yscale("log")
+        having = [replace(g, runs=[r for r in g.runs if len(r.curves[metric])]) for g in groups]
+        legend |= _draw_panel(axes, having, _colours(groups), x, metric, band)
+        if metric == "explained_variance":  # Early values can lie far below 0.
+            axes.set_ylim(-0.5, 1.05)
+        axes.set_title(metric, fontsize="medium")
+        axes.grid(alpha=0.3)
+        _label_x(axes, x)
+        if number <= len(metrics) - 3:
+            axes.set_xlabel("")
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False
+    )
+    return figure
+
+
+def _curves(groups: list[Group], x: str, metric: str, band: str) -> NotebookFigure:
     """Returns a figure with a panel for each environment, and a colour for each label."""
     panels = split_by(groups, lambda group: group.env_name)
     columns = len(panels) if len(panels) <= 3 else min(math.ceil(math.sqrt(len(panels))), 4)
@@ -62,20 +160,14 @@ def _curves(groups: list[Group], x: str, metric: str, band: str) -> Figure:
     if lines > MAX_LEGEND_LINES:  # A long legend goes below its panel, in a taller figure.
         height += 0.19 * (lines + 2)
         place = {"loc": "upper left", "bbox_to_anchor": (0, -0.2)}
-    labels = dict.fromkeys(group.label for group in groups)
-    palette = matplotlib.colormaps["tab10"]
-    if len(labels) > palette.N:
-        palette = matplotlib.colormaps["turbo"].resampled(len(labels))
-    colours = {label: palette(number) for number, label in enumerate(labels)}
-
-    figure = Figure(figsize=(width * columns, height * rows), dpi=120, layout="constrained")
+    figure = NotebookFigure(figsize=(width * columns, height * rows), dpi=120, layout="constrained")
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
-        legend = _draw_panel(axes, panel, colours, x, metric, band)
+        legend = _draw_panel(axes, panel, _colours(groups), x, metric, band)
         if legend:
             axes.legend(legend.values(), legend.keys(), frameon=False, fontsize="small", **place)
         axes.set_title(panel[0].env_name, fontsize="medium")
-        axes.set_ylabel(metric.replace("_", " "))
+        axes.set_ylabel(metric.replace("_", " ") + " in training" * (metric == "mean_score"))
         axes.grid(alpha=0.3)
         _label_x(axes, x)
     return figure
@@ -111,6 +203,13 @@ def _draw_panel(
             grid, heights = _on_one_grid(evaluated, x, evaluation_of(metric))
             axes.plot(grid, np.nanmean(heights, axis=0), color=colour, **EVALUATION_STYLE)
             evaluations["evaluation"] = Line2D([], [], color="grey", **EVALUATION_STYLE)
+        agents = [score for run in runs if (score := run.agent_score(metric)) is not None]
+        if agents:  # It may be of earlier weights, and so far from where the curve ends.
+            end = max(_position(run.curves[metric], x)[-1] for run in runs)
+            axes.plot(end, np.mean(agents), color=colour, **AGENT_STYLE)
+            evaluations["the agent, in separate games"] = Line2D(
+                [], [], color="grey", **AGENT_STYLE
+            )
 
     axes.set_ylim(axes.get_ylim())  # The interval of two or three seeds could dwarf the curves.
     for grid, heights, colour in bands:
@@ -142,9 +241,9 @@ def _on_one_grid(runs: list[RunLog], x: str, metric: str) -> tuple[np.ndarray, n
     return grid, np.array(heights)
 
 
-def _spectra(runs: list[RunLog], x: str) -> Figure:
+def _spectra(runs: list[RunLog], x: str) -> NotebookFigure:
     """Returns a figure of the features' singular values over training, with one panel a run."""
-    figure = Figure(figsize=(7, 1 + 2.2 * len(runs)), dpi=120, layout="constrained")
+    figure = NotebookFigure(figsize=(7, 1 + 2.2 * len(runs)), dpi=120, layout="constrained")
     column = figure.subplots(len(runs), squeeze=False, sharex=True)[:, 0]
     for axes, run in zip(column, runs, strict=True):
         axes.set_title(run.folder.resolve().name, fontsize="medium")

@@ -11,22 +11,20 @@ import math
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from a2c.envs.actions import ActionFormat
 from a2c.envs.game_stats import MISSING
-from a2c.metrics.episodes import format_score, stat_labels
+from a2c.metrics.episodes import stat_labels
 from a2c.rollouts.stats import GameResults
 from a2c.runs.folder import LineLog, RunFolder, writing
 from a2c.runs.result import last_row_of
-from a2c.runtime.terminal import log_info, progress_bar
+from a2c.runtime.terminal import log_info, log_progress
 
 Row = dict[str, Any]
 
-MAX_STATS_IN_A_LINE = 10  # The log files hold all of a game's stats.
 MAX_ACTION_CURVES = 128  # More curves than this would drown the rest of a dashboard.
 MAX_KL = 1.0  # PPO's KL divergence is usually about 0.01.
 
@@ -164,7 +162,7 @@ class FolderLogger(Logger):
 
     def log_evaluation(self, step: int, row: Row, summary: str) -> None:
         self._record("evaluations", step, row, prefix="eval/")
-        log_info(f"Evaluation at update {row['update']}: {summary}")
+        log_progress(f"Evaluation at update {row['update']}: {summary}")
         for listener in self._listeners:
             listener.write_evaluation(row)
 
@@ -200,40 +198,6 @@ class FolderLogger(Logger):
 def _column_name(label: str) -> str:
     """Puts a `'` before a label that a spreadsheet would run as a formula."""
     return f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label
-
-
-class Console(Writer):
-    """Prints the log line on stdout, with the keys `extras` at its end, above a progress bar."""
-
-    def __init__(
-        self, first_step: int, last_step: int, extras: tuple[str, ...], *, with_bar: bool
-    ) -> None:
-        self.reader_left = False  # This becomes true if stdout is closed, as `| head` does.
-        self._extras = extras
-        self._bar = progress_bar(last_step, "steps", first_step, wanted=with_bar)
-
-    def write(self, step: int, row: Row) -> None:
-        line = (
-            f"Updates {row['update']}, num frames {row['frames']}, "
-            f"mean clipped reward {row['mean_clipped_reward']:.5f}, "
-            f"max clipped reward {row['max_clipped_reward']:.1f}, entropy {row['entropy']:.5f}, "
-            f"value loss {row['value_loss']:.5f}, policy loss {row['policy_loss']:.5f}, "
-            f"episodes {row['episodes']}, mean score {format_score(row['mean_score'], 1)}, "
-            f"fps {row['fps']:.0f}"
-        )
-        for name in self._extras:
-            line += f", {name.replace('_', ' ')} {format_score(row[name], 2)}"
-        try:
-            self._bar.clear()
-            print(line, flush=True)
-            self._bar.update(step - self._bar.n)
-            self._bar.refresh()
-        except OSError:
-            self.reader_left = True
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._bar.close()
 
 
 class RunawayWarning(Writer):

@@ -34,12 +34,6 @@ class Progress:
         """The time spent training, over all launches."""
         return self._earlier_seconds + self._launch_seconds
 
-    @property
-    def last_step(self) -> int:
-        """The count of steps at which --num-frames will end the run."""
-        updates_left = (self._num_frames - self.steps) // self._steps_per_update
-        return self.steps + updates_left * self._steps_per_update
-
     def start_clock(self) -> None:
         self._began = time.perf_counter()
         self._paused_seconds = 0.0
@@ -67,6 +61,21 @@ class Progress:
         if self._max_time is None or self.launch_updates == 0:
             return False
         return time.perf_counter() - self._began >= self._max_time
+
+    def share_done(self) -> float:
+        """Returns the share of --num-frames or of --max-time that is used, whichever is larger."""
+        if self.out_of_steps():
+            return 1.0
+        time_share = self._launch_seconds / self._max_time if self._max_time else 0
+        return min(max(self.steps / self._num_frames, time_share), 1)
+
+    def seconds_left(self) -> float:
+        """Estimates the time until --num-frames or --max-time, at this launch's speed."""
+        updates_left = (self._num_frames - self.steps) // self._steps_per_update
+        seconds = updates_left * self._launch_seconds / self.launch_updates
+        if self._max_time:
+            seconds = min(seconds, self._max_time - (time.perf_counter() - self._began))
+        return max(seconds, 0)
 
     def metrics(self) -> dict[str, Any]:
         """Returns the counts for a log row, with this launch's steps a second as `fps`."""

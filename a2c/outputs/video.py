@@ -29,7 +29,7 @@ from a2c.rollouts.stats import GameResult
 from a2c.runs.folder import writing
 from a2c.runs.output_files import output_path, require
 from a2c.runtime.devices import using_threads
-from a2c.runtime.terminal import log_info
+from a2c.runtime.terminal import log_info, log_progress, notebook, styled
 from a2c.settings.config import PathLike
 
 # Small screens are enlarged by a whole factor, which keeps their pixels and colours sharp.
@@ -55,6 +55,10 @@ def play(
     seed: int,
 ) -> list[float]:
     """Lets each policy play in turn, and prints and returns the score of each game that ends."""
+    if notebook() and not video:  # The kernel may run far from the user's screen.
+        with tempfile.TemporaryDirectory() as folder, styled(quiet=True):
+            playing: Any = {"episodes": episodes, "deterministic": deterministic, "seed": seed}
+            return play(policies, Path(folder, "games.mp4"), should_stop, changes, **playing)
     path = output_path(video, ".mp4", ".gif") if video else None
     require("play", "video", "imageio_ffmpeg" if path else "pygame")
     scores = []
@@ -86,8 +90,20 @@ def play(
                 if not camera.film(count, partial(show, config.spaces.game_stats), deterministic):
                     break
     if path:
-        log_info(f"Wrote {path}")
+        log_progress(f"Wrote {path}")
+        if notebook():
+            _show_in_cell(path)
     return scores
+
+
+def _show_in_cell(video: Path) -> None:
+    from IPython import display
+
+    if video.suffix.lower() == ".gif":
+        display.display(display.Image(filename=video))
+    else:
+        attributes = "controls autoplay muted loop"
+        display.display(display.Video(video, embed=True, html_attributes=attributes))
 
 
 def policies_in(run: str, **loading: Any) -> Iterator[tuple[str | None, InferencePolicy]]:
@@ -226,7 +242,9 @@ class Video:
             [get_ffmpeg_exe(), *options, f"file:{self._draft}"],
             stdin=subprocess.PIPE,
             stderr=self._stderr,
-            start_new_session=True,  # Ctrl-C must not reach ffmpeg, which has a file to finish.
+            # Ctrl-C must not reach ffmpeg, which has a file to finish. The flag is for Windows.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
 
 

@@ -60,12 +60,6 @@ def _may_hold_training_state(path: Path) -> bool:
     return saved is None or saved.training is not None
 
 
-def figure_path(given: str) -> Path:
-    """Returns a writable path for a figure, if matplotlib is there to draw one."""
-    require("plot", "plot", "matplotlib")
-    return output_path(given, ".png", ".svg", ".pdf")
-
-
 def make_folder(path: Path) -> None:
     """Makes the folder if it is missing, and raises `UsageError` if it cannot be written in."""
     try:

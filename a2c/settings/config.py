@@ -1,17 +1,22 @@
 """Defines every setting, once. Flags, files, checkpoints and the manual's table come from here."""
 
+import inspect
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import takewhile
 from types import UnionType
 from typing import Any, Self, get_args, get_origin
 
 from a2c.envs.classes import ClassName, find_class, split_arguments
+from a2c.errors import RunError, UsageError
+from a2c.runtime.terminal import current_style, styled
 from a2c.settings.protocols import PROTOCOLS
 from a2c.settings.recipes import PRESETS, Settings, tables_without
-from a2c.settings.values import Needs, Setting, unknown_settings
+from a2c.settings.values import Needs, Setting, as_python, unknown_settings
 
 ENV, LEARN, NET, RUN, HARDWARE = "environments", "learning", "network", "runs", "hardware"
 MARIO, ADD_ONS = "Super Mario Bros.", "add-ons"
@@ -191,7 +196,7 @@ class Config:
     algo: str = _setting(
         "a2c", LEARN, "the algorithm: a2c, ppo, acktr, which stands for --preset acktr, or your "
         "own module:Class", choices=(*ALGORITHMS, "acktr"), fixed=True, metavar="NAME",
-        takes_classes=True)
+        takes_classes=True, advice="For off-policy learning, as in SAC or DQN, use --preset turbo.")
     preset: str | None = _setting(
         None, LEARN, "a recipe for another purpose than the default's, such as learning sooner",
         choices=PRESETS, fixed=True)
@@ -354,6 +359,9 @@ class Config:
         saved=False)
     log_interval: int = _setting(
         10, RUN, "updates between log lines", minimum=1)
+    quiet: bool = _setting(
+        False, RUN, "print no log lines and no progress, but only warnings and the last line",
+        saved=False)
     logger: tuple[str, ...] = _setting(
         (), RUN, "also log to this tracker; repeat it for both, or give none",
         choices=("wandb", "mlflow"), is_list=True)
@@ -435,14 +443,16 @@ class Config:
         config = super().__new__(cls)
         unknown = [name for name in settings if name not in cls.__dataclass_fields__]
         if unknown:
-            raise unknown_settings(unknown, SETTINGS)
+            with spelt_for_python():
+                raise unknown_settings(unknown, SETTINGS)
         # Only here can a value that equals its default be told from one that was left out.
         given = takewhile(lambda name: name != "_chosen", settings)
         vars(config)["_named"] = frozenset(given).union(settings.get("_chosen", ()))
         return config
 
     def __post_init__(self) -> None:
-        values = {name: setting.read(getattr(self, name)) for name, setting in SETTINGS.items()}
+        with spelt_for_python():
+            values = {name: each.read(getattr(self, name)) for name, each in SETTINGS.items()}
         changed = {name for name, value in values.items() if value != SETTINGS[name].default}
         named = vars(self).pop("_named")
         pinned = (named - changed) & _names_with_other_defaults(values)
@@ -487,6 +497,34 @@ PUBLISH_ARGS = Setting(
 )
 
 
+def _document_config() -> None:
+    """Shows every setting to `help` and to completion, and hides the private fields."""
+    parameters = inspect.signature(Config.__init__).parameters
+    Config.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [parameters[name].replace(default=default) for name, default in DEFAULTS.items()]
+    )
+    meanings = (f"\n        {name}: {as_python(x.help, SETTINGS)}" for name, x in SETTINGS.items())
+    Config.__doc__ = f"{Config.__doc__}\n    Args:{''.join(meanings)}"
+
+
+_document_config()
+
+
+@contextmanager
+def spelt_for_python() -> Iterator[None]:
+    """Has the block's messages and errors name settings as Python does, unless a command runs."""
+    if current_style().is_command:
+        yield
+        return
+    spell = partial(as_python, settings=SETTINGS)
+    try:
+        with styled(spell=spell):
+            yield
+    except (UsageError, RunError) as error:
+        error.args = (spell(str(error)),)
+        raise
+
+
 def chosen_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that the caller gave, which outrank presets and resumed runs."""
     return {name: getattr(config, name) for name in SETTINGS if name in config._chosen}
@@ -505,10 +543,6 @@ def with_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns checked settings, with the default for each one that `saved` lacks."""
     known = {n: s.read(saved[n]) if n in saved else s.default for n, s in SETTINGS.items()}
     return known | {name: value for name, value in saved.items() if name not in known}
-
-
-
-
 
 
 def with_classes(config: Config, network: Any, objectives: Any) -> Config:

@@ -18,6 +18,9 @@ from a2c.errors import UsageError
 
 TRUE_WORDS, FALSE_WORDS = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
 NONE_WORDS = {"none", "null", "auto"}
+FLAG_AND_WORD = re.compile(
+    r"`[^`]*`|(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?P<after>(?: (?!--)(?P<word>[\w.-]*\w))?)"
+)
 
 
 class Needs(NamedTuple):
@@ -52,6 +55,7 @@ class Setting:
     takes_classes: bool = False  # A value may be a user's class, or its name as module:Class.
     takes_functions: bool = False  # The same for a function.
     is_list: bool = False  # Commas separate its values.
+    advice: str = ""  # For a value that is refused, in place of the nearest choice.
 
     @property
     def flag(self) -> str:
@@ -72,7 +76,7 @@ class Setting:
         except UsageError:
             raise
         except (ValueError, TypeError, ArithmeticError):
-            hint = suggestion(str(value), self.choices)
+            hint = f" {self.advice}" if self.advice else suggestion(str(value), self.choices)
             raise UsageError(f"{self.flag} must be {self.allowed}, not {value!r}.{hint}") from None
 
     @property
@@ -133,6 +137,28 @@ class Setting:
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_python(message: str, settings: Mapping[str, Setting]) -> str:
+    """Rewrites each flag in a message, with any value after it, as an argument of `Config`.
+
+    A flag of no setting stays, and so does a command in backticks.
+    """
+
+    def rewritten(match: re.Match[str]) -> str:
+        name, after, word = (match["name"] or "").replace("-", "_"), match["after"], match["word"]
+        opposite = name.removeprefix("no_")
+        if name == "help":
+            return f"help(a2c.Config){after}"
+        if name not in settings:
+            return f"{opposite}=False{after}" if opposite in settings else match[0]
+        if settings[name].kind is bool:
+            return f"{name}=True{after}"
+        if word and re.fullmatch(r"-?\d[\d.e-]*", word):
+            return f"{name}={word}"
+        return f"{name}={word!r}" if word in settings[name].choices else f"{name}{after}"
+
+    return FLAG_AND_WORD.sub(rewritten, message)
 
 
 def unknown_settings(names: Iterable[str], known: Collection[str]) -> UsageError:

@@ -201,7 +201,9 @@ def build_recorder(config: Config, device: torch.device, shard: Shard, workers: 
         if config.compile_after is not None and config.compile_after < updates:
             first_update = config.compile_after
     has_free_core = shard.comm.cores() > max(torch.get_num_threads(), workers)
-    return Recorder(Inductor(say), device, first_update, "Compiling", say, has_free_core)
+    return Recorder(
+        Inductor(shard.comm.log_progress), device, first_update, "Compiling", say, has_free_core
+    )
 
 
 def build_collector(

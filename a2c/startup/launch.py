@@ -16,8 +16,9 @@ from a2c.envs.observations import ObsPreprocessor
 from a2c.envs.vector.interface import VecEnv
 from a2c.envs.wrapper_state import hand_back
 from a2c.errors import RunError, UsageError, as_our_errors
+from a2c.metrics.console import Console
 from a2c.metrics.episodes import format_score, metric_name, stat_labels
-from a2c.metrics.logger import MAX_STATS_IN_A_LINE, CollapseWarning, Console, RunawayWarning
+from a2c.metrics.logger import CollapseWarning, RunawayWarning
 from a2c.runs.folder import DEFAULT_PARENT, RunFolder, as_path, replace_links
 from a2c.runs.history import record_resume, record_start
 from a2c.runs.result import write_target_record
@@ -41,14 +42,14 @@ SECONDS_OF_GRACE = 10
 def launch(
     config: Config,
     stop: StopRequest,
-    program: str,
+    program: str | None,
     env: Any = None,
     callbacks: CallbackList | None = None,
     eval_env: Any = None,
 ) -> "Agent":
     """Starts or resumes the run that `config` describes, and returns its agent when it stops.
 
-    `program` is the command that started this process, for the hint on how to resume.
+    `program` is the command that started this process, or None for a call from Python.
     """
     callbacks = callbacks or CallbackList()
     plan: Plan | None = None
@@ -66,7 +67,8 @@ def launch(
         from a2c.agent import Agent
 
         policy, trainer = _build(plan, envs, folder, exit_stack)
-        agent, run = Agent(policy), _Run(plan, folder, policy, trainer, stop, callbacks, program)
+        agent = Agent(policy, folder.path)
+        run = _Run(plan, folder, policy, trainer, stop, callbacks, program)
         if plan.vec_config.env.is_vector:
             exit_stack.callback(hand_back, env, policy.wrapper_state, log_info)
         if plan.sources.own_folder and plan.sources.resumed and trainer.goal_met():
@@ -75,8 +77,6 @@ def launch(
         run.start()
         with callbacks.running(agent, envs, comm):
             run.train()
-    if callbacks.error is not None:
-        raise callbacks.error
     return agent
 
 
@@ -107,7 +107,7 @@ class _Run:
     trainer: "Trainer"
     stop: StopRequest
     callbacks: CallbackList
-    program: str
+    program: str | None
 
     def start(self) -> None:
         """Connects the ranks, and starts or continues the games and the logs."""
@@ -116,7 +116,9 @@ class _Run:
         patience = 2 * timeout + SECONDS_OF_GRACE if timeout else None
         comm.connect(self.policy.device, patience)
         for line in _opening_lines(plan, str(self.policy.device), folder):
-            comm.log_info(line)
+            comm.log_progress(line)
+        for warning in plan.vec_config.spaces.warnings:
+            comm.log_info(f"Warning: {warning}")
         if comm.is_main:
             write_target_record(folder, trainer.targets.record())
         if resumed:
@@ -143,12 +145,12 @@ class _Run:
             return _resume_hint(self.plan, self.folder, self.program)
 
         try:
-            with comm.sharing_errors():
+            with comm.sharing_errors(), closing(console):
                 trainer.run(should_stop, self.callbacks.repeat_calls_on_other_ranks)
         except (EnvFailure, RunError) as error:
             # The trainer has saved the last whole update. A signal may end a simulator too.
             if not (isinstance(error, EnvFailure) and comm.any(stop.requested())):
-                raise RunError(f"{error}\n{hint()}") from error
+                raise RunError(f"{error}\n{hint()}" if progress.steps else str(error)) from error
             comm.log_info(str(error).partition("\n")[0])
 
         goal, ending = trainer.goal_met(), ""
@@ -194,12 +196,14 @@ class _Run:
 
     def _add_writers(self) -> Console:
         trainer, config, spaces = self.trainer, self.plan.config, self.plan.vec_config.spaces
-        progress = trainer.progress
-        extras = tuple(map(metric_name, stat_labels(spaces.game_stats)))[:MAX_STATS_IN_A_LINE]
-        if spaces.actions.reals:
-            extras += ("clipped_action_share",)
+        archive = trainer.collector.archive
         console = Console(
-            progress.steps, progress.last_step, extras, with_bar=self.plan.comm.is_main
+            trainer.progress,
+            tuple(map(metric_name, stat_labels(spaces.game_stats))),
+            ("clipped_action_share",) if spaces.actions.reals else (),
+            trainer.targets.nearest,
+            archive.take_news if archive else list,
+            is_main=self.plan.comm.is_main,
         )
         trainer.logger.add_writer(console)
 
@@ -306,7 +310,7 @@ def _build(
 
 
 def _opening_lines(plan: Plan, device: str, folder: RunFolder) -> Iterator[str]:
-    """Says what is being trained and where, and warns of anything that looks unintended."""
+    """Says what is being trained, and where."""
     config, env, spaces, sources = (
         plan.config,
         plan.vec_config.env,
@@ -343,11 +347,9 @@ def _opening_lines(plan: Plan, device: str, folder: RunFolder) -> Iterator[str]:
     advice = env.family.advice(env.emulator_arguments) if env.family else None
     if advice and not sources.resumed:
         yield advice
-    for warning in spaces.warnings:
-        yield f"Warning: {warning}"
 
 
-def _resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
+def _resume_hint(plan: Plan, folder: RunFolder, program: str | None) -> str:
     """Returns the command, or the line of Python, that continues the run."""
     config, where = plan.config, str(folder.path)
     arguments = [] if plan.vec_config.env.given is None else ["env"]
@@ -362,7 +364,7 @@ def _resume_hint(plan: Plan, folder: RunFolder, program: str) -> str:
         ]
         arguments.append(f"objectives=[{', '.join(names)}]")
     algo = f", algo={config.algo.cls.__name__}" if isinstance(config.algo, ClassName) else ""
-    if arguments or algo:
+    if arguments or algo or program is None:
         arguments = [f"a2c.Config(resume={where!r}{algo})", *arguments]
         arguments += ["trust=True"] * config.trust
         return f"Continue with: a2c.train({', '.join(arguments)})"

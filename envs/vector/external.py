@@ -1,7 +1,6 @@
 """Makes a `VecEnv` of any vector environment that the caller has made, by way of its adapter."""
 
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -12,12 +11,13 @@ from gymnasium.vector import AutoresetMode
 
 from ..config import EnvConfig
 from ..env_spaces import EnvSpaces, check_observation, with_masks
-from ..errors import EnvFailure, EnvSetupError, one_line
+from ..errors import EnvFailure, EnvSetupError
 from ..game_stats import MISSING, GameStatsReader
 from ..global_generators import CallersGenerators, GlobalGenerators
 from ..masks import MaskFlattener
 from ..nesting import map_leaves, to_arrays
 from ..observations import ObsPreprocessor
+from ..tracebacks import with_traceback
 from ..wrapper_state import CallersWrappers, Snapshot, unscaled_rewards
 from ..wrappers import core_of, describe, inner_attribute
 from .adapters import Adapter, check_shows_scores, is_monitored, member_of, monitored_scores_so_far
@@ -247,7 +247,7 @@ class ExternalVecEnv(VecEnv):
                     with self._adapter.running():
                         yield
                 except (Exception, SystemExit) as error:
-                    cause = f"{one_line(error)}\n{traceback.format_exc().rstrip()}"
+                    cause = with_traceback(error)
                     raise EnvFailure(f"the vector environment raised {cause}") from error
         finally:
             calls[0] += 1

@@ -2,7 +2,6 @@
 
 import pickle
 import time
-import traceback
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from ..actions import ActionMapper
 from ..errors import EnvFailure, EnvSetupError, headline, one_line
 from ..global_generators import CallersGenerators, GlobalGenerators, may_use_global_generators
 from ..runner import EnvRunner
+from ..tracebacks import with_traceback
 from ..wrapper_state import Snapshot
 from .interface import ResumePoint, VecEnv, VecEnvConfig, VecStep, game_seed, halves
 from .watchdog import Alarm
@@ -129,7 +129,7 @@ class EnvGroup:
                     else:
                         call(row, argument)
                 except (Exception, SystemExit) as error:
-                    cause = f"raised {one_line(error)}\n{traceback.format_exc().rstrip()}"
+                    cause = f"raised {with_traceback(error)}"
                     raise self._config.failure([row], cause) from error
                 finally:
                     calls[row] += 1

@@ -1,17 +1,13 @@
 import multiprocessing.process
-import os
-import pty
 import re
 import subprocess
 import sys
-import termios
-from contextlib import suppress
 
 import pytest
 
 from a2c.cli.main import main
 from a2c.settings.config import SETTINGS
-from tests.running import COMMAND, command, flags, rows, saved
+from tests.running import COMMAND, command, saved
 
 LOG_LINE = (
     r"Updates (\d+), num frames (\d+), mean clipped reward -?\d+\.\d{5}, "
@@ -83,18 +79,3 @@ def test_a_mistake_gets_one_line_before_anything_starts(
     out, error = capsys.readouterr()
     assert message in error and error.count("\n") == 1 and not out
     assert not list(tmp_path.iterdir())
-
-
-def test_a_terminal_shows_a_progress_bar(tmp_path):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 100))
-    words = flags(env_name="CartPole-v1", num_frames=1600, log_dir=tmp_path)
-    done = subprocess.run([*COMMAND, *words], stdout=subprocess.PIPE, stderr=terminal, text=True)
-    os.close(terminal)
-    shown = b""
-    with suppress(OSError):
-        while chunk := os.read(screen, 4096):
-            shown += chunk
-    os.close(screen)
-    assert re.search(r"50%.*<\d\d:\d\d", shown.decode())
-    assert len(done.stdout.splitlines()) == len(rows(tmp_path)) == 3

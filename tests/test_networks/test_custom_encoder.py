@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -33,7 +34,7 @@ def spy_on(space, num_stack):
     with parts(env=lambda: Strict(space, Discrete(2)), **settings) as run:
         policy = InferencePolicy(run.config, run.spaces, run.model, WrapperState())
     for observation in observations:
-        _, state = a2c.Agent(policy).predict(observation, state)
+        _, state = a2c.Agent(policy, Path()).predict(observation, state)
     return run.model.encoder.module.space, run.model.encoder.module.seen, observations
 
 
