@@ -6,8 +6,9 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from a2c.callbacks import Callback, CallbackList
 from a2c.distributed.communicator import Communicator
@@ -20,7 +21,7 @@ from a2c.experiments import BANDS, X_AXES
 from a2c.runs.folder import as_path
 from a2c.runs.output_files import require
 from a2c.runtime.process import StopRequest
-from a2c.runtime.terminal import current_style, styled
+from a2c.runtime.terminal import quietly
 from a2c.settings.config import (
     PUBLISH_ARGS,
     SETTINGS,
@@ -47,11 +48,37 @@ if TYPE_CHECKING:
 
     AnyEnv = Callable[..., Env] | VectorEnv | VecEnv
 
+P = ParamSpec("P")
+T = TypeVar("T")
 EPISODES = Setting("episodes", int, 10, "", "", minimum=1, maximum=1_000_000)
 ObjectiveSpec = type | str | tuple[type, dict[str, Any]]
 AnyCallback = Callback | Callable[[dict[str, Any]], object]
 
 
+def _for_python(function: Callable[P, T]) -> Callable[P, T]:
+    """Words the function's messages and errors for a user of Python."""
+
+    @wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            with spelt_for_python(), as_our_errors():
+                return function(*args, **kwargs)
+        except (UsageError, RunError) as error:
+            # The message has the user's own line, which our frames would bury.
+            raise error.with_traceback(None) from None
+
+    return wrapped
+
+
+@contextmanager
+def _callers_state_kept() -> Iterator[None]:
+    """An environment may draw global random numbers, or change the working directory."""
+    with global_random_kept(), chdir(Path.cwd()):
+        yield
+
+
+@_for_python
+@_callers_state_kept()
 def train(
     config: Config,
     env: "AnyEnv | None" = None,
@@ -78,15 +105,15 @@ def train(
     """
     config = with_classes(_checked(config, trust), network, objectives)
     callbacks = CallbackList(callback)
-    with StopRequest() as stop, _for_python(quiet=quiet or config.quiet):
+    with StopRequest() as stop, quietly(quiet or config.quiet):
         agent = launch(config, stop, None, env, callbacks, eval_env)
-    if callbacks.error is not None:
-        raise callbacks.error
     if stop.signal is not None:
         signal.raise_signal(stop.signal)
     return agent
 
 
+@_for_python
+@_callers_state_kept()
 def resolve(
     config: Config,
     env: "AnyEnv | None" = None,
@@ -101,10 +128,11 @@ def resolve(
     It tries one environment, and raises the `UsageError` that `train` would. It writes nothing.
     """
     config = with_classes(_checked(config, trust), network, objectives)
-    with _for_python():
-        return checked_plan(config, Communicator(), None, env, eval_env).config
+    return checked_plan(config, Communicator(), None, env, eval_env).config
 
 
+@_for_python
+@_callers_state_kept()
 def evaluate(
     agent_or_run: "Agent | PathLike | Callable[[Any], Any]",
     episodes: int = 10,
@@ -130,7 +158,7 @@ def evaluate(
     episodes, seed = EPISODES.read(episodes), Config(seed=seed).seed
     if isinstance(env, str):
         env, changes = None, changes | {"env_name": env}
-    with _for_python(quiet=changes.pop("quiet", False)):
+    with quietly(changes.pop("quiet", False)):
         if callable(agent_or_run):
             return _score_function(agent_or_run, episodes, seed, env, changes)
         policy = _policy_of(agent_or_run, env, network, network_kwargs, trust)
@@ -142,6 +170,7 @@ def evaluate(
     return result.to_plain()
 
 
+@_for_python
 def make_env(
     config_or_agent_or_run: "Config | Agent | PathLike",
     render_mode: str | None = None,
@@ -158,7 +187,7 @@ def make_env(
     from a2c.evaluation.games import for_evaluation
     from a2c.evaluation.saved_env import vec_config_for
 
-    with _for_python():
+    with _callers_state_kept():
         config = config_or_agent_or_run
         if isinstance(config, Config):
             config, vec_config = _env_of(
@@ -179,10 +208,11 @@ def make_env(
                     "this agent plays in a vector environment, which is yours to make."
                 )
     env_config = for_evaluation(vec_config, 1).env
-    with as_our_errors():
-        return make_whole_games(env_config, vec_config.spaces, config.num_stack, state, render_mode)
+    return make_whole_games(env_config, vec_config.spaces, config.num_stack, state, render_mode)
 
 
+@_for_python
+@_callers_state_kept()
 def play(
     agent_or_run: "Agent | PathLike",
     video: PathLike | None = None,
@@ -209,17 +239,16 @@ def play(
     if not isinstance(video, str | os.PathLike | None):
         raise UsageError(f"video must be the path of an .mp4 or a .gif, not {video!r}.")
     policies: Iterable[tuple[str | None, InferencePolicy]]
-    with _for_python(quiet=changes.pop("quiet", False)):
-        if (
-            isinstance(agent_or_run, Agent)
-            or env
-            or not isinstance(agent_or_run, str | os.PathLike)
-        ):
-            policies = [(None, _policy_of(agent_or_run, env, network, network_kwargs, trust))]
-        else:
+    with quietly(changes.pop("quiet", False)):
+        is_path = isinstance(agent_or_run, str | os.PathLike) and not isinstance(
+            agent_or_run, Agent
+        )
+        if is_path and env is None:
             policies = policies_in(
                 os.fspath(agent_or_run), network=network, network_kwargs=network_kwargs, trust=trust
             )
+        else:
+            policies = [(None, _policy_of(agent_or_run, env, network, network_kwargs, trust))]
         return play_policies(
             policies,
             video,
@@ -231,6 +260,7 @@ def play(
         )
 
 
+@_for_python
 def plot(
     agent_or_runs: "Agent | PathLike | Iterable[Agent | PathLike]",
     out: PathLike | None = None,
@@ -247,20 +277,21 @@ def plot(
     progress.jsonl, or "all" for one page of a run's health. `x` is "steps" or "time". `band` shades
     the 95% "interval" of the mean over seeds, or their "range".
     """
-    with _for_python():
-        is_several = isinstance(agent_or_runs, Iterable) and not isinstance(agent_or_runs, str)
-        runs: list[Any] = list(agent_or_runs) if is_several else [agent_or_runs]  # type: ignore[arg-type]
-        if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
-            raise UsageError("give an Agent or a path, or a list of those.")
-        for name, value, choices in (("x", x, X_AXES), ("band", band, BANDS)):
-            if value not in choices:
-                raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-        require("plot", "plot", "matplotlib")
-        from a2c.experiments.plot import plot_runs
+    is_several = isinstance(agent_or_runs, Iterable) and not isinstance(agent_or_runs, str)
+    runs: list[Any] = list(agent_or_runs) if is_several else [agent_or_runs]  # type: ignore[arg-type]
+    if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise UsageError("give an Agent or a path, or a list of those.")
+    for name, value, choices in (("x", x, X_AXES), ("band", band, BANDS)):
+        if value not in choices:
+            raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    require("plot", "plot", "matplotlib")
+    from a2c.experiments.plot import plot_runs
 
-        return plot_runs(list(map(os.fspath, runs)), out, metric, x, band, title)
+    return plot_runs(list(map(os.fspath, runs)), out, metric, x, band, title)
 
 
+@_for_python
+@_callers_state_kept()
 def export(
     agent_or_run: "Agent | PathLike",
     out: PathLike,
@@ -279,7 +310,7 @@ def export(
     """
     from a2c.outputs.export import export as export_policy
 
-    with _for_python(quiet=options.pop("quiet", False)):
+    with quietly(options.pop("quiet", False)):
         for setting in (EPISODES, SETTINGS["seed"]):
             if setting.name in options:
                 options[setting.name] = setting.read(options[setting.name])
@@ -352,20 +383,6 @@ def _is_env_id(text: str) -> bool:
 
 def _for_env(changes: dict[str, Any], env: Any) -> dict[str, Any]:
     return changes if env is None else changes | {"env_name": FROM_PYTHON}
-
-
-@contextmanager
-def _for_python(*, quiet: bool = False) -> Iterator[None]:
-    """Keeps the caller's random generators and folder, and words messages and errors for Python."""
-    quiet = quiet or current_style().quiet
-    try:
-        with spelt_for_python(), styled(quiet=quiet), as_our_errors():  # noqa: SIM117
-            with global_random_kept(), chdir(Path.cwd()):
-                yield
-    except (UsageError, RunError) as error:
-        # The message has the user's own line, which our frames would bury.
-        error.__suppress_context__ = True
-        raise error.with_traceback(None)  # noqa: B904
 
 
 def _checked(config: Config, trust: bool) -> Config:

@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 from a2c.distributed.communicator import RankInfo
 from a2c.errors import OutOfMemory, RunError, UsageError, as_our_errors
 from a2c.runtime.process import SIGNALLED, StopRequest
-from a2c.runtime.terminal import log_info, styled
+from a2c.runtime.terminal import log_info, quietly, styled
 
 FAILED, BAD_USAGE = 1, 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -64,14 +64,14 @@ def _run(arguments: Sequence[str], stop: StopRequest) -> int:
             values = parse_command(arguments[0], arguments[1:], short_name)
             tune_process()
             quiet = values.pop("quiet", False)
-            with as_our_errors(), suppress(BrokenPipeError), styled(quiet=quiet):
+            with as_our_errors(), suppress(BrokenPipeError), quietly(quiet):
                 resolve_name(COMMANDS[arguments[0]].function)(stop, **values)
         else:
             config = parse_training_flags(arguments, short_name)
             tune_process()
             from a2c.startup.launch import launch
 
-            with styled(quiet=config.quiet):
+            with quietly(config.quiet):
                 launch(config, stop, program())
     except (UsageError, RunError) as error:
         if rank_info.local_rank == 0 or isinstance(error, OutOfMemory):  # Once on each machine.

@@ -29,7 +29,7 @@ from a2c.rollouts.stats import GameResult
 from a2c.runs.folder import writing
 from a2c.runs.output_files import output_path, require
 from a2c.runtime.devices import using_threads
-from a2c.runtime.terminal import log_info, log_progress, notebook, styled
+from a2c.runtime.terminal import log_info, log_progress, notebook, quietly
 from a2c.settings.config import PathLike
 
 # Small screens are enlarged by a whole factor, which keeps their pixels and colours sharp.
@@ -56,7 +56,7 @@ def play(
 ) -> list[float]:
     """Lets each policy play in turn, and prints and returns the score of each game that ends."""
     if notebook() and not video:  # The kernel may run far from the user's screen.
-        with tempfile.TemporaryDirectory() as folder, styled(quiet=True):
+        with tempfile.TemporaryDirectory() as folder, quietly(True):
             playing: Any = {"episodes": episodes, "deterministic": deterministic, "seed": seed}
             return play(policies, Path(folder, "games.mp4"), should_stop, changes, **playing)
     path = output_path(video, ".mp4", ".gif") if video else None

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import IO, TYPE_CHECKING, Any, Self
@@ -46,6 +46,11 @@ def styled(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _style = before
+
+
+def quietly(quiet: bool) -> AbstractContextManager[None]:
+    """Leaves routine messages and progress out of the block, if `quiet`."""
+    return styled(quiet=quiet or _style.quiet)
 
 
 def log_info(message: str) -> None:

@@ -77,6 +77,8 @@ def launch(
         run.start()
         with callbacks.running(agent, envs, comm):
             run.train()
+    if callbacks.error is not None:
+        raise callbacks.error
     return agent
 
 
