@@ -1,14 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := pip install --quiet --constraint constraints.txt
-# stable-retro 1 and nes-py pin different versions of pyglet, which we use through neither.
-INSTALL_RETRO := $(INSTALL) --no-deps stable-retro
 # The tests start many processes, and without bytecode each would compile the trainer again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 PYTHON_3_13 ?= $(shell for python in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python; \
 	do $$python -c '' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: train docs test test-slow test-compiled lint pytest install test-3.13 test-oldest test-packages
+.PHONY: train docs test test-slow test-compiled lint pytest install test-3.13 test-oldest test-packages \
+	test-windows
 
 train: install
 	$(BIN)/python run_a2c.py --env-name PongNoFrameskip-v4 --num-processes 16 $(ARGS)
@@ -41,9 +40,10 @@ install: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Try: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(BIN)/python -m ensurepip --default-pip  # uv makes a .venv without it.
 	$(BIN)/$(INSTALL) --editable '.[dev,plot,video,hub,onnx,minari,wandb,mlflow]'
-	$(BIN)/$(INSTALL) --editable '.[mario]' && $(BIN)/$(INSTALL_RETRO) && touch $@ \
+	$(BIN)/$(INSTALL) --editable '.[mario]' && touch $@ \
 		|| echo 'Mario and stable-retro are not installed: see above. All else works.' >&2
 
 # The lower bounds of setup.cfg go in a venv that finds torch and pytest in the main one.
@@ -71,14 +71,13 @@ test-packages: install
 		tests/test_envs/test_many_agents.py tests/test_simulators/test_numpy_to_torch.py \
 		tests/test_imitation.py::test_the_example_records_keys_and_trains_from_them
 
-# Python 3.13 gets the next generation of the emulators' packages. Their tests need no torch.
+# Python 3.13 gets other releases of the emulators' packages. Their tests need no torch.
 test-3.13:
 ifeq ($(PYTHON_3_13),)
 	@echo 'There is no Python 3.13 here, so its tests are skipped.'
 else
 	$(PYTHON_3_13) -m venv .venv-3.13
 	.venv-3.13/bin/$(INSTALL) ale-py cloudpickle gym-super-mario-bros gymnasium hypothesis \
-		opencv-python-headless psutil pytest
-	.venv-3.13/bin/$(INSTALL_RETRO)
+		opencv-python-headless psutil pytest stable-retro
 	.venv-3.13/bin/pytest tests/test_envs/test_mario.py tests/test_envs/test_retro.py
 endif
