@@ -1,6 +1,6 @@
 """Records you playing MountainCar, and then trains an agent that starts from your games.
 
-    pip install '.[minari,video]' 'minari[create]'
+    pip install ".[minari,video]" "minari[create]"
     python examples/learn_from_keyboard.py
 
 Rock the car up to the flag with the left and right arrows, a few times. Then press Escape.
