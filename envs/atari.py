@@ -5,7 +5,9 @@ because it reads only the last two, in grey.
 """
 
 import re
+import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from .emulator import Emulator, Family
+from .emulator import Emulator, Family, bare_name
 from .errors import EnvSetupError
 from .frames import FRAME_SKIP, Noise, WarpFrame
 
@@ -73,7 +75,8 @@ class AtariEnv(Emulator):
         ale.setInt("max_num_frames_per_episode", max_num_frames_per_episode or 0)
         rom = roms.get_rom_path(game)
         assert rom is not None
-        ale.loadROM(rom)  # As text, a path that is not ASCII would be misread on Windows.
+        with bare_name(rom) if sys.platform == "win32" else nullcontext(str(rom)) as name:
+            ale.loadROM(name)
         if mode is not None:
             ale.setMode(mode)
         if difficulty is not None:

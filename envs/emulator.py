@@ -1,8 +1,11 @@
 """What our emulated games have in common. To add a family, subclass `Emulator` and `Family`."""
 
 import inspect
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from pathlib import Path
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -12,6 +15,16 @@ from .errors import EnvSetupError, suggestion
 from .frames import RENDER_METADATA
 
 DEFAULT_FRAME_SIZE = 84
+_changing_folder = threading.Lock()
+
+
+@contextmanager
+def bare_name(rom: Path) -> Iterator[str]:
+    """Works in the ROM's folder for the block, since some emulators open only paths in ASCII."""
+    with _changing_folder, chdir(rom.parent):
+        yield rom.name
+
+
 # Arguments of the emulators' own packages: the values that change nothing here, and advice.
 UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "render_mode": ((None, "rgb_array"), "To watch an agent, use the play command."),

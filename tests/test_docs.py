@@ -39,4 +39,6 @@ def test_every_command_parses():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+    assert [
+        page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme
+    ] == []

@@ -6,6 +6,7 @@ import pytest
 
 import a2c
 from benchmarks import atari_5, figures, mario
+from tests.platforms import NEEDS_RETRO
 from tests.running import ROOT, call
 
 RESULTS = ROOT / "results"
@@ -39,6 +40,7 @@ def test_the_turbo_agent_wins_with_sticky_actions(capsys):
 
 
 @pytest.mark.slow
+@NEEDS_RETRO
 def test_the_mario_agents_get_far(capsys):
     assert evaluation(capsys, "mario-fast/agent.pt", episodes=2)["mean_distance"] > 2000
     assert evaluation(capsys, "mario-turbo/4-4/agent.pt", episodes=2)["flag_rate"] >= 0.5
@@ -47,6 +49,7 @@ def test_the_mario_agents_get_far(capsys):
 
 
 @pytest.mark.slow
+@NEEDS_RETRO
 def test_one_agent_finishes_the_whole_game(capsys):
     assert evaluation(capsys, "mario-game/agent.pt", episodes=1)["mean_stages_cleared"] == 32
 

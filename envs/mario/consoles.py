@@ -5,7 +5,6 @@ keeps the one snapshot that `load_state` goes back to.
 """
 
 import sys
-from contextlib import chdir
 from enum import IntFlag
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..emulator import bare_name
 from ..errors import EnvSetupError, missing_extra
 from ..retro import EmulatorSlot, why_no_retro
 
@@ -42,8 +42,8 @@ class NesPy:
         module = import_module("nes_py.nes_env")
         # nes-py 8 multiplies the header's bytes into sizes, which overflows under NumPy 2.
         module.ROM.header = property(lambda rom: rom.raw_data[:16].astype(int))
-        with chdir(rom.parent):  # nes-py cannot open a path that is not ASCII.
-            self._nes = nes = module.NESEnv(rom.name)
+        with bare_name(rom) as name:
+            self._nes = nes = module.NESEnv(name)
         nes.reset()
         self.advance, self.close = nes._frame_advance, nes.close
         self.save_state, self.load_state = nes._backup, nes._restore

@@ -6,6 +6,7 @@ import pytest
 
 from a2c.evaluation.games import Evaluation
 from a2c.rollouts.stats import GameResult
+from tests.platforms import NEEDS_RETRO
 from tests.run_logs import write_run
 from tests.running import ROOT, TOY, assert_same_run, call, command, rows, saved, train
 
@@ -106,6 +107,7 @@ def test_env_kwargs_are_merged_over_the_runs_and_named(tmp_path, scored, capsys)
     assert scored(run, env_kwargs={})["env_kwargs"] == {}
 
 
+@NEEDS_RETRO
 def test_world_and_stage_choose_a_mario_stage(scored):
     agent = ROOT / "results" / "mario-fast" / "agent.pt"
     result = scored(agent, world=4, episodes=1, max_episode_length=3)

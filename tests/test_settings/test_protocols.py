@@ -16,6 +16,7 @@ from a2c.migrations import migrate_config
 from a2c.settings.config import chosen_settings, saved_settings
 from a2c.settings.protocols import describe_atari
 from a2c.settings.resolve import resolve
+from tests.platforms import NEEDS_RETRO
 from tests.running import call, train
 
 BY_HAND = "--env-name ALE/Pong-v5 --no-terminal-on-life-loss --noop-max 0 --no-fire-reset"
@@ -117,7 +118,9 @@ def test_noise_that_cannot_apply_is_refused(line, message):
         resolved(line)
 
 
-@pytest.mark.parametrize("name", ["SuperMarioBros-1-1-v0", "Airstriker-Genesis"])
+@pytest.mark.parametrize(
+    "name", ["SuperMarioBros-1-1-v0", pytest.param("Airstriker-Genesis", marks=NEEDS_RETRO)]
+)
 def test_sticky_consoles_follow_their_seed(name):
     def screens(probability, seeds, actions):
         with closing(make_env(EnvConfig(name, {"repeat_action_probability": probability}))) as env:

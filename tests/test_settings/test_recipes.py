@@ -10,6 +10,7 @@ from a2c.envs.make import FAMILIES
 from a2c.settings.config import SETTINGS, saved_settings
 from a2c.settings.recipes import PRESETS, TABLES, recipe_for
 from a2c.settings.resolve import resolve
+from tests.platforms import NEEDS_RETRO
 from tests.running import TOY, call, train
 
 # These choose the recipe, or the environment and so its kind.
@@ -33,7 +34,9 @@ def other_values(setting, value):
     return ["tests.own_parts:Plain"] if setting.name == "network" else []
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    "run", [pytest.param(run, marks=[NEEDS_RETRO] * ("Mario" in run)) for run in RUNS]
+)
 def test_a_setting_changes_only_itself_or_is_refused(run, monkeypatch):
     base, _, spaces, _ = resolve(RUNS[run])
     monkeypatch.setattr("a2c.settings.resolve.probe_env", lambda *_: spaces)  # It takes long.
