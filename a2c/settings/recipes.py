@@ -21,6 +21,7 @@ PRESETS: tuple[str, ...] = tuple(TABLES.pop("presets"))
 MIN_NATURE_SIDE = 36  # The last convolution of `nature` sees this many pixels, at every eighth.
 USUAL_ACTION_WIDTH = 32  # PPO's rate suits actions of up to this many numbers.
 MIN_SIMULATOR_STEPS, MIN_ROLLOUTS_KEPT, MIN_ROLLOUTS_IMITATED = 32, 4, 50
+MIN_SIMULATOR_FRAMES = 10_000_000
 MAX_REPLAYED_NUMBERS = 300_000 * 42 * 42
 
 
@@ -76,6 +77,7 @@ def sized_for(recipe: Settings, words: list[str], spaces: "EnvSpaces", num_envs:
         steps = max(recipe["num_steps"] // num_envs, MIN_SIMULATOR_STEPS)
         sized["num_steps"] = min(steps, recipe["num_steps"])
     if is_simulator:
+        sized["num_frames"] = max(recipe["num_frames"], MIN_SIMULATOR_FRAMES)
         steps = MIN_ROLLOUTS_IMITATED * (recipe | sized)["num_steps"] * num_envs
         sized["imitation_steps"] = max(recipe["imitation_steps"], steps)
     if "mac" in words:
