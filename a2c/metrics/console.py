@@ -112,7 +112,8 @@ class Console(Writer):
         if target:  # Nobody can tell how long the rest of the way takes.
             return target.share, f"{target.share:.0%} of the way to {target.words}"
         share = self._progress.share_done()
-        return share, f"{share:.0%}, with {duration(self._progress.seconds_left())} left"
+        left = f", with {duration(self._progress.seconds_left())} left" if share < 1 else ""
+        return share, f"{share:.0%}{left}"
 
 
 def log_line(row: Row, extras: tuple[str, ...]) -> str:

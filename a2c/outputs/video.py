@@ -19,6 +19,7 @@ from a2c.envs.errors import missing_extra, one_line
 from a2c.envs.make import make_env, with_render_mode
 from a2c.envs.vector.interface import VecEnvConfig, VecStep
 from a2c.envs.vector.pool import SerialPool
+from a2c.envs.vector.workers import environ_default
 from a2c.errors import RunError, UsageError
 from a2c.evaluation.games import capped, play_games
 from a2c.evaluation.policy import InferencePolicy
@@ -77,6 +78,9 @@ def play(
         return True
 
     with ExitStack() as stack:
+        if path:  # Otherwise pygame looks for a screen and speakers, and complains without them.
+            for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+                stack.enter_context(environ_default(variable, "dummy"))
         for title, policy in policies:
             config = vec_config_for(policy, seed, changes)
             with closing(Camera(policy, config)) as camera:

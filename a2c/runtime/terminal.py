@@ -55,9 +55,11 @@ def quietly(quiet: bool) -> AbstractContextManager[None]:
 
 def log_info(message: str) -> None:
     """Prints a message that the user must not miss, so even --quiet shows it."""
-    if sys.stderr is not None:
+    stream = sys.stdout if notebook() else sys.stderr  # A notebook paints stderr as an error.
+    if stream is not None:
         with suppress(OSError):
-            sys.stderr.write(f"{_style.spell(message)}\n")
+            stream.write(f"{_style.spell(message)}\n")
+            stream.flush()
 
 
 def log_progress(message: str) -> None:
