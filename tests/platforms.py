@@ -1,6 +1,9 @@
 """What differs between platforms, and marks for the tests that one cannot run."""
 
 import sys
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
@@ -23,6 +26,13 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def _can_link():
+    with TemporaryDirectory() as folder, suppress(OSError):
+        (link := Path(folder, "link")).symlink_to("target")
+        return link.is_symlink()
+    return False
+
+
 def not_on_windows(reason):
     return pytest.mark.skipif(WINDOWS, reason=reason)
 
@@ -34,6 +44,10 @@ def only_on_linux(reason):
 NEEDS_RETRO = pytest.mark.skipif(
     not retro_module_name(), reason=why_no_retro() or "stable-retro is not installed"
 )
+NEEDS_SYMLINKS = pytest.mark.skipif(
+    not _can_link(), reason="Wine makes no symbolic links, nor does Windows for every user"
+)
+MOVES_OPEN_FILES = not_on_windows("Windows lets nobody move or delete an open file")
 NEEDS_SIGNALS = not_on_windows("Windows can send a process no signal but Ctrl-C")
 NEEDS_ALARM = not_on_windows("Windows has no SIGALRM, to break into a call in our own process")
 NEEDS_PRLIMIT = only_on_linux("only Linux can limit the file size of a running process")

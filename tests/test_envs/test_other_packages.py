@@ -13,6 +13,7 @@ from tests.running import ROOT, command
 
 MODULES = {
     "MuJoCo": "mujoco",
+    "dm_control": "shimmy",
     "Box2D": "Box2D",
     "MiniGrid": "minigrid",
     "MinAtar": "minatar",

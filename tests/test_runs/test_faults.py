@@ -145,7 +145,7 @@ def test_sigkill_in_mid_save_loses_nothing_and_leaves_nothing(tmp_path):
             trainer.resume()
             eventually(draft.exists)
             trainer.suspend()
-            eventually(lambda: trainer.status() == psutil.STATUS_STOPPED)
+            eventually(lambda: WINDOWS or trainer.status() == psutil.STATUS_STOPPED)
             return draft.exists()
 
         eventually(frozen_in_mid_save)

@@ -18,6 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import a2c
 from a2c.runtime.terminal import shell_words
+from tests.platforms import MOVES_OPEN_FILES, NEEDS_SYMLINKS
 from tests.running import assert_same_run, call, rows, saved, train
 from tests.toy_envs import Counter, Toy
 
@@ -225,23 +226,27 @@ def during_a_run(folder, deed):
     a2c.train(config, callback=lambda row: deed() if row["update"] == 7 else None)
 
 
+@MOVES_OPEN_FILES
 def test_a_renamed_folder_is_followed(tmp_path, whole):
     during_a_run(tmp_path / "old", lambda: (tmp_path / "old").rename(tmp_path / "new"))
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
     assert_same_run(whole, tmp_path / "new")
 
 
+@MOVES_OPEN_FILES
 def test_a_deleted_folder_still_gets_the_agent(tmp_path, whole):
     during_a_run(run := tmp_path / "run", lambda: shutil.rmtree(run))
     assert saved(run, "best") and call("eval", run, episodes=1) == 0
     torch.testing.assert_close(saved(run)["model"], saved(whole)["model"], rtol=0, atol=0)
 
 
+@MOVES_OPEN_FILES
 def test_a_deleted_lock_changes_nothing(tmp_path, whole):
     during_a_run(run := tmp_path / "run", (run / ".lock").unlink)
     assert_same_run(whole, run)
 
 
+@MOVES_OPEN_FILES
 def test_a_run_never_saves_into_another_that_has_taken_its_path(tmp_path, whole):
     run, before = tmp_path / "run", {}
 
@@ -265,7 +270,9 @@ def test_an_environment_that_changes_directory_moves_nothing(tmp_path, monkeypat
     assert len(list(tmp_path.rglob("latest.pt"))) == 1
 
 
-@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+@pytest.mark.parametrize(
+    "link", [pytest.param(Path.symlink_to, marks=NEEDS_SYMLINKS), Path.hardlink_to]
+)
 @pytest.mark.parametrize(
     "name",
     ["progress.jsonl", "monitor.csv", "config.json", ".lock", "checkpoints/.latest.pt.partial"],
@@ -279,6 +286,7 @@ def test_nothing_is_written_through_a_link(half, tmp_path, name, link):
     assert not any(b"private" in f.read_bytes() for f in half.rglob("*") if f.is_file())
 
 
+@NEEDS_SYMLINKS
 def test_a_folder_of_links_can_be_branched_and_leaves_their_targets(half, whole, tmp_path):
     before = {file: file.read_bytes() for file in half.rglob("*") if file.is_file()}
     (linked := tmp_path / "linked").mkdir()
@@ -373,6 +381,7 @@ def test_an_environments_own_handler_does_not_skip_the_save(tmp_path, request):
     assert saved(tmp_path)["training"]["progress"]["update"] == 1
 
 
+@NEEDS_SYMLINKS
 def test_a_link_in_place_of_wandbs_folder_is_refused(half, tmp_path, capsys):
     (half / "wandb").symlink_to(tmp_path)
     assert call(resume=half, num_frames=110) == 2 and "wandb is a link" in capsys.readouterr().err

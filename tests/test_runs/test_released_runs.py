@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -98,6 +99,8 @@ def test_a_success_from_before_the_archive_is_still_imitated(tmp_path, capsys):
 
 @pytest.mark.parametrize("folder", sorted(set(FOLDERS) - {WITH_FRONTIER}), ids=lambda f: f.name)
 def test_it_resumes_its_games_as_it_did(folder, tmp_path, capsys):
+    if sys.platform != "linux" and saved(folder)["config"]["env_name"] == "Pendulum-v1":
+        pytest.skip("the run was saved on Linux, whose sines differ in their last bits")
     run, before = shutil.copytree(folder, tmp_path / "run"), rows(folder)
     assert call(resume=run, num_frames=before[-1]["frames"] + 40) == 0
     assert "fresh episodes" not in capsys.readouterr().err
