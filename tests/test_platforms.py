@@ -1,9 +1,10 @@
-"""What Windows does differently: its code page, its shell, and the packages that it lacks."""
+"""What other machines do differently: code pages, shells, graphics, and packages that they lack."""
 
 import os
 import re
 import shutil
 import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from a2c.envs import retro
 from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
 from a2c.envs.mario import game
-from tests.platforms import WINDOWS
+from tests.platforms import WINDOWS, only_on_linux
 from tests.running import COMMAND, ROOT, call, flags, train
 
 # Windows' western code page has the first name, and lacks the second.
@@ -116,3 +117,37 @@ def test_the_advice_for_mario_on_windows_trains(without_retro, tmp_path, capsys)
     advice = re.search(r"give (--.*?)\. ", capsys.readouterr().err)[1]
     assert call(*advice.split(), **turbo) == 0
     assert "retro" not in capsys.readouterr().err.replace(str(tmp_path), "")
+
+
+CHOOSES_AT_IMPORT = """
+import os, gymnasium
+
+CHOICE = os.environ.get("MUJOCO_GL")
+gymnasium.register("Chooser-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=3)
+"""
+
+
+@only_on_linux("other systems always have a display")
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda run: a2c.play(run, "a.gif"),
+        lambda run: a2c.export(run, "published/"),
+        lambda run: a2c.make_env(run, "rgb_array").close(),
+    ],
+    ids=["play", "export", "make_env"],
+)
+def test_mujocos_graphics_are_chosen_before_the_import(draw, tmp_path, monkeypatch, request):
+    hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k not in hidden})
+    monkeypatch.setattr("a2c.envs.make.find_spec", lambda name: name == "mujoco")
+    monkeypatch.setattr("a2c.envs.make.find_library", lambda name: name == "EGL")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("chooser", None))
+    (tmp_path / "chooser.py").write_text(CHOOSES_AT_IMPORT)
+    run = train(tmp_path / "run", env_name="chooser:Chooser-v0", num_frames=80)
+    assert sys.modules.pop("chooser").CHOICE is None
+    draw(run)
+    assert sys.modules["chooser"].CHOICE == "egl"

@@ -1,4 +1,5 @@
 import cv2
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
@@ -31,7 +32,7 @@ def test_a_run_that_stops_at_its_target_stays_in_the_mean(tmp_path, plot, x, end
     write_run(tmp_path / "c", [0, 0], lr=0.1)
     write_run(tmp_path / "just begun", [None], lr=0.2)
     (axes,) = plot(tmp_path, x=x, title=r"$\cost$")
-    assert cv2.imread(str(tmp_path / "p.png")).std() > 0
+    assert cv2.imdecode(np.fromfile(tmp_path / "p.png", np.uint8), cv2.IMREAD_COLOR).std() > 0
     legend = [text.get_text() for text in axes.get_legend().texts]
     assert legend == ["lr=0.0007 (2 seeds)", "lr=0.1 (seed 1)", "95% interval"]
     assert axes.lines[0].get_xydata()[-1].tolist() == [end, 6]

@@ -16,7 +16,9 @@ def test_a_policy_learns_on_an_encoder_that_never_changes(tmp_path, capsys):
     assert call("pretrain-encoder", **GAME, out=file, num_frames=2000, epochs=5) == 0
     error, baseline = map(float, re.findall(r"(?:error|gives) (\S+)", capsys.readouterr().out))
     assert error < baseline / 2
-    assert cv2.imread(str(tmp_path / "encoder.reconstructions.png")).shape == (144, 576, 3)
+    assert cv2.imdecode(
+        np.fromfile(tmp_path / "encoder.reconstructions.png", np.uint8), cv2.IMREAD_COLOR
+    ).shape == (144, 576, 3)
 
     frozen = torch.load(file, weights_only=True)["model"]
     run = train(tmp_path / "run", **GAME, encoder_from=file, num_frames=50_000, target_score=9)

@@ -6,6 +6,7 @@ import cloudpickle
 import pytest
 from torch.distributed import TCPStore
 
+from tests.platforms import WINDOWS
 from tests.test_distributed.jobs import as_rank
 
 MOST_RANKS = 3
@@ -17,7 +18,7 @@ def on_ranks():
 
     The processes and the store are kept from test to test, as torchrun keeps its store.
     """
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=not WINDOWS)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True}
     with ExitStack() as exit_stack:
