@@ -71,6 +71,12 @@ test-packages: install
 		tests/test_envs/test_many_agents.py tests/test_simulators/test_numpy_to_torch.py \
 		tests/test_imitation.py::test_the_example_records_keys_and_trains_from_them
 
+# The limits turn a hang into a failure. To choose tests: make test-windows TESTS=tests/test_cli
+test-windows:
+	timeout 45m .ci/wine -m pytest --numprocesses 2 --dist worksteal -ra $(TESTS) \
+		-m 'windows or not slow and not compiled' \
+		-o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
+
 # Python 3.13 gets other releases of the emulators' packages. Their tests need no torch.
 test-3.13:
 ifeq ($(PYTHON_3_13),)

@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 
 from hypothesis import settings
@@ -14,9 +13,6 @@ os.environ["XDG_CACHE_HOME"] = _STATE.name
 
 # Tests compare with exact results of a CPU, so `auto` must find no GPU. benchmarks.gpu checks one.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-if sys.platform == "win32":  # Its torch is built without the library that ranks use by default.
-    os.environ["USE_LIBUV"] = "0"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -48,6 +48,7 @@ NEEDS_SYMLINKS = pytest.mark.skipif(
     not _can_link(), reason="Wine makes no symbolic links, nor does Windows for every user"
 )
 MOVES_OPEN_FILES = not_on_windows("Windows lets nobody move or delete an open file")
+NEEDS_RANKS = not_on_windows("torch for Windows lacks libuv, through which ranks find each other")
 NEEDS_SIGNALS = not_on_windows("Windows can send a process no signal but Ctrl-C")
 NEEDS_ALARM = not_on_windows("Windows has no SIGALRM, to break into a call in our own process")
 NEEDS_PRLIMIT = only_on_linux("only Linux can limit the file size of a running process")

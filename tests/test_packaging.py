@@ -80,6 +80,7 @@ def test_a_users_envs_package_works_beside_an_editable_install(source, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_the_wheel_holds_every_source_file_and_trains_beside_a_users_envs(source, tmp_path):
     site, program = install(source, tmp_path / "venv"), tmp_path / "venv" / BIN / "a2c"
     shutil.rmtree(source)

@@ -40,4 +40,7 @@ jobs:
         if: runner.os == 'Linux'
         run: make lint BIN="$(dirname "$(command -v python)")"
       - name: Test
-        run: python -m pytest --numprocesses 2 --dist worksteal -m "not compiled"
+        run: python -m pytest --numprocesses 2 --dist worksteal -m "windows or not slow and not compiled"
+      - name: Test slowly
+        if: runner.os == 'Linux'
+        run: python -m pytest --numprocesses 2 --dist worksteal -m "slow and not windows"

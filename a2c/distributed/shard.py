@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -129,10 +130,13 @@ def join_process_group(info: RankInfo, should_stop: Callable[[], bool]) -> Itera
             dist.init_process_group("gloo", store=store, rank=info.rank, world_size=info.size)
         comm = ProcessGroup(info)
     except RuntimeError as error:
-        raise RunError(
-            f"the ranks could not connect ({one_line(error)}). Between machines, set "
-            "GLOO_SOCKET_IFNAME to the network interface that joins them."
-        ) from error
+        advice = (
+            "torch for Windows lacks libuv, which torchrun needs, so start the ranks in WSL."
+            if sys.platform == "win32"
+            else "Between machines, set GLOO_SOCKET_IFNAME to the network interface that joins "
+            "them."
+        )
+        raise RunError(f"the ranks could not connect ({one_line(error)}). {advice}") from error
     try:
         with comm.sharing_errors():
             yield comm

@@ -57,6 +57,7 @@ def test_a_longer_video_needs_no_more_memory(breakout, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_ctrl_c_leaves_a_whole_video(breakout, tmp_path):
     with background([*COMMAND, "play", breakout], video=tmp_path / "a.mp4", episodes=1000) as run:
         eventually(lambda: any(tmp_path.iterdir()))

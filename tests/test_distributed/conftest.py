@@ -6,7 +6,7 @@ import cloudpickle
 import pytest
 from torch.distributed import TCPStore
 
-from tests.platforms import WINDOWS
+from tests.platforms import NEEDS_RANKS, WINDOWS
 from tests.test_distributed.jobs import as_rank
 
 MOST_RANKS = 3
@@ -18,7 +18,9 @@ def on_ranks():
 
     The processes and the store are kept from test to test, as torchrun keeps its store.
     """
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=not WINDOWS)
+    if WINDOWS:
+        pytest.skip(NEEDS_RANKS.kwargs["reason"])
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True}
     with ExitStack() as exit_stack:

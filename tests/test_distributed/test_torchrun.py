@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.platforms import NEEDS_RANKS
 from tests.running import (
     COMMAND,
     ROOT,
@@ -21,6 +22,7 @@ from tests.running import (
     train,
 )
 
+pytestmark = NEEDS_RANKS
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--nproc-per-node", "2"]
 TASK = {"env_name": "CartPole-v1", "num_processes": 4, "save_interval": 20, "no_cuda": True}

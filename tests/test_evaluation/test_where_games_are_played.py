@@ -9,6 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import a2c
 from tests.ordinary_envs import ORDINARY, Calendar, Quiz
+from tests.platforms import only_on_linux
 from tests.running import call, games, rows, saved, train
 from tests.simulators import IsaacLike
 
@@ -99,6 +100,7 @@ def test_an_eval_env_is_never_forgotten_in_silence(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("branches", [False, True])
+@only_on_linux("its seed gets worse towards the end only with Linux's rounding")
 def test_the_agent_does_not_depend_on_where_the_run_was_stopped(branches, tmp_path):
     whole = train(tmp_path / "whole", **UNSTEADY)
     assert result(whole)["frames"] < 6000  # Or the last weights would hide a wrong choice.
