@@ -181,7 +181,6 @@ def test_a_run_that_was_killed_before_its_last_save_is_not_skipped(tmp_path):
         (signal.SIGINT, signal_group),
     ],
 )
-@pytest.mark.windows
 def test_a_stopped_or_killed_sweep_saves_leaves_nobody_and_continues(tmp_path, number, send):
     settings = SMALL | {"log_interval": 1, "save_interval": 10**6, "vec_env": "subproc"}
     sweep = {"seeds": "1-3", "jobs": 2, "log_dir": tmp_path}
