@@ -24,7 +24,7 @@ RACE_ENV, RACE_POINTS = "HalfCheetah-v4", 60
 
 
 def our_scores(*, deterministic: bool) -> dict[str, list[float]]:
-    """Returns the evaluations of each task that has been run, one for each seed."""
+    """Returns the evaluations of each task, one for each seed."""
     scores: dict[str, list[float]] = {}
     for file in sorted(FOLDER.glob("*/record.json")):
         record = json.loads(file.read_text())
@@ -33,18 +33,17 @@ def our_scores(*, deterministic: bool) -> dict[str, list[float]]:
     return scores
 
 
-def print_table() -> None:
+def table() -> str:
+    """Returns the mean over seeds at each task, and the geometric mean of the ratios to SAC."""
     rows = {}
     for name, deterministic in (("`turbo`", False), ("`turbo`, likeliest action", True)):
         scores = our_scores(deterministic=deterministic)
-        rows[name] = {task: fmean(seeds) for task, seeds in scores.items()}
-    tasks = [task for task in TASKS if task in scores]
-    rows |= {name: dict(zip(TASKS, row, strict=True)) for name, row in PUBLISHED.items()}
-    print("| |", *(f"{task} |" for task in tasks), "Over SAC |")
-    print("|---" * (2 + len(tasks)) + "|")
-    for name, row in rows.items():
-        ratio = geometric_mean(row[task] / rows["SAC"][task] for task in tasks)
-        print(f"| {name} |", *(f"{row[task]:,.0f} |" for task in tasks), f"{ratio:.2f} |")
+        rows[name] = [fmean(scores[task]) for task in TASKS]
+    lines = [f"| | {' | '.join(TASKS)} | Over SAC |", "|---" * (2 + len(TASKS)) + "|"]
+    for name, row in (rows | PUBLISHED).items():
+        ratio = geometric_mean(row) / geometric_mean(PUBLISHED["SAC"])
+        lines.append(f"| {name} | {' | '.join(f'{score:,.0f}' for score in row)} | {ratio:.2f} |")
+    return "\n".join(lines)
 
 
 def curve_of(command: list[str], minutes: float) -> list[tuple[float, int, float]]:
@@ -80,4 +79,4 @@ if __name__ == "__main__":
     if minutes := parser.parse_args().race:
         race(minutes)
     else:
-        print_table()
+        print(table())

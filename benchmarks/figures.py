@@ -1,6 +1,7 @@
 """Redraws every figure in results/ from the files that are kept there."""
 
 import argparse
+import json
 from collections import deque
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +15,7 @@ from a2c.evaluation.saved_env import vec_config_for
 from a2c.experiments.suites import ATARI_5, atari_5
 from a2c.outputs.video import Camera, Video
 from benchmarks.atari_5 import RECIPES, final_scores, runs_in
+from benchmarks.control import RACE_ENV
 from benchmarks.measure import ROOT
 from benchmarks.record import rows_of
 
@@ -74,6 +76,19 @@ def draw_atari_5(out: Path) -> None:
     figure.savefig(out)
 
 
+def draw_race(race: Path, out: Path) -> None:
+    """Draws each trainer's score at HalfCheetah against the minutes since its command began."""
+    figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for name, curve in json.loads(race.read_text())["curves"].items():
+        minutes, steps, scores = zip(*curve, strict=True)
+        axes.plot(minutes, scores, label=f"{name}: {steps[-1]:,} steps")
+    axes.set(title=RACE_ENV, xlabel="minutes", ylabel="last 10 training games", xlim=(0, None))
+    axes.legend(frameon=False)
+    axes.grid(alpha=0.3)
+    figure.savefig(out)
+
+
 def film_ending(agent: Path, out: Path) -> None:
     """Films the last steps of one whole game."""
     policy = InferencePolicy.load(agent, None)
@@ -97,10 +112,11 @@ def redraw(folder: Path) -> None:
         if status := a2c([*map(str, command), str(folder / name)]):
             raise SystemExit(status)
     draw_memory(RESULTS / "pong" / "memory.jsonl", folder / "pong" / "memory.png")
-    for name in ("atari-5", "mario-game"):
+    for name in ("atari-5", "control", "mario-game"):
         (folder / name).mkdir(exist_ok=True)
     film_ending(RESULTS / "mario-game" / "agent.pt", folder / "mario-game" / "ending.gif")
     draw_atari_5(folder / "atari-5" / "curves.png")
+    draw_race(RESULTS / "control" / "race.json", folder / "control" / "race.png")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from a2c.envs import retro
 from a2c.envs.config import EnvConfig
 from a2c.envs.make import make_env
 from a2c.envs.mario import game
+from a2c.runtime.terminal import shell_words
 from tests.platforms import WINDOWS, only_on_linux
 from tests.running import COMMAND, ROOT, call, flags, train
 
@@ -52,6 +53,13 @@ def test_a_pipe_gets_the_score_of_a_folder_that_its_code_page_cannot_name(tmp_pa
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(b"mean score") == 2 and rb"\u5c0f\u660e" in done.stdout
+
+
+@needs_cmd
+def test_a_command_that_we_print_keeps_its_words_in_cmd():
+    words = ["R&D", "a b|c", '{"a": "^>"}', "%PATH%", "plain"]
+    line = shell_words([sys.executable, "-c", "import sys; print(sys.argv[1:])", *words])
+    assert subprocess.check_output(line, shell=True, text=True).strip() == str(words)
 
 
 @needs_cmd

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import a2c
-from benchmarks import atari_5, figures, mario
+from benchmarks import atari_5, control, figures, mario
 from tests.platforms import NEEDS_RETRO
 from tests.running import ROOT, call
 
@@ -68,6 +68,11 @@ def test_the_atari_5_tables_are_those_of_the_records():
     assert atari_5.table(atari_5.final_scores()) in (ROOT / "README.md").read_text("utf-8")
     for scores in (atari_5.final_scores(), atari_5.equal_time_scores()):
         assert atari_5.table(scores) in (RESULTS / "README.md").read_text("utf-8")
+
+
+def test_the_control_table_is_that_of_the_records():
+    for page in (ROOT / "README.md", RESULTS / "README.md"):
+        assert control.table() in page.read_text("utf-8")
 
 
 @pytest.mark.parametrize("table", [mario.table, mario.noise_table])

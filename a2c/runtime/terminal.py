@@ -4,6 +4,7 @@ Rich draws all that is not plain text. It is imported only then, so a piped run 
 """
 
 import math
+import re
 import shlex
 import subprocess
 import sys
@@ -196,8 +197,16 @@ class CountingBar:
 def shell_words(words: Iterable[str]) -> str:
     """Returns the words as text to paste into this system's shell."""
     if sys.platform == "win32":
-        return subprocess.list2cmdline(words)
+        return " ".join(map(_for_cmd, words))
     return shlex.join(words)
+
+
+def _for_cmd(word: str) -> str:
+    """`list2cmdline` quotes for the program alone, and cmd.exe would act on the signs first."""
+    quoted = subprocess.list2cmdline([word])
+    if not re.search(r"[&|<>^%]", word):
+        return quoted
+    return re.sub(r'[&|<>^%"]', r"^\g<0>", quoted)
 
 
 def counted(count: int, noun: str) -> str:

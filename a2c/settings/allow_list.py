@@ -7,7 +7,6 @@ Any text that a user gave as an argument could be a password or a path, so it st
 
 import json
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from a2c.envs.classes import split_arguments
 from a2c.envs.errors import suggestion
 from a2c.envs.wrapper_state import OWN, UNPUBLISHED, Layer
 from a2c.errors import UsageError
+from a2c.runtime.terminal import shell_words
 from a2c.settings.config import SETTINGS, Config
 from a2c.settings.values import flag_of
 
@@ -131,7 +131,7 @@ def check_arguments_given(config: Config, *settings: str) -> None:
         if missing:
             raise UsageError(
                 f"this agent was published without its argument {', '.join(missing)}. Give: "
-                f"{shlex.join(advice)}"
+                f"{shell_words(advice)}"
             )
 
 
