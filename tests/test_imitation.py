@@ -243,10 +243,10 @@ def test_an_experts_fault_is_named(expert, message, tmp_path):
         ({"expert": "balance"}, "as module:function"),
         ({"expert": HERE + "balanse"}, "Did you mean"),
         ({"expert": HERE + "Dial"}, "must be a function"),
-        ({"expert": balance, "recurrent_policy": True}, "cannot go with --recurrent-policy"),
-        ({"expert": balance, "overlap": True}, "cannot go with --overlap"),
+        ({"expert": balance, "recurrent_policy": True}, "cannot go with recurrent_policy=True"),
+        ({"expert": balance, "overlap": True}, "cannot go with overlap=True"),
         ({"expert": balance, "env_wrapper": "gymnasium.wrappers:NormalizeObservation"}, "units"),
-        ({"imitation_steps": 5}, "does nothing without --expert"),
+        ({"imitation_steps": 5}, "does nothing without expert"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, message):
@@ -259,7 +259,7 @@ def test_an_expert_that_only_a_strangers_file_names_is_not_called(tmp_path, monk
     assert call(**VECTORS, expert=HERE + "balance", num_frames=40, log_dir=run) == 0
     assert a2c.resolve(a2c.Config(resume=run)).expert == HERE + "balance"
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
-    with pytest.raises(a2c.UsageError, match=r"names the expert.*--trust"):
+    with pytest.raises(a2c.UsageError, match=r"names the expert.*trust=True"):
         a2c.resolve(a2c.Config(resume=run))
     assert a2c.resolve(a2c.Config(resume=run), trust=True) and a2c.evaluate(run, 1)
 

@@ -67,7 +67,7 @@ def _check_import(module: str, path: Path, file: object) -> None:
     if module not in sys.modules and not _marker(path).exists():
         raise UsageError(
             f"{file} names the module {module!r}, and importing that would run {path}. If you "
-            "trust that code, add --trust, or from Python trust=True."
+            "trust that code, add --trust."
         )
 
 
@@ -79,7 +79,7 @@ def _check_expert(given: str | None, in_file: str | None, file: object, *, trust
     elif expert and not (trust or _marker(expert).exists()):
         raise UsageError(
             f"{file or 'the loaded agent'} names the expert {expert}. If you trust that function, "
-            "add --trust, or from Python trust=True."
+            "add --trust."
         )
 
 

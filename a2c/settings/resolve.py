@@ -180,7 +180,7 @@ def _check_can_change(chosen: Settings, resumed: Settings) -> None:
         if setting.fixed and value != before and not _is_same_part(name, before, value):
             raise UsageError(
                 f"this run has {setting.flag} {before}, and its saved state depends on that, so "
-                f"it cannot continue with {value}. Drop the flag, or start a new run from its "
+                f"it cannot continue with {value}. Leave it out, or start a new run from its "
                 "weights with --init-from."
             )
 

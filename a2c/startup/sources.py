@@ -55,7 +55,7 @@ def read_sources(requested: Config, exit_stack: ExitStack | None) -> Sources:
         return Sources(folder, None, earlier)
     for name in SOURCES:
         if getattr(config, name) == UNPUBLISHED:
-            raise UsageError(f"the path of {flag_of(name)} was not published. Give that flag.")
+            raise UsageError(f"the path of {flag_of(name)} was not published. Give it.")
     from a2c.runs import checkpoint  # Imports torch, which a new run leaves until its workers run.
 
     init_from = _previous_stage_run(config) if config.load_from_previous_stage else config.init_from
@@ -273,5 +273,5 @@ def _check_same(saved: "Checkpoint", theirs: Settings, config: Config) -> None:
         if value != getattr(config, name):
             raise UsageError(
                 f"{saved.path} is of a different network: it has {SETTINGS[name].flag} {value}, "
-                f"and this run has {getattr(config, name)}. Give the same, or leave the flag out."
+                f"and this run has {getattr(config, name)}. Give the same, or leave it out."
             )

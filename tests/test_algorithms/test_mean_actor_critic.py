@@ -331,7 +331,7 @@ def test_an_agent_of_real_numbers_goes_on_by_any_algorithm_with_its_own_policy(t
     for algo in ("a2c", "ppo"):
         run = train(tmp_path / algo, **task, algo=algo, lr=0.0, init_from=mac)
         assert same_weights(run, mac) and a2c.load(run)
-    with pytest.raises(a2c.UsageError, match="--replay-method"):
+    with pytest.raises(a2c.UsageError, match="replay_method"):
         a2c.resolve(a2c.Config(**task, init_from=mac, replay_method="v-trace"))
     run = train(tmp_path / "encoder", **task, lr=0.0, init_from=mac, init_encoder_only=True)
     name = "encoder.first.0.weight"
@@ -380,7 +380,7 @@ def test_a_resume_can_turn_its_replay_off_and_on(tmp_path):
 
 def test_a_resume_cannot_let_the_returns_outgrow_the_bins(tmp_path):
     run = train(tmp_path, **VECTORS | MAC, num_frames=20)
-    with pytest.raises(a2c.UsageError, match="needs --clip-rewards or --normalize-rewards"):
+    with pytest.raises(a2c.UsageError, match="needs clip_rewards=True or normalize_rewards=True"):
         a2c.resolve(a2c.Config(resume=run, clip_rewards=False))
 
 
@@ -423,10 +423,10 @@ def test_turbo_goes_on_from_an_atari_agent_of_either_method(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (VECTORS | {"replay_ratio": 1, "n_step": 1}, "without --replay-method mac"),
+        (VECTORS | {"replay_ratio": 1, "n_step": 1}, "without replay_method='mac'"),
         (VECTORS | MAC | {"replay_size": 10**10}, "GB of memory"),
-        (VECTORS | {"replay_method": "mac"}, "does nothing without --replay-ratio"),
-        (VECTORS | {"replay_ratio": 1, "target_tau": 1}, "without --replay-method mac"),
+        (VECTORS | {"replay_method": "mac"}, "does nothing without replay_ratio"),
+        (VECTORS | {"replay_ratio": 1, "target_tau": 1}, "without replay_method='mac'"),
         (VECTORS | MAC | {"normalize_advantages": True}, "has no advantages"),
     ],
 )

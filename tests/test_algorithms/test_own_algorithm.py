@@ -55,7 +55,7 @@ def test_a_changed_term_is_the_one_that_is_learnt_from(tmp_path, more):
 def test_both_ppo_and_its_subclass_take_its_flags_and_a_subclass_of_a2c_does_not():
     for algo in ("ppo", HERE + "SamePPO"):
         assert a2c.resolve(a2c.Config(algo=algo, ppo_epoch=8, **RUN)).ppo_epoch == 8
-    with pytest.raises(a2c.UsageError, match="--ppo-epoch does nothing without --algo ppo"):
+    with pytest.raises(a2c.UsageError, match="ppo_epoch does nothing without algo='ppo'"):
         a2c.resolve(a2c.Config(algo=SameA2C, ppo_epoch=8, **RUN))
 
 
@@ -73,8 +73,8 @@ def test_it_logs_its_own_numbers_and_resumes_exactly(tmp_path):
     [
         ({"algo": Misspelt}, "Misspelt fails.*advantage.*test_own_algorithm.py, line"),
         ({"algo": "tests.own_parts:Plain"}, "not a subclass of a2c.A2C"),
-        ({"algo": SameA2C, "replay_ratio": 1, "replay_method": "mac"}, "would ignore --algo"),
-        ({"algo": SamePPO, "replay_ratio": 1}, "cannot go with --algo"),
+        ({"algo": SameA2C, "replay_ratio": 1, "replay_method": "mac"}, "would ignore algo"),
+        ({"algo": SamePPO, "replay_ratio": 1}, "cannot go with algo"),
     ],
     ids=["fault", "no algorithm", "mac", "replay"],
 )

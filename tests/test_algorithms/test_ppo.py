@@ -194,11 +194,11 @@ def test_it_has_its_usual_settings(env_name, expected):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"ppo_epoch": 2}, "--ppo-epoch does nothing without --algo ppo"),
-        ({"clip_param": 0.1}, "--clip-param does nothing without --algo ppo"),
+        ({"ppo_epoch": 2}, "ppo_epoch does nothing without algo='ppo'"),
+        ({"clip_param": 0.1}, "clip_param does nothing without algo='ppo'"),
         ({"algo": "ppo", "optimizer": "kfac"}, "cannot use K-FAC"),
         ({"algo": "ppo", "recurrent_policy": True, "num_mini_batch": 9}, "the 8 environments"),
-        ({"algo": "acktr", "preset": "fast"}, "stands for --preset acktr"),
+        ({"algo": "acktr", "preset": "fast"}, "stands for preset='acktr'"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, message):

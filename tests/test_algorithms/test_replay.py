@@ -275,7 +275,7 @@ def test_only_masks_that_exist_are_in_the_memory_estimate(monkeypatch):
     monkeypatch.setattr("a2c.startup.memory.usable_memory", lambda: 2**31)
     config = a2c.Config(no_cuda=True, replay_ratio=1, replay_size=100_000, num_processes=2)
     assert a2c.resolve(config, Many).replay_size == 100_000
-    with pytest.raises(a2c.UsageError, match="Lower --replay-size"):
+    with pytest.raises(a2c.UsageError, match="Lower replay_size"):
         a2c.resolve(config, ManyWithMasks)
 
 
@@ -334,11 +334,11 @@ def test_a_save_makes_no_copy_of_the_buffer(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"recurrent_policy": True}, "cannot go with --recurrent-policy"),
-        ({"algo": "ppo"}, "cannot go with --algo ppo"),
+        ({"recurrent_policy": True}, "cannot go with recurrent_policy=True"),
+        ({"algo": "ppo"}, "cannot go with algo='ppo'"),
         ({"optimizer": "kfac"}, "cannot go with K-FAC"),
         ({"replay_size": 95}, "too small.* 96"),
-        ({"replay_size": 10**10}, "GB of memory.*Lower --replay-size"),
+        ({"replay_size": 10**10}, "GB of memory.*Lower replay_size"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, message):
@@ -366,7 +366,7 @@ def test_a_shift_moves_all_images_of_a_sequence_alike_and_pads_them_with_zeros()
     [
         (VECTORS | {"replay_ratio": 1, "random_shift": 1}, "needs observations that are one image"),
         (IMAGES | {"replay_ratio": 1, "random_shift": 64}, "less than half"),
-        (IMAGES | {"random_shift": 1}, "does nothing without --replay-ratio"),
+        (IMAGES | {"random_shift": 1}, "does nothing without replay_ratio"),
     ],
 )
 def test_a_shift_that_cannot_work_is_refused(settings, message):

@@ -115,7 +115,7 @@ def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(algo, 
     assert_same_run(whole, train(tmp_path / "parts", num_frames=600, resume=tmp_path / "parts"))
     rates = [row["lr"] for row in rows(whole)]
     assert rates[0] == 0.003 and min(rates) < 0.001  # Each slip raises it again.
-    with pytest.raises(UsageError, match="needs --self-imitation-coef"):
+    with pytest.raises(UsageError, match="needs self_imitation_coef"):
         a2c.resolve(a2c.Config(**settings | {"self_imitation_coef": 0.0}))
 
 
@@ -174,7 +174,7 @@ def test_nothing_changes_until_there_is_a_success(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"recurrent_policy": True}, "--recurrent-policy"),
+        ({"recurrent_policy": True}, "recurrent_policy=True"),
         ({"preset": "acktr"}, "K-FAC"),
         ({"env_name": "Pendulum-v1"}, "continuous actions"),
     ],

@@ -28,7 +28,7 @@ def fly(game, height):
 def test_turbo_uses_the_frontier_and_says_what_to_give_if_the_emulator_cannot():
     assert a2c.resolve(a2c.Config(world=1, preset="turbo")).frontier_steps
     on_nes_py = a2c.Config(world=1, preset="turbo", mario_emulator="nes-py")
-    with pytest.raises(a2c.UsageError, match="give --frontier-steps 0"):
+    with pytest.raises(a2c.UsageError, match="give frontier_steps=0"):
         a2c.resolve(on_nes_py)
     assert a2c.resolve(replace(on_nes_py, frontier_steps=0)).mario_emulator == "nes-py"
 

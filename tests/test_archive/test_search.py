@@ -390,7 +390,7 @@ def test_equal_cells_have_one_name():
     ("settings", "env", "message"),
     [
         ({"env_name": "CartPole-v1"}, None, "needs an environment with the methods cell"),
-        ({"world": 1}, None, "needs --mario-emulator retro"),
+        ({"world": 1}, None, "needs mario_emulator='retro'"),
         ({}, HoldsLock, "must be picklable"),
     ],
 )

@@ -113,7 +113,7 @@ def test_all_ranks_stop_at_a_checked_target_and_return_the_chosen_agent(on_ranks
         return agent.policy.critic.weight.tolist()
 
     first, second = on_ranks(lambda: weights(target_score=12))
-    assert "meet --target-score" in first.err and "The agent is" in first.err and not second.err
+    assert "meet target_score" in first.err and "The agent is" in first.err and not second.err
     chosen = saved(tmp_path, "agent")["model"]["critic.weight"].tolist()
     assert first.value == second.value == chosen
     ruin = {"target_score": None, "lr": 1.0, "num_frames": 1000}

@@ -56,9 +56,9 @@ def test_lists_of_stages():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"stages": "1-1,1-5"}, "--stages must be stages from 1-1 to 8-4"),
-        ({"stages": "1-1", "world": 2}, "--stages cannot go with --world"),
-        ({"stages": "1-1", "env_name": "CartPole-v1"}, "--stages is for mario games only"),
+        ({"stages": "1-1,1-5"}, "stages must be stages from 1-1 to 8-4"),
+        ({"stages": "1-1", "world": 2}, "stages cannot go with world"),
+        ({"stages": "1-1", "env_name": "CartPole-v1"}, "stages is for mario games only"),
     ],
 )
 def test_wrong_stages_are_refused(settings, message):

@@ -135,7 +135,7 @@ def test_evaluations_can_take_the_likeliest_action(tmp_path):
         run = train(tmp_path / str(is_on), **task, eval_deterministic=is_on)
         stds = [row["std"] for row in (*rows(run, "evaluations.jsonl"), result_of(run))]
         assert any(stds) != is_on
-    with pytest.raises(a2c.UsageError, match="--eval-interval needs"):
+    with pytest.raises(a2c.UsageError, match="eval_interval needs"):
         train(tmp_path / "none", **task, eval_episodes=0)
 
 

@@ -27,7 +27,7 @@ def checks(capsys):
 def test_the_weights_that_met_the_target_are_handed_over(tmp_path, capsys):
     run = train(tmp_path / "run", **POLE)
     *failed, passed = checks(capsys)
-    assert failed and "meet --target-score" in passed
+    assert failed and "meet target_score" in passed
     frames = rows(run)[-1]["frames"]
     assert result_of(run)["frames"] == frames and a2c.evaluate(run, 100)["mean"] > 36
     torch.testing.assert_close(saved(run, "agent")["model"], saved(run)["model"], rtol=0, atol=0)
@@ -89,7 +89,7 @@ def test_a_met_target_stays_met_until_it_is_raised(tmp_path, capsys):
     stage.train(tmp_path, target_score=3, score_window=8, num_frames=400)
     steps, frames = stage.separate_steps, rows(tmp_path)[-1]["frames"]
     stage.train(tmp_path)
-    assert "has reached its --target-score" in capsys.readouterr().err
+    assert "has reached its target_score" in capsys.readouterr().err
     assert stage.separate_steps == steps and frames < 400
     assert call("compare", tmp_path, json=True) == 0
     assert json.loads(capsys.readouterr().out)[0]["steps_to_target"] == [frames]
@@ -118,5 +118,5 @@ def test_an_environment_that_cannot_be_made_again_is_judged_by_training(tmp_path
     settings = {"num_processes": 1, "target_score": 3, "score_window": 12, "vec_env": "serial"}
     a2c.train(a2c.Config(log_dir=tmp_path, **settings), env)
     said = capsys.readouterr().err
-    assert "alone judge the target" in said and why in said and "Reached --target-score" in said
+    assert "alone judge the target" in said and why in said and "Reached target_score" in said
     assert rows(tmp_path)[-1]["episodes"] == 12 and len(result_of(tmp_path)["scores"]) == 10

@@ -13,8 +13,8 @@ class Inflated(gym.RewardWrapper):
 @pytest.mark.parametrize(
     ("settings", "cure"),
     [
-        (UNSCALED | {"env_wrapper": Inflated}, "--normalize-rewards"),
-        ({"env_name": "CartPole-v1", "lr": 1.0}, "a lower --lr"),
+        (UNSCALED | {"env_wrapper": Inflated}, "normalize_rewards=True"),
+        ({"env_name": "CartPole-v1", "lr": 1.0}, "a lower lr"),
     ],
 )
 def test_a_collapse_is_named_once_with_its_cure(tmp_path, capsys, settings, cure):

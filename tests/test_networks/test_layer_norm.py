@@ -45,6 +45,6 @@ def test_the_features_do_not_grow_with_the_weights(settings):
 
 def test_a_users_encoder_refuses_the_flag_but_takes_the_preset():
     task = {"env_name": "CartPole-v1", "network": OWN + "Plain"}
-    with pytest.raises(a2c.UsageError, match="--layer-norm does nothing without a built-in"):
+    with pytest.raises(a2c.UsageError, match="layer_norm=True does nothing without a built-in"):
         a2c.resolve(a2c.Config(**task, layer_norm=True))
     assert a2c.resolve(a2c.Config(**task, preset="turbo")).replay_ratio > 0

@@ -187,7 +187,7 @@ def test_a_command_names_the_arguments_that_it_lacks(private, tmp_path, capsys):
     assert capsys.readouterr().err.count("without its argument pwd, command.") == 2
     given = {"pwd": "mine", "command": []}
     with pytest.raises(
-        a2c.UsageError, match=r'Give: --env-wrapper .*:Noted {"pwd": "...", .*"attempts": 3'
+        a2c.UsageError, match=r'Give: env_wrapper .*:Noted {"pwd": "...", .*"attempts": 3'
     ):
         a2c.make_env(out, env_kwargs=given)
     env = a2c.make_env(out, env_kwargs=given, env_wrapper=[(Noted, given)])
@@ -207,7 +207,7 @@ def test_state_that_was_left_out_is_named_and_other_wrappers_need_no_arguments(
 def test_an_unpublished_argument_of_the_network_can_be_given(tmp_path):
     run = train(tmp_path / "run", **ROOM, network=Activated, network_kwargs={"activation": "ReLU"})
     a2c.export(run, out := tmp_path / "out")
-    with pytest.raises(a2c.UsageError, match=r"activation\. Give: --network-kwargs"):
+    with pytest.raises(a2c.UsageError, match=r"activation\. Give: network_kwargs"):
         a2c.load(out)
     assert a2c.evaluate(out, network_kwargs={"activation": "ReLU"}) == a2c.evaluate(run)
 
@@ -285,7 +285,7 @@ def test_a_failed_export_changes_nothing(run, published, tmp_path, monkeypatch, 
 def test_bad_requests_are_refused_before_the_agent_is_read(tmp_path, monkeypatch, capsys):
     assert call("export", "no-run", out=tmp_path / "a.pt", episodes=3) == 2
     assert "--episodes is for" in capsys.readouterr().err
-    with pytest.raises(a2c.UsageError, match="--episodes must be"):
+    with pytest.raises(a2c.UsageError, match="episodes must be"):
         a2c.export("no-run", tmp_path / "out", episodes=0)
     monkeypatch.setattr("a2c.runs.output_files.find_spec", lambda name: name != "huggingface_hub")
     assert call("export", "no-run", out=tmp_path / "out") == 2

@@ -71,7 +71,7 @@ def with_settings(**changes):
         (edited(format_version=99), "newer checkpoint format 99"),
         (edited(model={}), "incomplete"),
         (edited(training={"progress": {}}), "incomplete"),
-        (edited(training=None), "--init-from"),
+        (edited(training=None), "init_from"),
         (with_settings(env_name="Acrobot-v1"), "different game"),
         (with_settings(env_wrapper=["os:system"]), "cannot hold"),
         (with_settings(env_wrapper=["numpy:load"]), "not a subclass"),
@@ -97,7 +97,7 @@ def test_loading_runs_no_pickled_code(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("env", "message"), [("Acrobot-v1", "different game"), ("CartPole-v1", "--hidden-size 8")]
+    ("env", "message"), [("Acrobot-v1", "different game"), ("CartPole-v1", "hidden_size=8")]
 )
 def test_weights_that_do_not_fit_are_refused(tmp_path, env, message):
     with pytest.raises(UsageError, match=message):
@@ -154,7 +154,7 @@ def test_a_file_cannot_make_a_librarys_wrapper_write_elsewhere(tmp_path):
     )
     with_settings(env_wrapper=[wrapper])(file := tmp_path / "bad.pt")
     for use in (a2c.evaluate, lambda file: a2c.resolve(a2c.Config(resume=file))):
-        with pytest.raises(UsageError, match=r"write files outside.*--env-wrapper"):
+        with pytest.raises(UsageError, match=r"write files outside.*env_wrapper"):
             use(file)
     assert list(tmp_path.iterdir()) == [file]
     assert a2c.evaluate(file, 1, env_wrapper=wrapper) and len(list(tmp_path.iterdir())) == 2

@@ -170,7 +170,7 @@ def test_a_hung_worker_dies_with_the_trainer(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("raise", "raised ZeroDivisionError: the toy broke\nTraceback"),
+        ("raise", "raised ZeroDivisionError: the toy broke (toy_envs.py, line"),
         ("die", "the worker process died"),
         ("hang", "hung for more than 2 s"),
         ("nan-reward", "non-finite reward (nan) at step 23"),

@@ -55,7 +55,7 @@ def test_config_json_repeats_the_run(run, tmp_path):
 
 def test_a_folder_that_holds_a_run_is_refused(run):
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    with pytest.raises(UsageError, match="--resume"):
+    with pytest.raises(UsageError, match="resume"):
         train(run, **CARTPOLE)
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 

@@ -7,7 +7,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import a2c
 from a2c import UsageError
 from a2c.rollouts import action_log
-from a2c.settings.config import SETTINGS
 from tests.action_envs import ACTING
 from tests.own_parts import OWN
 from tests.platforms import NEEDS_RETRO
@@ -130,7 +129,7 @@ def test_more_frames_extend_a_finished_run_on_any_back_end(unbroken, half):
 def test_a_finished_run_is_left_as_it_is(half, capsys):
     before = rows(half), (half / "checkpoints/latest.pt").read_bytes()
     resume(half)
-    assert "has reached its --num-frames" in capsys.readouterr().err
+    assert "has reached its num_frames" in capsys.readouterr().err
     assert before == (rows(half), (half / "checkpoints/latest.pt").read_bytes())
 
 
@@ -180,7 +179,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(unbroken, tmp_pat
 @pytest.mark.parametrize(
     ("env", "change", "reason"),
     [
-        ("Counter-v0", {"num_processes": 3}, "--num-processes changed"),
+        ("Counter-v0", {"num_processes": 3}, "num_processes changed"),
         ("Unseeded-v0", {}, "does not repeat itself"),
         ("UnseededMasked-v0", {}, "does not repeat itself"),
         ("Endless-v0", {}, "too long to rebuild"),
@@ -225,7 +224,7 @@ def test_a_changed_setting_takes_effect(unbroken, half, change):
 )
 def test_a_setting_that_cannot_change_is_refused(half, change):
     (name,) = change
-    with pytest.raises(UsageError, match=f"{SETTINGS[name].flag} .* cannot continue"):
+    with pytest.raises(UsageError, match=f"{name}.* cannot continue"):
         resume(half, num_frames=1000, **change)
 
 

@@ -17,7 +17,7 @@ TINY |= {"mario_emulator": "retro" if retro_module_name() else "nes-py", "max_ep
 def test_the_distance_and_the_flag_rate_are_reported(tmp_path, capsys):
     train(tmp_path, **TINY | {"mario_emulator": "nes-py"}, world=3, stage=2)
     printed = capsys.readouterr()
-    assert "SuperMarioBros-3-2-v0" in printed.err and "--mario-emulator retro" in printed.err
+    assert "SuperMarioBros-3-2-v0" in printed.err and "mario_emulator='retro'" in printed.err
     assert printed.out.endswith("flag rate 0.00\n") and rows(tmp_path)[-1]["mean_distance"] >= 40
     assert call("eval", tmp_path, episodes=1, json=True, mario_emulator="retro") == 0
     assert json.loads(capsys.readouterr().out)["flag_rate"] == 0

@@ -187,7 +187,7 @@ def test_a_wait_that_only_cuda_sees_keeps_it_eager(graphs):
 
 def test_a_capture_that_fails_all_the_same_ends_the_run_with_the_way_on(graphs, tmp_path):
     graphs._capture = Mock(side_effect=RuntimeError("operation not permitted when capturing"))
-    with pytest.raises(a2c.RunError, match=r"not permitted.*--no-cuda-graphs"):
+    with pytest.raises(a2c.RunError, match=r"not permitted.*cuda_graphs=False"):
         train(tmp_path, **VECTORS, num_frames=200, compile=True)
     a2c.train(a2c.Config(resume=tmp_path, compile=False))
 
@@ -216,5 +216,5 @@ def test_the_cpus_fast_paths_change_nothing(name):
 
 def test_without_cuda_it_warns_and_trains(tmp_path, capsys):
     graphed = train(tmp_path / "graphed", **VECTORS, num_frames=100, cuda_graphs=True)
-    assert "--cuda-graphs is off, because it needs CUDA" in capsys.readouterr().err
+    assert "cuda_graphs=True is off, because it needs CUDA" in capsys.readouterr().err
     assert_same_run(graphed, train(tmp_path / "eager", **VECTORS, num_frames=100))

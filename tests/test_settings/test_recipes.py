@@ -58,7 +58,7 @@ def test_a_setting_changes_only_itself_or_is_refused(run, monkeypatch):
     ("setting", "reason"),
     [
         ({"normalize_advantages": True}, "mac has no advantages"),
-        ({"clip_rewards": False}, "needs --clip-rewards or --normalize-rewards"),
+        ({"clip_rewards": False}, "needs clip_rewards=True or normalize_rewards=True"),
     ],
 )
 def test_what_the_mean_actor_critic_cannot_take_is_refused_with_the_reason(setting, reason):

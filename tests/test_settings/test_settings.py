@@ -58,7 +58,7 @@ def test_a_config_knows_what_was_chosen_even_after_a_copy():
 def test_every_number_is_checked(name):
     too_low = {"target_score": [], "target_entropy": [-1000]}.get(name, [-1])
     for value in ["nan", "inf", "many", True, [1], *too_low]:
-        with pytest.raises(UsageError, match=SETTINGS[name].flag):
+        with pytest.raises(UsageError, match=name):
             Config(**{name: value})
 
 

@@ -234,7 +234,8 @@ def test_the_defaults_suit_thousands_of_environments():
     assert a2c.resolve(a2c.Config(algo="ppo"), Homing(4096)).num_steps == 32
     assert a2c.resolve(a2c.Config(algo="ppo"), Homing(2)).num_steps == 1024
     assert a2c.resolve(a2c.Config(algo="ppo", num_steps=64), Homing(4096)).num_steps == 64
-    assert a2c.resolve(a2c.Config(preset="turbo"), Homing(8192)).replay_size == 4 * 17 * 8192
+    turbo = a2c.resolve(a2c.Config(preset="turbo"), Homing(16_384))
+    assert (turbo.replay_size, turbo.num_frames) == (4 * 17 * 16_384, 10_000_000)
 
 
 @pytest.mark.parametrize(("field", "name"), [("rewards", "reward"), ("state", "observation")])

@@ -204,7 +204,7 @@ def test_an_action_must_pass_both_masks(tmp_path):
 
 def test_a_part_that_does_not_fit_is_refused_unless_it_is_only_an_input(tmp_path, capsys):
     misfit = partial(Seats, MultiBinary(8), is_strict=False)
-    with pytest.raises(a2c.UsageError, match=r"8 entries\. It needs 4.*--no-observation-mask"):
+    with pytest.raises(a2c.UsageError, match=r"8 entries\. It needs 4.*observation_mask=False"):
         train_on(tmp_path / "refused", misfit)
     assert not (tmp_path / "refused").exists()
     train_on(tmp_path / "input", misfit, observation_mask=False)
@@ -216,7 +216,7 @@ def test_a_part_that_does_not_fit_is_refused_unless_it_is_only_an_input(tmp_path
     assert "continuous actions have no mask" in capsys.readouterr().err
     with pytest.raises(a2c.UsageError, match="entries below 0"):
         train_on(tmp_path, partial(Strict, Dict(action_mask=Box(-9, 0, (2,))), Discrete(2)))
-    with pytest.raises(a2c.UsageError, match="--observation-mask needs a part"):
+    with pytest.raises(a2c.UsageError, match="observation_mask=True needs a part"):
         train_on(tmp_path, Toy, observation_mask=True)
 
 

@@ -22,7 +22,7 @@ def test_the_source_outranks_a_preset_and_a_flag_outranks_the_source():
     pong = {"init_from": RESULTS / "pong" / "agent.pt"}
     config = a2c.resolve(a2c.Config(**pong, preset="fast"))
     assert (config.network, config.frame_size, config.optimizer) == ("nature", None, "soap")
-    with pytest.raises(a2c.UsageError, match="it has --network nature"):
+    with pytest.raises(a2c.UsageError, match="it has network='nature'"):
         a2c.resolve(a2c.Config(**pong, network="small"))
 
 
@@ -30,7 +30,7 @@ def test_the_encoder_alone_goes_to_a_game_with_other_actions(tmp_path):
     source = RESULTS / "pong-fast" / "agent.pt"
     breakout = {"env_name": "BreakoutNoFrameskip-v4", "init_from": source, "lr": 0}
     breakout |= {"num_processes": 1, "num_frames": 5}
-    with pytest.raises(a2c.UsageError, match="add --init-encoder-only"):
+    with pytest.raises(a2c.UsageError, match="add init_encoder_only=True"):
         train(tmp_path, **breakout)
     before = torch.load(source, weights_only=True)["model"]
     after = saved(train(tmp_path, **breakout, init_encoder_only=True))["model"]
