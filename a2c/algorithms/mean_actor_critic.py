@@ -244,9 +244,7 @@ class MeanActorCritic(ReplayA2C):
             return -self.config.entropy_coef * entropy
         raw = self.critic.log_temperature
         log_share = torch.where(raw > 0, -raw, raw)  # Unlike abs, this has a gradient at 0.
-        # An expert shows a good way from the start, which more noise would only blur.
-        extra = 0 if self.config.expert or self.config.demonstrations else WARM_UP_ENTROPY_COEF
-        most = self.config.entropy_coef + extra * self.critic.warm_up
+        most = self.config.entropy_coef + WARM_UP_ENTROPY_COEF * self.critic.warm_up
         of_reals = policy.reals.entropy().mean() if self._choices else entropy
         excess = of_reals.detach() / self._reals - self.config.target_entropy
         return (
