@@ -3,6 +3,7 @@
 import math
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
@@ -79,9 +80,9 @@ def play(
         return True
 
     with ExitStack() as stack:
-        if path:  # Otherwise pygame looks for a screen and speakers, and complains without them.
-            for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-                stack.enter_context(environ_default(variable, "dummy"))
+        if path and sys.platform == "linux":  # Or pygame complains of no screen and no speakers.
+            stack.enter_context(environ_default("SDL_VIDEODRIVER", "offscreen"))
+            stack.enter_context(environ_default("SDL_AUDIODRIVER", "dummy"))
         for title, policy in policies:
             config = vec_config_for(policy, seed, changes)
             with closing(Camera(policy, config)) as camera:

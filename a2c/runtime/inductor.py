@@ -20,6 +20,7 @@ from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
@@ -151,7 +152,8 @@ class Inductor(BackEnd):
 
     def _start(self, jobs: list[Job]) -> None:
         scratch = self._files.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        Path(scratch, "jobs").write_bytes(pickle.dumps(jobs))
+        with Path(scratch, "jobs").open("wb") as file:
+            _JobPickler(file).dump(jobs)
         self._log = Path(scratch, "log")
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -162,6 +164,15 @@ class Inductor(BackEnd):
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 process_group=0,  # Ctrl-C is for the trainer, which then ends this.
             )
+
+
+class _JobPickler(pickle.Pickler):
+    """Names torch's constants. Pickle would ask every module for them, and some raise at that."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return resolve_name, (str(value),)
+        return NotImplemented
 
 
 def _compiler() -> str:
