@@ -130,8 +130,10 @@ def waits_once_a_step(device: str, settings: dict) -> float:
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{w.filename}:{w.lineno}" for w in seen if "called a synchroniz" in str(w.message)]
-    # Self-imitation reads its errors once, when acting would wait anyway.
+    # Self-imitation reads its errors once, when acting would wait anyway. For an expert, the
+    # episodes' starts are read once.
     imitates = bool(run.config.self_imitation_coef) and any(run.algorithm.objectives.variant())
+    imitates += bool(run.config.expert)
     assert len(waits) == run.config.num_steps * (1 + run.config.overlap) + imitates, waits
     return len(waits) / run.config.num_steps
 

@@ -43,7 +43,7 @@ gym.register("Boiler-v0", Boiler)
 
 if __name__ == "__main__":
     baseline = a2c.evaluate(thermostat, 30, env=Boiler)["mean"]
-    agent = a2c.train(a2c.Config(preset="turbo", num_frames=20_000), Boiler)
+    agent = a2c.train(a2c.Config(preset="turbo", num_frames=40_000), Boiler)
     score = a2c.evaluate(agent, 30, deterministic=True)["mean"]
     print(f"The thermostat scores {baseline:.1f}, and the agent {score:.1f}")
     a2c.export(agent, "boiler.onnx")

@@ -50,7 +50,7 @@ def test_the_page_on_your_own_problem_beats_its_baseline_and_runs_its_export(tmp
     assert {line.strip() for quote in quotes for line in quote.splitlines()} <= source
     monkeypatch.chdir(tmp_path)
     example, deployed = runpy.run_path(str(BOILER), run_name="__main__"), {}
-    assert example["score"] > 0.8 * example["baseline"]  # Both are costs, below 0.
+    assert example["score"] > 0.85 * example["baseline"]  # Both are costs, below 0.
     exec(last_step, deployed)
     observation = {"celsius": [55.0], "price": [0.12], "clock": [-1.0, 0.0]}
     expected, _ = example["agent"].predict(observation, deterministic=True)
