@@ -109,6 +109,7 @@ def test_help_has_every_public_name_and_every_setting():
             "with normalize_obs=True and clip_rewards=False",
         ),
         ("--device contradicts --no-cuda", "device contradicts no_cuda=True"),
+        ("Give --compile auto, or add --video FILE.", "Give compile=None, or add video FILE."),
         ("Raise --lr --gamma.", "Raise lr gamma."),
         ("Run `eval --env-kwargs` on runs/--lr, or pip --user", None),
     ],
@@ -146,5 +147,7 @@ def test_an_agent_stands_for_its_run(tmp_path):
     assert (tmp_path / "curve.svg").exists()
     titles = {axes.get_title() for axes in a2c.plot([agent, child], metric="all").axes}
     assert {"mean_score", "entropy", "explained_variance"} < titles and "approx_kl" not in titles
+    health = a2c.plot(agent, tmp_path / "health.png", metric="all")
+    assert not any("$" in x.get_text() for axes in health.axes for x in axes.get_yticklabels())
     with pytest.raises(a2c.UsageError, match="steps, time"):
         a2c.plot(agent, x="hours")

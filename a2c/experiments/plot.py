@@ -13,7 +13,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogFormatter
 
 from a2c.errors import UsageError
 from a2c.experiments.run_logs import (
@@ -134,6 +134,8 @@ def _health(groups: list[Group], x: str, band: str) -> NotebookFigure:
         axes = figure.add_subplot(rows, 3, number, sharex=figure.axes[0] if figure.axes else None)
         if metric in LOGARITHMIC:
             axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")  # The default's labels are mathematics.
+            axes.yaxis.set_minor_formatter(LogFormatter())
         having = [replace(g, runs=[r for r in g.runs if len(r.curves[metric])]) for g in groups]
         legend |= _draw_panel(axes, having, _colours(groups), x, metric, band)
         if metric == "explained_variance":  # Early values can lie far below 0.

@@ -96,13 +96,16 @@ class Console(Writer):
         row = self._row
         for news in self._news():
             log_info(f"By step {row['frames']:,}, {news}")
-        score = [f"Score {format_score(row['mean_score'], 1)}", trend(self._scores)]
+        score = f"Score {format_score(row['mean_score'], 1)} {trend(self._scores)}"
         if not self._scores:
-            score = ["No game has ended yet"]
+            score = "No game has ended yet"
         stats = _named(row, self._stats).replace("mean ", "")
         speed = f"{row['frames']:,} steps in {duration(row['seconds'])}, {row['fps']:,.0f} a second"
         share, goal = self._goal()
-        self._display.draw(grid([*score, stats], [bar(share), goal], [speed]))
+        if self._line_interval or notebook():
+            self._display.draw(grid([f"{score} {stats}"], [bar(share), goal], [speed]))
+        else:  # `| tee` moves the cursor, and a taller display would then erase its lines.
+            self._display.draw(grid([f"{score} {goal}, {row['fps']:,.0f} fps"]))
         if self._curve and self._scores and (is_last or self._curve.is_due()):
             self._curve.draw(self._steps, self._scores)
 

@@ -70,13 +70,14 @@ def log_progress(message: str) -> None:
 
 
 def is_terminal(stream: IO[str] | None) -> bool:
-    return stream is not None and stream.isatty()
+    return bool(getattr(stream, "isatty", bool)())  # A user's own stream may lack the method.
 
 
 def notebook() -> Any:
     """Returns IPython's shell if this process is a notebook's kernel, and otherwise None."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return shell if hasattr(shell, "kernel") else None
+    is_spyder = "spyder_kernels" in sys.modules  # Its console has a kernel, but shows no HTML.
+    return shell if hasattr(shell, "kernel") and not is_spyder else None
 
 
 def rich_console(*, stderr: bool) -> "Console":

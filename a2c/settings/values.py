@@ -18,6 +18,8 @@ from a2c.errors import UsageError
 
 TRUE_WORDS, FALSE_WORDS = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
 NONE_WORDS = {"none", "null", "auto"}
+# The flags of other commands than training that Python takes as keywords.
+OTHER_KEYWORDS = {"video", "out", "publish_args", "episodes", "deterministic", "metric"}
 FLAG_AND_WORD = re.compile(
     r"`[^`]*`|(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?P<after>(?: (?!--)(?P<word>[\w.-]*\w))?)"
 )
@@ -150,10 +152,12 @@ def as_python(message: str, settings: Mapping[str, Setting]) -> str:
         opposite = name.removeprefix("no_")
         if name == "help":
             return f"help(a2c.Config){after}"
+        if name in OTHER_KEYWORDS:
+            return f"{name}{after}"
         if name not in settings:
             return f"{opposite}=False{after}" if opposite in settings else match[0]
         if settings[name].kind is bool:
-            return f"{name}=True{after}"
+            return f"{name}=None" if word == "auto" else f"{name}=True{after}"
         if word and re.fullmatch(r"-?\d[\d.e-]*", word):
             return f"{name}={word}"
         return f"{name}={word!r}" if word in settings[name].choices else f"{name}{after}"

@@ -62,7 +62,8 @@ def test_a_pipe_gets_every_line_and_the_display_shows_the_way_to_a_target(tmp_pa
     screens, out = in_terminal(**settings, log_dir=tmp_path, piped=True)
     log = rows(tmp_path)
     assert len(out.splitlines()) == len(log) and "\x1b" not in out
-    share = re.search(r"(\d+)% of the way to a score of 450$", displays(screens)[-1][1])
+    last = [line for screen in screens for line in screen if line.startswith("Score")][-1]
+    share = re.search(r"(\d+)% of the way to a score of 450, ", last)
     assert int(share[1]) == pytest.approx(100 * (log[-1]["mean_score"] - 15) / 435, abs=2)
 
 

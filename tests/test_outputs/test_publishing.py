@@ -187,7 +187,7 @@ def test_a_command_names_the_arguments_that_it_lacks(private, tmp_path, capsys):
     assert capsys.readouterr().err.count("without its argument pwd, command.") == 2
     given = {"pwd": "mine", "command": []}
     with pytest.raises(
-        a2c.UsageError, match=r'Give: env_wrapper .*:Noted {\W+pwd\W+\.\.\..*attempts\W+3'
+        a2c.UsageError, match=r"Give: env_wrapper .*:Noted {\W+pwd\W+\.\.\..*attempts\W+3"
     ):
         a2c.make_env(out, env_kwargs=given)
     env = a2c.make_env(out, env_kwargs=given, env_wrapper=[(Noted, given)])
