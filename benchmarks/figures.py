@@ -84,7 +84,7 @@ def draw_race(race: Path, out: Path) -> None:
         minutes, steps, scores = zip(*curve, strict=True)
         axes.plot(minutes, scores, label=f"{name}: {steps[-1]:,} steps")
     axes.set(title=RACE_ENV, xlabel="minutes", ylabel="last 10 training games", xlim=(0, None))
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.12))
     axes.grid(alpha=0.3)
     figure.savefig(out)
 
