@@ -62,14 +62,13 @@ test-oldest: install
 # MuJoCo needs a graphics library and ViZDoom is large, so add them by hand:
 # make test-packages MORE='gymnasium[mujoco] vizdoom'
 PACKAGES := box2d==2.3.10 highway-env==1.12.2 minatar==1.0.15 minigrid==3.3.0 \
-	array-api-compat==1.16.0 'minari[create]' mpe2==1.2.0 pettingzoo==1.28.0 supersuit==3.11.0 'minari[create]'
+	array-api-compat==1.16.0 'minari[create]' mpe2==1.2.0 pettingzoo==1.28.0 supersuit==3.11.0
 test-packages: install
 	$(BIN)/python -m venv .venv-packages
 	$(BIN)/python $(SITE) > "$$(.venv-packages/bin/python $(SITE))/main-venv.pth"
 	.venv-packages/bin/$(INSTALL) --no-warn-conflicts $(PACKAGES) $(MORE)
 	PYTHONDONTWRITEBYTECODE= .venv-packages/bin/python -m pytest tests/test_envs/test_other_packages.py \
 		tests/test_envs/test_many_agents.py tests/test_simulators/test_numpy_to_torch.py \
-		tests/test_imitation.py::test_the_example_records_keys_and_trains_from_them \
 		tests/test_imitation.py::test_the_example_records_keys_and_trains_from_them
 
 # The limits turn a hang into a failure. To choose tests: make test-windows TESTS=tests/test_cli

@@ -55,6 +55,7 @@ def test_compiled_updates_equal_eager_ones(name, capsys):
 @pytest.mark.slow
 def test_the_cache_is_reused_and_changes_no_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("CI", "true")  # Inductor then turns some warnings into errors.
     cold = train(tmp_path / "cold", **SWITCHING)
     assert capsys.readouterr().err.count(WAITING) == 1
     assert not same_weights(cold, train(tmp_path / "eager", **RUN, compile=False))
