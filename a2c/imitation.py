@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c.envs.actions import ActionMapper
 from a2c.networks.actor_critic import ActorCritic, PolicyOutput
 from a2c.objectives import AddOn, Contribution
 from a2c.rollouts.buffer import Rollout
@@ -22,8 +23,11 @@ BATCH_SIZE = 256
 FINAL_WEIGHT = 1e-3  # The share of its first weight that imitation has at its end.
 # Real numbers get noise of this share of their deviation. An expert that is easy to copy would
 # otherwise shrink the policy's own noise to 0, and leave it no way to improve.
-ACTION_NOISE = 0.1
+ACTION_NOISE = 0.02
 MIN_DEVIATION = 0.1  # For a number that the expert holds constant.
+# Real numbers stay this far inside their range of ±1. A policy that ends in tanh plays a bound only
+# from infinity, and its noise would grow to reach it.
+MAX_IMITATED = 0.98
 
 
 class Imitation(AddOn):
@@ -82,12 +86,13 @@ class ExpertImitation(Imitation):
         config: Config,
         model: ActorCritic,
         demonstrations: Demonstrations,
-        choices: int,
+        actions: ActionMapper,
         generator: torch.Generator,
     ) -> None:
         super().__init__(model, config.imitation_coef, BATCH_SIZE)
-        self.demonstrations, self._choices, self._generator = demonstrations, choices, generator
-        self._num_stack = config.num_stack
+        self.demonstrations, self._generator = demonstrations, generator
+        self._choices, self._num_stack = len(actions.format.nvec), config.num_stack
+        self._limits = np.where(actions.has_range, MAX_IMITATED, np.inf)
 
     def before_step(self) -> None:
         if not self.demonstrations:
@@ -100,4 +105,5 @@ class ExpertImitation(Imitation):
         if reals.size:
             noise = torch.randn(reals.shape, generator=self._generator).numpy()
             reals += ACTION_NOISE * reals.std(0).clip(min=MIN_DEVIATION) * noise
+            reals.clip(-self._limits, self._limits, out=reals)
         self.load_batch(batch)

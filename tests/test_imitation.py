@@ -110,6 +110,20 @@ def test_the_loss_is_the_fading_weight_times_the_negative_log_likelihood():
     assert losses == pytest.approx(np.log(4) * np.array([2, 0.2, 0.02, 0]))
 
 
+def test_an_expert_at_its_bounds_has_a_moderate_loss():
+    """At a bound itself, a fresh policy that ends in tanh would have a loss of about 100."""
+
+    def first_loss(torque):
+        task = {"env_name": "Pendulum-v1", "preset": "turbo", "expert": lambda _: [torque]}
+        with parts(**task) as run:
+            imitation, (rollout, _) = run.algorithm.objectives["expert"], run.collector.collect(0)
+            imitation.before_step()
+            return imitation(rollout, None).loss.item()
+
+    assert first_loss(-2.0) == pytest.approx(first_loss(2.0), rel=0.2)
+    assert first_loss(0.0) < first_loss(2.0) < 15
+
+
 class Dial(Toy):
     """Shows a temperature in kelvin, and pays nothing, so only imitation can teach it."""
 

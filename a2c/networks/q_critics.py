@@ -15,6 +15,7 @@ SPARE_BINS = 2  # At each end, so that the Gaussian around the largest value is 
 # An action's advantage is this many numbers. With a number for each bin, SOAP would be slow.
 ADVANTAGE_RANK = 8
 Q_GAIN = 0.01  # Small, so that all values start near 0.
+TAIL_SLOPE = 2  # A bin's first probability falls with this power of its value.
 # Without biases, LayerNorm would hide the size of an input, and a critic would see only its angle.
 BIAS_DEVIATION = 0.3
 
@@ -44,6 +45,15 @@ class QCritic(nn.Module):
         bias = exp((SMOOTHING * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
         self.register_buffer("edges", edges)
         self.register_buffer("bin_values", (edges[1:] - width / 2).sinh() / bias)
+
+    def thin_tails(self) -> None:
+        """Makes the first histograms peak at 0.
+
+        The mean of a flat one depends mostly on its outer bins. Their noise would rank the actions,
+        and a discrete policy can settle on the wrong one before the critic has learnt anything.
+        """
+        with torch.no_grad():
+            self.value.bias.copy_(-TAIL_SLOPE * self.bin_values.asinh().abs())
 
     def forward(self, features: Tensor) -> Tensor:
         """Turns features [B, F] into the histograms' logits [B, 1, A, max(nvec), BINS].

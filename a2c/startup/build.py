@@ -167,8 +167,9 @@ def build_algorithm(
     demonstrations = None
     if imitated:
         demonstrations = Demonstrations(config.imitation_steps, *imitated)
-        generator, choices = streams.generator(Stream.DEMONSTRATIONS), len(spaces.actions.nvec)
-        objectives["expert"] = ExpertImitation(config, model, demonstrations, choices, generator)
+        actions = ActionMapper(spaces.action_space, config.action_scale)
+        generator = streams.generator(Stream.DEMONSTRATIONS)
+        objectives["expert"] = ExpertImitation(config, model, demonstrations, actions, generator)
     named = [*model.named_parameters(), *objectives.named_parameters("objectives")]
     # Objectives may be left out of some batches.
     may_be_unused = has_user_parts(config) or bool(list(objectives.parameters()))

@@ -43,6 +43,17 @@ def test_a_histograms_mean_is_its_return_up_to_the_largest(largest):
     assert beyond.item() == pytest.approx(largest, rel=0.03)
 
 
+def test_an_untrained_critic_hardly_ranks_the_actions():
+    def spread(critic):
+        return critic.means(critic(features)).std(-1).mean().item()
+
+    torch.manual_seed(0)
+    critic, features = QCritic(64, (3,), max_value=100), torch.randn(500, 64)
+    with_flat_histograms = spread(critic)
+    critic.thin_tails()
+    assert spread(critic) < with_flat_histograms / 10
+
+
 def test_priority_sampling_favours_large_priorities_and_its_weights_undo_that():
     trials, generator = 40_000, torch.Generator().manual_seed(0)
     priorities = torch.tensor([1.0, 1, 1, 2, 2, 4, 8, 100])[:, None].expand(-1, trials)
