@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from a2c.cli.main import main as a2c
+from a2c.envs.frames import FRAME_SKIP
+from a2c.envs.mario.game import ENDING_FRAMES
 from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.saved_env import vec_config_for
 from a2c.experiments.suites import ATARI_5, atari_5
@@ -90,9 +92,9 @@ def draw_race(race: Path, out: Path) -> None:
 
 
 def film_ending(agent: Path, out: Path) -> None:
-    """Films the last steps of one whole game."""
+    """Films the last steps of one whole game, and the scene that follows them."""
     policy = InferencePolicy.load(agent, None)
-    ending = deque(maxlen=FILM_STEPS)
+    ending = deque(maxlen=FILM_STEPS + ENDING_FRAMES // FRAME_SKIP)
 
     def keep(picture, games) -> bool:
         ending.append(picture)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from .errors import EnvSetupError, suggestion
@@ -62,6 +63,10 @@ class Emulator(gym.Env):
         """Returns `continues_game` and clears it, so that a second reset starts a game."""
         continues_game, self.continues_game = self.continues_game, False
         return continues_game
+
+    def ending_pictures(self) -> Iterator[np.ndarray]:
+        """Plays any scene that follows the game's end, and yields its pictures for a video."""
+        yield from ()
 
 
 class Family(ABC):

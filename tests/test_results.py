@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 import a2c
 from benchmarks import atari_5, control, figures, mario
@@ -10,6 +11,7 @@ from tests.platforms import NEEDS_RETRO
 from tests.running import ROOT, call
 
 RESULTS = ROOT / "results"
+ENDING = "mario-game/ending.gif"
 KEPT = [
     path
     for path in RESULTS.rglob("*")
@@ -20,6 +22,12 @@ KEPT = [
 def named(name):
     paths = sorted(path for path in KEPT if path.name == name)
     return pytest.mark.parametrize("path", paths, ids=lambda p: str(p.parent.relative_to(RESULTS)))
+
+
+def last_picture(gif):
+    with Image.open(gif) as film:
+        film.seek(film.n_frames - 1)
+        return film.convert("RGB").tobytes()
 
 
 def evaluation(capsys, agent, **flags):
@@ -91,3 +99,5 @@ def test_one_command_redraws_every_figure(tmp_path):
     pictures = {path.relative_to(RESULTS) for path in KEPT if path.suffix in (".png", ".gif")}
     # pretrain-encoder's own picture is a result, and no drawing of one.
     assert drawn == {path for path in pictures if path.name != "reconstructions.png"}
+    # The kept film ends with the princess, after the game itself is over.
+    assert last_picture(tmp_path / ENDING) == last_picture(RESULTS / ENDING)

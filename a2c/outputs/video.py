@@ -16,6 +16,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
+from a2c.envs.emulator import Emulator
 from a2c.envs.errors import missing_extra, one_line
 from a2c.envs.make import make_env, prepare_to_draw, with_render_mode
 from a2c.envs.vector.interface import VecEnvConfig, VecStep
@@ -155,11 +156,12 @@ class Camera(gym.Wrapper):
     ) -> bool:
         """Plays games, and returns whether they all ended.
 
-        `show` gets each step's picture and any game that it finished, and returns False to stop.
+        `show` gets each picture and any game that ends with it, and returns False to stop.
         """
 
         def stop(step: VecStep, games: list[GameResult]) -> bool:
-            return not show(self._picture, games)
+            *earlier, last = self._pictures
+            return not (all(show(picture, []) for picture in earlier) and show(last, games))
 
         with closing(SerialPool(self._config)) as envs, using_threads(1):
             played = play_games(self._policy, envs, episodes, stop, deterministic=deterministic)
@@ -167,14 +169,16 @@ class Camera(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         outcome = self.env.step(action)
-        self._draw()  # A game's last picture must be taken before the autoreset.
+        self._draw()  # A game's last pictures must be taken before the autoreset.
+        if outcome[2] and isinstance(game := self.unwrapped, Emulator):
+            self._pictures += map(to_rgb, game.ending_pictures())
         return outcome
 
     def close(self) -> None:
         self._closer.close()
 
     def _draw(self) -> None:
-        self._picture = to_rgb(self.env.render())
+        self._pictures = [to_rgb(self.env.render())]
 
 
 def to_rgb(rendered: object) -> np.ndarray:

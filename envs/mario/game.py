@@ -1,6 +1,6 @@
 """Super Mario Bros. as an environment: its memory, its actions, its reward and its endings."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from copy import deepcopy
 from importlib.util import find_spec
 from math import nan
@@ -30,6 +30,7 @@ _REVERSED_BITS = [int(f"{byte:08b}"[::-1], 2) for byte in range(256)]
 GAME_STATS = ("distance", "flag")
 STATUS_BAR_ROWS = 24
 MAX_CUTSCENE_FRAMES = 5000
+ENDING_FRAMES = 800  # From the last axe until the princess has said all her lines.
 MAZES = {(4, 4), (7, 4), (8, 4)}
 PIPE_MAZE = (8, 4)  # Its corridors loop on the right way too, which goes on through a pipe.
 MAX_STRIDE = 5  # Pixels a frame. More is a pipe, or a castle's loop.
@@ -239,6 +240,14 @@ class MarioEnv(Emulator):
     def render(self) -> Any:
         return self._screen
 
+    def ending_pictures(self) -> Iterator[np.ndarray]:
+        """Yields a picture for each step's worth of the scene that follows the last axe."""
+        if self._status.at_goal and self._status.stage == STAGES[-1]:
+            for frame in range(ENDING_FRAMES):
+                self._advance(Pad.NOOP)
+                if frame % FRAME_SKIP == 0:
+                    yield self._console.screen()
+
     def close(self) -> None:
         self._console.close()
 
@@ -374,6 +383,9 @@ class MarioStagesEnv(Emulator):
 
     def render(self) -> Any:
         return self._game.render()
+
+    def ending_pictures(self) -> Iterator[np.ndarray]:
+        return self._game.ending_pictures()
 
     def close(self) -> None:
         for game in self._games.values():
