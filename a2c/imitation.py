@@ -25,8 +25,8 @@ FINAL_WEIGHT = 1e-3  # The share of its first weight that imitation has at its e
 # otherwise shrink the policy's own noise to 0, and leave it no way to improve.
 ACTION_NOISE = 0.02
 MIN_DEVIATION = 0.1  # For a number that the expert holds constant.
-# Real numbers stay this far inside their range of ±1. A policy that ends in tanh plays a bound only
-# from infinity, and its noise would grow to reach it.
+# Real numbers with a range of ±1 are clipped to this. A policy that ends in tanh can never reach a
+# bound, and its deviation would keep growing as it tried.
 MAX_IMITATED = 0.98
 
 

@@ -170,7 +170,8 @@ class Camera(gym.Wrapper):
     def step(self, action: Any) -> Any:
         outcome = self.env.step(action)
         self._draw()  # A game's last pictures must be taken before the autoreset.
-        if outcome[2] and isinstance(game := self.unwrapped, Emulator):
+        _, _, terminated, _, _ = outcome
+        if terminated and isinstance(game := self.unwrapped, Emulator):
             self._pictures += map(to_rgb, game.ending_pictures())
         return outcome
 

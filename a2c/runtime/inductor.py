@@ -198,7 +198,7 @@ def _compile(job: Job, scratch: Path) -> None:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     torch.set_num_threads(job.threads)
-    # torch's own is faster. Inductor's warning about that is an error wherever CI is set.
+    # torch's own kernel is faster. Where the variable CI is set, the warning would be an error.
     lowering.make_fallback(torch.ops.aten.max_pool2d_with_indices_backward, warn=False)
     if cpu.onednn_linear:  # Inductor's own call of it takes only weights that never change.
         lowering.lowerings[cpu.onednn_linear.default] = _onednn_linear
