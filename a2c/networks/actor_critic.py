@@ -174,7 +174,6 @@ class ActorCritic(nn.Module):
             self.q_critic = TwinQCritic(size, mapper, *shape, max_value)
         elif is_mac:
             self.q_critic = QCritic(features, spaces.actions.nvec, max_value)
-            self.q_critic.thin_tails()
 
         normalizer = None
         if normalizes and is_robust and isinstance(self.encoder, CustomEncoder) and not frozen:

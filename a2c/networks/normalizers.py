@@ -260,15 +260,18 @@ class RewardCenterer(nn.Module):
         r <- r - c * (1 - discount),   where the discount is gamma, or 0 at a terminal step
 
     Without it, a critic would have to learn a large constant, and in doing so would wreck the
-    features that it shares with the actor.
+    features that it shares with the actor. A Q critic's values would also lie far from 0, where
+    its bins are too coarse to tell actions apart.
+
+    With `optimism`, values below 0 are raised only until their mean is -`optimism`.
     """
 
     means: Tensor  # [2] The mean of the rewards, and the mean of 1 - discount.
     count: Tensor
 
-    def __init__(self, shard: Shard, gamma: float) -> None:
+    def __init__(self, shard: Shard, gamma: float, optimism: float = 0.0) -> None:
         super().__init__()
-        self._shard, self._gamma = shard, gamma
+        self._shard, self._gamma, self._optimism = shard, gamma, optimism
         self.register_buffer("means", torch.zeros(2))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
@@ -277,6 +280,10 @@ class RewardCenterer(nn.Module):
         self.count += 1
         means = self._shard.average(torch.stack([rewards.mean(), one_minus_discounts.mean()]))
         self.means.lerp_(means, 1 / self.count.clamp(max=CENTER_MEMORY))
+        return rewards - self.constant() * one_minus_discounts
+
+    def constant(self) -> Tensor:
+        """Returns c."""
         # The floor is for a gamma of 1, before any episode has ended.
-        constant = self.means[0] / self.means[1].clamp(min=1e-3)
-        return rewards - constant * one_minus_discounts
+        mean_value = self.means[0] / self.means[1].clamp(min=1e-3)
+        return mean_value - mean_value.clamp(-self._optimism, 0)

@@ -45,13 +45,8 @@ class QCritic(nn.Module):
         bias = exp((SMOOTHING * width) ** 2 / 2) * sinh(width / 2) / (width / 2)
         self.register_buffer("edges", edges)
         self.register_buffer("bin_values", (edges[1:] - width / 2).sinh() / bias)
-
-    def thin_tails(self) -> None:
-        """Makes the first histograms peak at 0.
-
-        The mean of a flat one depends mostly on its outer bins. Their noise would rank the actions,
-        and a discrete policy can settle on the wrong one before the critic has learnt anything.
-        """
+        # The first histograms peak at 0. The mean of a flat one depends mostly on its outer bins,
+        # whose noise would rank the actions before the critic has learnt anything.
         with torch.no_grad():
             self.value.bias.copy_(-TAIL_SLOPE * self.bin_values.asinh().abs())
 

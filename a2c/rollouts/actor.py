@@ -24,9 +24,13 @@ from a2c.settings.config import Config
 # A step's weight in the normalizers falls with this power of the actions' scale since then. Its
 # variance can fall with the square, so the power must be higher for old steps to fade.
 FORGETTING_POWER = 4
-# With the mean actor-critic's real numbers, the statistics also weigh only about this share of all
-# steps, and favour the newest. The wild steps of a run's start would otherwise set them for good.
+# With the mean actor-critic's real numbers, the rewards' statistics also weigh only about this
+# share of all steps, and favour the newest. The wild steps of a run's start would otherwise set
+# them for good. Those of observations keep all, or one fall would rescale every input.
 RECENT_SHARE = 1 / 8
+# A Q critic starts at 0, and its values may lie this far below that. So where every step has a
+# cost, what it has not tried yet looks best, and the agent explores.
+Q_OPTIMISM = 5.0
 # In a rollout of more steps than this, what happens only once takes too little time to record.
 SHORT_ROLLOUT = 32
 
@@ -104,10 +108,12 @@ class Actor:
             scaler = RewardNormalizer(shard, config.gamma, is_robust=config.normalizer == "robust")
             self._reward_normalizer = scaler.to(model.device)
         self._centerer = None
-        # Replayed rewards would have been shifted by other constants.
+        # V-trace keeps values of truncated episodes, which are shifted by older constants.
+        has_q = bool(config.replay_ratio) and model.q_critic is not None
         is_shared = not model.encoder.has_towers and not config.replay_ratio
-        if config.normalize_rewards and config.normalizer == "robust" and is_shared:
-            self._centerer = RewardCenterer(shard, config.gamma).to(model.device)
+        if config.normalize_rewards and config.normalizer == "robust" and (has_q or is_shared):
+            optimism = Q_OPTIMISM if has_q else 0.0
+            self._centerer = RewardCenterer(shard, config.gamma, optimism).to(model.device)
         self._least_log_scale = torch.zeros((), device=model.device)
         if isinstance(model.actor, GaussianHead):
             self._least_log_scale += model.actor.learnt_log_scale().detach().mean()
@@ -231,6 +237,8 @@ class Actor:
                 raw.reward_scale.copy_(self._reward_normalizer.scale())
         if self._centerer is not None:
             rollout.rewards.copy_(self._centerer(rollout.rewards, self._terminated))
+            if raw:
+                raw.reward_center.copy_(self._centerer.constant())
         if normalizer is not None and raw:
             normalizer.update(raw.observations.flatten(0, 1), self._shard)
 
@@ -242,13 +250,13 @@ class Actor:
         least = torch.minimum(self._least_log_scale, head.learnt_log_scale().mean())
         kept = (FORGETTING_POWER * (least - self._least_log_scale)).exp()
         self._least_log_scale.copy_(least)
-        new = self._num_steps * self._shard.total
-        of_rewards = self._reward_normalizer.moments if self._reward_normalizer else None
-        for moments in filter(None, (self.model.normalizer, of_rewards)):
+        if self.model.normalizer is not None:
+            self.model.normalizer.forget(kept)
+        if self._reward_normalizer is not None:
+            moments, new = self._reward_normalizer.moments, self._num_steps * self._shard.total
             if isinstance(head, SquashedHead):
-                moments.forget(kept * (moments.count + RECENT_SHARE * new) / (moments.count + new))
-            else:
-                moments.forget(kept)
+                kept = kept * (moments.count + RECENT_SHARE * new) / (moments.count + new)
+            moments.forget(kept)
 
     def discard_rollout(self) -> None:
         """Goes back to the state before `begin_rollout`, so that the run can be saved there."""

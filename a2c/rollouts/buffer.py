@@ -111,6 +111,7 @@ class RawSteps:
     observations: Tensor  # [T, N, ...] The single observation that each step led to.
     rewards: Tensor  # [T, N] Clipped, if the settings ask for that.
     reward_scale: Tensor  # What --normalize-rewards multiplies rewards by at present.
+    reward_center: Tensor  # What it then takes off every value, as `RewardCenterer` explains.
     # An algorithm that has these two finds the values of truncated episodes itself.
     truncated: Tensor | None  # [T, N]
     final_observations: Tensor | None  # [T, N, ...] Valid where `truncated`.
@@ -127,6 +128,7 @@ class RawSteps:
             observations=observations,
             rewards=rewards,
             reward_scale=rewards.new_ones(()),
+            reward_center=rewards.new_zeros(()),
             truncated=torch.zeros_like(rewards, dtype=torch.bool) if with_finals else None,
             final_observations=torch.zeros_like(observations) if with_finals else None,
         )

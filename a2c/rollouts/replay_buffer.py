@@ -57,6 +57,7 @@ class ReplayBuffer:
         self._raw, self._model, self._normalizes_rewards = raw, model, config.normalize_rewards
         self._shard, self._generator, self._columns = shard, generator, columns
         self._length = config.n_step or config.num_steps  # Of a sequence.
+        self._gamma = config.gamma
         self.steps_added = 0  # For each environment.
         self._oldest = 0  # The number of the first step that the ring still holds.
         self._newest_rows = torch.zeros(config.num_steps, dtype=torch.int64, device=model.device)
@@ -197,6 +198,9 @@ class ReplayBuffer:
         rewards = self.at("rewards", during)
         if self._normalizes_rewards:
             rewards = (rewards * self._raw.reward_scale).clamp_(-CLIP, CLIP)
+        if "truncated" in self._arrays:
+            goes_on = ~self.at("starts", during) | self.at("truncated", during)
+            rewards = rewards - self._raw.reward_center * (1 - self._gamma * goes_on)
         steps = Rollout(
             observations=stacks,
             starts=self.at("starts", before),

@@ -156,3 +156,10 @@ def test_centering_the_rewards_shifts_every_return_by_one_constant():
     )
     assert abs(centered.mean()) < 1e-5 and (shifted - plain).min() > 10
     assert (shifted - plain).std() < 1e-4
+
+
+@pytest.mark.parametrize(("reward", "value"), [(2.0, 0), (-0.3, -3), (-4.0, -5)])
+def test_optimism_leaves_the_values_of_costs_up_to_so_far_below_0(reward, value):
+    rewards = torch.full((3, 4), reward)
+    centered = RewardCenterer(alone(4), gamma=0.9, optimism=5)(rewards, rewards == 0)
+    torch.testing.assert_close(centered / (1 - 0.9), torch.full_like(rewards, value))

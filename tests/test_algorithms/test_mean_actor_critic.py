@@ -49,9 +49,9 @@ def test_an_untrained_critic_hardly_ranks_the_actions():
 
     torch.manual_seed(0)
     critic, features = QCritic(64, (3,), max_value=100), torch.randn(500, 64)
-    with_flat_histograms = spread(critic)
-    critic.thin_tails()
-    assert spread(critic) < with_flat_histograms / 10
+    at_first = spread(critic)
+    nn.init.zeros_(critic.value.bias)  # This makes the histograms flat.
+    assert at_first < spread(critic) / 10
 
 
 def test_priority_sampling_favours_large_priorities_and_its_weights_undo_that():
@@ -349,12 +349,41 @@ def test_an_agent_of_real_numbers_goes_on_by_any_algorithm_with_its_own_policy(t
     assert saved(run)["model"][name].equal(saved(mac)["model"][name])
 
 
-def test_the_statistics_of_real_numbers_favour_new_steps_but_keep_a_trained_agents():
-    with parts(**REALS | MAC | {"normalize_obs": True}) as run:
-        count = run.model.normalizer.count.fill_(100_000)
+def test_with_real_numbers_only_the_rewards_statistics_favour_new_steps():
+    with parts(**REALS | MAC | {"normalize_obs": True, "normalize_rewards": True}) as run:
+        both = run.model.normalizer, run.collector._actor._reward_normalizer.moments
+        counts = [moments.count.fill_(100_000) for moments in both]
         for update in range(8):
             run.collector.collect(update)
-    assert count.item() == pytest.approx(100_000 + 8 * 20 / 8, abs=8)
+    assert [count.item() - 100_000 for count in counts] == pytest.approx([160, 160 / 8], abs=8)
+
+
+class Wages(Toy):
+    """Pays for every step. A game ends by chance, or else at its time limit."""
+
+    observation_space, action_space = Box(-1, 1, (1,)), Box(-1, 1, (1,))
+
+    def observe(self):
+        return np.float32([0])
+
+    def play(self, action):
+        return 10 + float(action[0]), self.np_random.random() < 0.3
+
+
+def test_replayed_rewards_are_centered_as_the_newest_ones_are():
+    task = {"normalize_rewards": True, "clip_rewards": False, "max_episode_length": 3, "gamma": 0.8}
+    with parts(env=Wages, **SMALL | MAC | task) as run:
+        buffer = run.algorithm.buffer
+        for update in range(3):
+            rollout, _ = run.collector.collect(update)
+            buffer.add(rollout)
+        steps, envs = rollout.rewards.shape
+        newest = torch.arange((2 * steps - run.model.num_stack) * envs, 3 * steps * envs)
+        replayed, _ = buffer.sequences(newest.view(-1, envs))
+    truncated = run.algorithm.raw.truncated
+    assert truncated.any() and (rollout.starts[1:] & ~truncated).any()
+    assert rollout.rewards.min() < 0 < rollout.rewards.max()
+    torch.testing.assert_close(replayed.rewards, rollout.rewards)
 
 
 class Shared(nn.Module):
