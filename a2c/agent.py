@@ -139,7 +139,7 @@ class Agent:
         """Returns the critic's estimate of the return: [B] for a batch, or else one number.
 
         It takes the same arguments as `predict`. The return sums the rewards that the agent learnt
-        from, which may have been clipped or normalized.
+        from, which may have been clipped, or normalized and shifted.
         """
         inputs = self._inputs(obs, state, episode_start)
         values = self._output(inputs, None).values[0].numpy(force=True)

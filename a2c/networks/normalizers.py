@@ -263,7 +263,7 @@ class RewardCenterer(nn.Module):
     features that it shares with the actor. A Q critic's values would also lie far from 0, where
     its bins are too coarse to tell actions apart.
 
-    With `optimism`, values below 0 are raised only until their mean is -`optimism`.
+    With `optimism`, a negative c is that much nearer to 0, so a part of each cost remains.
     """
 
     means: Tensor  # [2] The mean of the rewards, and the mean of 1 - discount.

@@ -26,7 +26,7 @@ from a2c.settings.config import Config
 FORGETTING_POWER = 4
 # With the mean actor-critic's real numbers, the rewards' statistics also weigh only about this
 # share of all steps, and favour the newest. The wild steps of a run's start would otherwise set
-# them for good. Those of observations keep all, or one fall would rescale every input.
+# them for good. If the observations' did too, one fall would rescale every input.
 RECENT_SHARE = 1 / 8
 # A Q critic starts at 0, and its values may lie this far below that. So where every step has a
 # cost, what it has not tried yet looks best, and the agent explores.
@@ -279,7 +279,9 @@ class Actor:
         self._least_log_scale.fill_(float(state["least_log_scale"]))
         if self._reward_normalizer is not None:
             self._reward_normalizer.moments.load_state_dict(state["return_moments"])
-        if self._centerer is not None and "reward_center" in state:
+        if "reward_center" not in state:
+            self._centerer = None  # The critic has learnt values that are not shifted.
+        elif self._centerer is not None:
             self._centerer.load_state_dict(state["reward_center"])
         if same_games:
             ours, rows = self._per_env_state(), self._shard.rows

@@ -290,7 +290,7 @@ class Regulator(Toy):
 def test_it_learns_the_linear_quadratic_regulator_from_games_that_are_cut_off_at_once(tmp_path):
     """Without the final observation's value, the best action would be 0."""
     settings = {"preset": "turbo", "gamma": 0.9, "max_episode_length": 1, "eval_episodes": 0}
-    agent = a2c.train(a2c.Config(**settings, num_frames=12_000, log_dir=tmp_path), Regulator)
+    agent = a2c.train(a2c.Config(**settings, num_frames=24_000, log_dir=tmp_path), Regulator)
     root = np.sqrt([[0.9]])
     (cost,) = 0.9 * scipy.linalg.solve_discrete_are(root, root, [[1]], [[1]])[0]
     places = np.float32([[-0.8], [-0.4], [0.4], [0.8]])
