@@ -108,7 +108,7 @@ class Actor:
             scaler = RewardNormalizer(shard, config.gamma, is_robust=config.normalizer == "robust")
             self._reward_normalizer = scaler.to(model.device)
         self._centerer = None
-        # V-trace keeps values of truncated episodes, which are shifted by older constants.
+        # V-trace is left out, since its buffer would hold values shifted by older constants.
         has_q = bool(config.replay_ratio) and model.q_critic is not None
         is_shared = not model.encoder.has_towers and not config.replay_ratio
         if config.normalize_rewards and config.normalizer == "robust" and (has_q or is_shared):

@@ -198,9 +198,9 @@ class ReplayBuffer:
         rewards = self.at("rewards", during)
         if self._normalizes_rewards:
             rewards = (rewards * self._raw.reward_scale).clamp_(-CLIP, CLIP)
-        if "truncated" in self._arrays:
-            goes_on = ~self.at("starts", during) | self.at("truncated", during)
-            rewards = rewards - self._raw.reward_center * (1 - self._gamma * goes_on)
+            if "truncated" in self._arrays:
+                goes_on = ~self.at("starts", during) | self.at("truncated", during)
+                rewards = rewards - self._raw.reward_center * (1 - self._gamma * goes_on)
         steps = Rollout(
             observations=stacks,
             starts=self.at("starts", before),
