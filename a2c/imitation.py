@@ -63,17 +63,20 @@ class Imitation(AddOn):
     def forward(self, rollout: Rollout, output: PolicyOutput) -> Contribution:
         if not self.has_batch:
             return Contribution()
+        log_probs = self.log_probs_of(self._batch)
+        self.log_probs.copy_(log_probs.detach())
+        loss = -(self._batch.get("weights", 1.0) * log_probs).mean()
+        return Contribution(self._coef * self.fading * loss, scalars={self.loss_key: loss})
+
+    def log_probs_of(self, batch: dict[str, Tensor]) -> Tensor:
+        """Returns log pi(a|s) [B] of a batch that has the keys of `load_batch`."""
         (model,) = self._model
-        batch = self._batch
         is_real = batch["is_real"]
         frames = model.prepare(batch["frames"].flatten(0, 1)).unflatten(0, is_real.shape)
         frames = frames * is_real.view(*is_real.shape, *[1] * (frames.ndim - 2))
         stacks = torch.cat(frames.unbind(), -1)
-        distribution = model(stacks, action_masks=batch.get("masks")).distribution
-        log_probs = distribution.log_prob(batch["actions"])
-        self.log_probs.copy_(log_probs.detach())
-        loss = -(batch.get("weights", 1.0) * log_probs).mean()
-        return Contribution(self._coef * self.fading * loss, scalars={self.loss_key: loss})
+        output: PolicyOutput = model(stacks, action_masks=batch.get("masks"))
+        return output.distribution.log_prob(batch["actions"])
 
 
 class ExpertImitation(Imitation):

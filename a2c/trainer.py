@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from a2c.algorithms.algorithm import Algorithm, UpdateMetrics
+from a2c.archive.schedule import ImitationSchedule
 from a2c.distributed.shard import Shard
 from a2c.envs.errors import EnvFailure
 from a2c.errors import RunError
@@ -48,7 +49,10 @@ class Trainer:
     timer: Timer
 
     def run(self, asked_to_stop: Callable[[], bool], before_rollout: Callable[[], None]) -> None:
-        """Trains until a goal is met, the time is up, or `asked_to_stop` is true on any rank."""
+        """Trains until a goal is met, the time is up, or `asked_to_stop` is true on any rank.
+
+        It leaves the model with the weights that it saved last.
+        """
         progress, unlogged = self.progress, None
 
         def should_stop() -> bool:
@@ -90,6 +94,8 @@ class Trainer:
         self._save()
         if unlogged is not None:
             self._log(unlogged)
+        if self._snapshot:
+            self.algorithm.model.load_state_dict(self._snapshot)
 
     def goal_met(self) -> str | None:
         """Returns the flag of the goal that the run has reached, or None."""
@@ -115,7 +121,7 @@ class Trainer:
         replay = self.algorithm.replay_state()
         if replay is not None:
             experience["replay"] = replay
-        return {
+        state = {
             "progress": self.progress.state_dict(),
             "collector": experience,
             **self.algorithm.state_dict(),
@@ -127,6 +133,11 @@ class Trainer:
             "targets": self.targets.state_dict(),
             "has_eval_env": self.has_eval_env,
         }
+        if isinstance(self.learning_rate, ImitationSchedule):
+            state["schedule"] = self.learning_rate.state_dict()
+        if self._snapshot:
+            state["newest_weights"] = self.algorithm.model.copy_weights()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores what is in memory, which is enough for `goal_met`. `resume` does the rest."""
@@ -139,8 +150,13 @@ class Trainer:
 
     def resume(self, source: Checkpoint, should_stop: Callable[[], bool]) -> None:
         """Continues the games, the logs and best.pt of `source`, whose state has been loaded."""
+        state = source.training or {}
         with reading(source.path):
-            self._continue_games_and_logs(source.training or {})
+            if "schedule" in state and isinstance(self.learning_rate, ImitationSchedule):
+                self.learning_rate.load_state_dict(state["schedule"])
+            if "newest_weights" in state:
+                self.algorithm.model.load_state_dict(state["newest_weights"])
+            self._continue_games_and_logs(state)
         with self.shard.comm.sharing_errors():
             best = self.checkpointer.take_over_best() if self.checkpointer else None
         if self.shard.comm.any(best is not None):
@@ -217,14 +233,14 @@ class Trainer:
 
     def _check_target_if_due(self, should_stop: Callable[[], bool]) -> None:
         if self.targets.is_due():
-            with self.progress.paused(), self._saving_if_an_environment_fails():
+            with self.progress.paused(), self._saving_if_an_environment_fails(), self._as_agent():
                 self.targets.check(should_stop)
             self.timer.restart()
 
     def _evaluate_if_due(self, should_stop: Callable[[], bool]) -> None:
         if self.evaluator is None or not self.evaluator.is_due(self.progress.update):
             return
-        with self.progress.paused(), self._saving_if_an_environment_fails():
+        with self.progress.paused(), self._saving_if_an_environment_fails(), self._as_agent():
             result = self.evaluator.evaluate(self.progress.update, should_stop)
         if result is not None:
             row = self.progress.state_dict() | result.to_plain()
@@ -240,6 +256,16 @@ class Trainer:
             self._save()
             raise
 
+    @property
+    def _snapshot(self) -> dict[str, torch.Tensor] | None:
+        schedule = self.learning_rate
+        return schedule.snapshot if isinstance(schedule, ImitationSchedule) else None
+
+    def _as_agent(self) -> AbstractContextManager[None]:
+        """Puts any snapshot in place of the newest weights, for an evaluation or a save."""
+        model = self.algorithm.model
+        return model.with_weights(self._snapshot) if self._snapshot else nullcontext()
+
     def score_for_best(self) -> float | None:
         """Returns the score by which the present weights compete for best.pt, if one is known."""
         return None if self.evaluates_at_intervals else self.episode_tracker.mean()
@@ -249,4 +275,5 @@ class Trainer:
         self.algorithm.sync_with_main_rank()
         state = self.state_dict()
         if self.checkpointer:
-            self.checkpointer.save(state, score)
+            with self._as_agent():
+                self.checkpointer.save(state, score)

@@ -7,6 +7,7 @@ Episodes start from the states, as in Go-Explore, and the policy imitates the tr
     archive.py     In the trainer: turns those reports into trajectories, and saves them.
     level.py       Decides which trajectories of one level to keep, and where episodes start.
     imitation.py   The self-imitation loss.
+    schedule.py    Its learning rate, and the snapshot that is the agent of a game with stages.
 
 These terms are used throughout:
 

@@ -30,7 +30,6 @@ MAX_STARTS_PER_ENV = 8  # In one rollout.
 # states, if that is more than --frontier-steps.
 STEPS_PER_FAILED_STEP = 4
 KEPT_SHARE = 0.75  # An archive that outgrows its memory limit is cut to this share of the limit.
-ANNEALING_SHARE = 0.2  # Of --num-frames.
 # The fields of a `Step` that a checkpoint holds as lists.
 PLAIN_FIELDS = ("score", "stages_cleared", "cell", "error", "checksum", "conflicts")
 
@@ -111,19 +110,10 @@ class Archive:
         if self._bytes > MAX_BYTES:
             self._make_room()
 
-    def anneal(self, progress_remaining: float) -> float:
-        """Stops the search near the end of a run with stages. Returns a factor for the rate.
-
-        While the search keeps adding stages, the agent seldom clears even the first. So the run's
-        last steps go to learning what has been found, and the factor falls linearly from 1 to 0.
-        """
-        with_successes = [level for level in self.levels.values() if level.successes]
-        has_stages = any(not each.is_won or each.successes[0].stage for each in with_successes)
-        if progress_remaining >= ANNEALING_SHARE or not has_stages:
-            return 1.0
+    def cancel_starts(self) -> None:
+        """Makes games begin at the true start, until one from there has failed."""
         for level in self.levels.values():
             level.steps_due = 0
-        return progress_remaining / ANNEALING_SHARE
 
     def take_news(self) -> list[str]:
         """Returns words for each level's first win or new stage, since the last call."""

@@ -10,7 +10,6 @@ gets wrong are drawn more often. Importance weights keep the mean unbiased.
 """
 
 from itertools import islice
-from math import sqrt
 
 import numpy as np
 import torch
@@ -20,13 +19,12 @@ from a2c.archive.level import Step, number_steps
 from a2c.distributed.shard import Shard
 from a2c.imitation import Imitation
 from a2c.networks.actor_critic import ActorCritic
+from a2c.runtime.devices import on_device
 
 BATCH_SIZE = 64
 # This share of the draws is uniform, so that a step that the policy has forgotten is noticed.
 UNIFORM_SHARE = 0.5
-# --lr-schedule imitation keeps the full learning rate while at least this many actions are wrong.
-ERRORS_FOR_FULL_LR = 30
-MIN_LR_FACTOR = 0.05
+MEASURED_AT_ONCE = 256  # Steps.
 
 
 class SelfImitation(Imitation):
@@ -49,29 +47,14 @@ class SelfImitation(Imitation):
         super().__init__(model, coef, BATCH_SIZE)
         self._archive, self._shard, self._generator = archive, shard, generator
         self._count = count
-        self._successes: list[Step] = []  # The successes that are imitated.
+        self.max_stages: int | None = None  # A success is imitated only to the end of so many.
+        self.successes: list[Step] = []  # Those that are imitated.
         self._steps: list[Step] = []  # Their steps. A step that several share is here once.
         self._drawn: list[Step] = []  # The steps of the current batch.
 
-    def lr_factor(self, progress_remaining: float) -> float:
-        """Returns the share of the learning rate that --lr-schedule imitation allows.
-
-        Adam's steps do not shrink with the loss. At the full rate they keep undoing about one
-        action in a thousand, which loses nearly every long game. So the rate falls with the number
-        of wrong actions. This call also ends the archive's search: see `Archive.anneal`.
-        """
-        errors = self._latest_errors()
-        factor = self._archive.anneal(progress_remaining)
-        if len(errors) and all(level.successes for level in self._archive.levels.values()):
-            # Each conflict leaves up to two actions wrong, however long the policy learns.
-            unavoidable = 2 * sum(success.conflicts for success in self._successes)
-            avoidable = max(errors.sum() - unavoidable, 0)
-            factor = min(factor, sqrt(avoidable / min(len(errors), ERRORS_FOR_FULL_LR)))
-        return max(factor, MIN_LR_FACTOR)
-
     def before_step(self) -> None:
         """Draws a batch of steps, and copies it to the device."""
-        errors = self._latest_errors() + 1e-12  # So that their sum is never 0.
+        errors = self.latest_errors() + 1e-12  # So that their sum is never 0.
         if not len(errors):
             self.has_batch = False
             return
@@ -87,21 +70,40 @@ class SelfImitation(Imitation):
 
     def after_update(self) -> None:
         """Stores in each step of the last batch how likely the policy was to get it wrong."""
-        if not self.has_batch:
-            return
-        # Ranks must agree, and Dropout differs between them. The trainer reports any NaN later.
-        errors = self._shard.average(-self.log_probs.expm1()).nan_to_num().tolist()
-        for step, error in zip(self._drawn, errors, strict=True):
-            step.error = error
+        if self.has_batch:
+            self._store_errors(self._drawn, self.log_probs)
 
-    def _latest_errors(self) -> np.ndarray:
+    @torch.no_grad()
+    def measure_errors(self) -> None:
+        """Brings the error of every imitated step up to date."""
+        self.latest_errors()
+        (model,) = self._model
+        for first in range(0, len(self._steps), MEASURED_AT_ONCE):
+            steps = self._steps[first : first + MEASURED_AT_ONCE]
+            arrays = _as_arrays(steps, model.num_stack)
+            batch = {name: on_device(array, model.device) for name, array in arrays.items()}
+            self._store_errors(steps, self.log_probs_of(batch))
+
+    def latest_errors(self) -> np.ndarray:
         """Takes in any new successes, and returns the last known error of each of their steps."""
         levels = self._archive.levels.values()
-        successes = [step for level in levels for step in level.successes[: self._count]]
-        if successes != self._successes:
-            self._successes = successes
+        successes = [self._cut(step) for each in levels for step in each.successes[: self._count]]
+        if successes != self.successes:
+            self.successes = successes
             self._steps = list(number_steps(successes))
         return np.array([step.error for step in self._steps])
+
+    def _cut(self, success: Step) -> Step:
+        """Returns the success as far as the end of `max_stages` stages."""
+        if self.max_stages is None or success.stages_cleared <= self.max_stages:
+            return success
+        return next((step for step in success.back() if step.stage < self.max_stages), success)
+
+    def _store_errors(self, steps: list[Step], log_probs: torch.Tensor) -> None:
+        # Ranks must agree, and Dropout differs between them. The trainer reports any NaN later.
+        errors = self._shard.average(-log_probs.expm1()).nan_to_num().tolist()
+        for step, error in zip(steps, errors, strict=True):
+            step.error = error
 
 
 def _as_arrays(steps: list[Step], num_stack: int) -> dict[str, np.ndarray]:

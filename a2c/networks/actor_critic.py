@@ -258,6 +258,20 @@ class ActorCritic(nn.Module):
             return stacks.flatten(1) * self.input_format.scale
         return self.critic_features(features)
 
+    def copy_weights(self) -> dict[str, Tensor]:
+        """Returns a `state_dict` that later training leaves as it is."""
+        return {name: tensor.clone() for name, tensor in self.state_dict().items()}
+
+    @contextmanager
+    def with_weights(self, weights: dict[str, Tensor]) -> Iterator[None]:
+        """Gives the model this `state_dict` inside the block."""
+        own = self.copy_weights()
+        self.load_state_dict(weights)
+        try:
+            yield
+        finally:
+            self.load_state_dict(own)
+
     def initial_state(self, num_envs: int) -> Tensor:
         """Returns the LSTM's state [N, S] at the start of an episode."""
         return torch.zeros(num_envs, self.core.state_size, device=self.device)

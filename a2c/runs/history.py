@@ -78,7 +78,7 @@ def learning_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if settings["algo"] != "a2c":  # A small rollout has fewer minibatches than the recipe gives.
         rollout: Any = SimpleNamespace(**settings)
         deciding["num_mini_batch"] = min(settings["num_mini_batch"], minibatch_unit(rollout)[1])
-    if settings["lr_schedule"] in ("linear", "imitation"):  # These may stretch with --num-frames.
+    if settings["lr_schedule"] == "linear":  # It stretches with --num-frames.
         deciding["num_frames"] = settings["num_frames"]
     return deciding
 

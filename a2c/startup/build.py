@@ -11,6 +11,7 @@ import torch
 from a2c.algorithms.algorithm import Algorithm
 from a2c.archive.archive import Archive
 from a2c.archive.imitation import SelfImitation
+from a2c.archive.schedule import ImitationSchedule
 from a2c.distributed.communicator import Communicator
 from a2c.distributed.shard import Shard
 from a2c.environments import open_envs
@@ -313,8 +314,9 @@ def _build_objectives(
 
 def _learning_rate(config: Config, algorithm: Algorithm) -> Callable[[int], float]:
     if config.lr_schedule == "imitation":
+        assert algorithm.archive is not None
         imitation = cast(SelfImitation, algorithm.objectives["self_imitation"])
-        return lambda steps: config.lr * imitation.lr_factor(1 - steps / config.num_frames)
+        return ImitationSchedule(config.lr, algorithm.model, algorithm.archive, imitation)
     schedule = SCHEDULES[config.lr_schedule]
     return lambda steps: config.lr * schedule(steps, config.num_frames)
 

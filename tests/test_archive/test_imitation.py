@@ -1,6 +1,5 @@
 """Imitating the archive's successes."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,7 +11,7 @@ from a2c.migrations import migrate_checkpoint
 from tests.own_parts import OWN
 from tests.parts import parts
 from tests.policies import UNSCALED
-from tests.running import ROOT, TOY, assert_same_run, rows, same_weights, saved, train
+from tests.running import ROOT, TOY, rows, same_weights, saved, train
 from tests.test_archive.playing import steps_of
 from tests.test_archive.test_search import Masked
 
@@ -86,62 +85,6 @@ def test_a_success_is_learnt_even_against_the_rewards():
             hand_over(run, success([1, 1, 1, 1]))
             losses[coef] = [run.update(n) for n in range(60)][-1].means()["imitation_loss"]
     assert losses[10.0] < 0.1 and losses[1e-6] > 1
-
-
-@pytest.mark.parametrize(
-    ("length", "error", "factor"), [(60, 0.9, 1), (60, 0.125, 0.5), (4, 0.25, 0.5), (60, 0, 0.05)]
-)
-def test_the_rate_falls_with_the_wrong_actions_once_every_level_has_a_success(
-    length, error, factor
-):
-    with parts(**ENDLESS) as run:
-        assert run.algorithm.objectives["self_imitation"].lr_factor(1) == 1
-        imitation = hand_over(run, last := success([0] * length))
-        for step in last.back():
-            step.error = error
-        assert imitation.lr_factor(1) == pytest.approx(factor)
-        last.conflicts = length // 2
-        assert imitation.lr_factor(1) == 0.05
-        run.collector.archive.levels["another"] = Level()
-        assert imitation.lr_factor(1) == 1
-
-
-@pytest.mark.parametrize("algo", ["a2c", "ppo"])
-def test_a_run_lowers_its_rate_as_it_learns_a_success_and_resumes_exactly(algo, tmp_path):
-    settings = ROPE | {"env_kwargs": {"length": 4}, "lr_schedule": "imitation", "log_interval": 1}
-    settings |= {"algo": algo, "num_steps": 5}
-    whole = train(tmp_path / "whole", num_frames=600, **settings, lr=0.003)
-    train(tmp_path / "parts", num_frames=300, **settings, lr=0.003)
-    assert_same_run(whole, train(tmp_path / "parts", num_frames=600, resume=tmp_path / "parts"))
-    rates = [row["lr"] for row in rows(whole)]
-    assert rates[0] == 0.003 and min(rates) < 0.001  # Each slip raises it again.
-    with pytest.raises(UsageError, match="needs self_imitation_coef"):
-        a2c.resolve(a2c.Config(**settings | {"self_imitation_coef": 0.0}))
-
-
-class StageAtEachStep(gym.Wrapper):
-    def step(self, action):
-        *outcome, info = self.env.step(action)
-        return *outcome, info | {"stages_cleared": info["x"]}
-
-
-def test_a_run_with_stages_anneals_its_rate_in_its_last_fifth_and_resumes_exactly(tmp_path):
-    settings = ENDLESS | {"env_wrapper": [StageAtEachStep], "lr_schedule": "imitation"}
-    settings |= {"frontier_steps": 50, "num_frames": 1000, "log_interval": 1, "lr": 1e-6}
-    whole = train(tmp_path / "whole", **settings)
-    rates = [row["lr"] / 1e-6 for row in rows(whole)]
-    assert min(rates[:80]) > 0.6  # So low a rate leaves half of the actions wrong.
-    assert rates[-10:] == pytest.approx([0.05 * n for n in range(10, 0, -1)])
-
-    class StopsWhileAnnealing(a2c.Callback):
-        def on_log(self, row):
-            if row["frames"] == 900:
-                self.stop()
-
-    config = a2c.Config(**settings, log_dir=tmp_path / "parts", no_cuda=True, eval_episodes=0)
-    a2c.train(config, callback=StopsWhileAnnealing())
-    assert rows(tmp_path / "parts")[-1]["frames"] == 900
-    assert_same_run(whole, train(tmp_path / "parts", resume=tmp_path / "parts"))
 
 
 class LogsImitationLoss(a2c.Objective):

@@ -428,24 +428,6 @@ def test_a_stage_that_looks_like_a_much_earlier_one_can_conflict_with_it(other_a
     assert (success.length, success.conflicts) == (400, other_actions)
 
 
-@pytest.mark.parametrize(
-    ("length", "walk", "anneals"),
-    [
-        (400, 200, True),  # It has cleared one stage of two.
-        (400, 400, True),
-        (399, 399, True),  # The win does not count the last stage.
-        (400, 20, False),  # There is nothing to learn yet.
-        (200, 200, False),  # The game has only one stage.
-    ],
-)
-def test_the_last_fifth_of_a_run_with_stages_has_no_search(length, walk, anneals):
-    with playing(**SEARCH, env_kwargs={"length": length}, env_wrapper=[TwoEqualStages]) as run:
-        run.play([WALK] * walk + [SLIP])
-        assert run.archive.anneal(0.2) == 1 and run.archive.offers(0)[0].starts
-        assert run.archive.anneal(0.05) == (0.25 if anneals else 1)
-        assert bool(run.archive.offers(0)[0].starts) != anneals
-
-
 def test_a_game_that_repeats_the_success_takes_no_memory_and_marks_the_step_that_it_forgot():
     with playing(**SEARCH, env_kwargs={"length": 6}) as run:
         run.play([WALK] * 6)

@@ -54,7 +54,7 @@ def test_a_linear_schedule_that_a_resume_stretched_is_another_schedule(tmp_path,
     assert groups(tmp_path)[1,] == {"before_resume": "num_frames=50 until 50"}
 
 
-@pytest.mark.parametrize(("schedule", "count"), [("inverse", 1), ("linear", 2), ("imitation", 2)])
+@pytest.mark.parametrize(("schedule", "count"), [("inverse", 1), ("linear", 2), ("imitation", 1)])
 def test_longer_runs_share_a_curve_unless_the_schedule_may_stretch(
     tmp_path, capsys, schedule, count
 ):
