@@ -1,4 +1,4 @@
-"""Prints the scores of the runs in results/control, beside those of published agents.
+"""Prints the scores of the recorded runs at MuJoCo's tasks, beside those of published agents.
 
 With --race, it instead trains turbo, PPO and two libraries' SAC on HalfCheetah for the same time,
 one after another, and keeps their curves for the figure.
@@ -11,9 +11,10 @@ import tempfile
 import time
 from statistics import fmean, geometric_mean
 
-from benchmarks.measure import ROOT, TRAINER, counts_in, hardware, peer, running
+from benchmarks.measure import TRAINER, counts_in, hardware, peer, running
+from benchmarks.record import RESULTS, records
 
-FOLDER = ROOT / "results" / "control"
+RACE = RESULTS / "control" / "race.json"
 TASKS = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")
 # After 1M steps, in the order of TASKS. results/README.md gives their source.
 PUBLISHED = {
@@ -26,10 +27,9 @@ RACE_ENV, RACE_POINTS = "HalfCheetah-v4", 60
 def our_scores(*, deterministic: bool) -> dict[str, list[float]]:
     """Returns the evaluations of each task, one for each seed."""
     scores: dict[str, list[float]] = {}
-    for file in sorted(FOLDER.glob("*/record.json")):
-        record = json.loads(file.read_text())
-        evaluation = (record["also"] if deterministic else record)["evaluation"]
-        scores.setdefault(evaluation["env_name"].removesuffix("-v4"), []).append(evaluation["mean"])
+    for record in records("control/").values():
+        mean = record["also" if deterministic else "evaluation"]["mean"]
+        scores.setdefault(record["env_name"].removesuffix("-v4"), []).append(mean)
     return scores
 
 
@@ -70,7 +70,7 @@ def race(minutes: float) -> None:
             "SAC, Stable-Baselines3": peer(RACE_ENV, "sac", "dummy", 1),
         }
         curves = {name: curve_of(command, minutes) for name, command in commands.items()}
-    (FOLDER / "race.json").write_text(json.dumps({"hardware": hardware(), "curves": curves}) + "\n")
+    RACE.write_text(json.dumps({"hardware": hardware(), "curves": curves}) + "\n")
 
 
 if __name__ == "__main__":

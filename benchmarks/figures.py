@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import closing
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -16,12 +17,10 @@ from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.saved_env import vec_config_for
 from a2c.experiments.suites import ATARI_5, atari_5
 from a2c.outputs.video import Camera, Video
-from benchmarks.atari_5 import RECIPES, final_scores, runs_in
-from benchmarks.control import RACE_ENV
-from benchmarks.measure import ROOT
-from benchmarks.record import rows_of
+from benchmarks.atari_5 import PRESETS, final_scores, runs_of
+from benchmarks.control import RACE, RACE_ENV
+from benchmarks.record import RESULTS, records
 
-RESULTS = ROOT / "results"
 FILM_STEPS = 240
 
 
@@ -29,29 +28,24 @@ def commands() -> dict[str, list]:
     """Returns the trainer's command for each figure, without the name of the file at its end."""
     # With so few seeds, their range says more than an interval that is wider than the scores.
     seeds = [RESULTS / "pong-fast", "--band", "range"]
-    contribution = [
-        RESULTS / "breakout-add-ons" / n for n in ("plain", "maxminusmin", "maxdividemin")
-    ]
     film = ["play", RESULTS / "pong-fast" / "agent.pt", "--max-episode-length", FILM_STEPS]
     return {
-        "pong/curve.png": ["plot", RESULTS / "pong", "--title", "The default settings", "--out"],
         "pong-fast/curve.png": ["plot", *seeds, "--x", "time", "--title", "--preset fast", "--out"],
         "pong-fast/agent.gif": [*film, "--video"],
-        "breakout-add-ons/spectra.png": ["plot", *contribution, "--metric", "sigmas", "--out"],
     }
 
 
-def draw_memory(log: Path, out: Path) -> None:
-    """Draws the memory of all of a run's processes against its steps."""
-    rows = rows_of(log)
-    figure = Figure(figsize=(7, 2.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for key, label in (("rss_mb", "RSS"), ("pss_mb", "PSS")):
-        axes.plot([row["frames"] for row in rows], [row[key] for row in rows], label=label)
-    axes.set(xlabel="agent steps", ylabel="MB, all processes", ylim=(0, None))
+def draw_curve(axes: Axes, record: dict, colour: str = "C0") -> None:
+    axes.plot(record["curve"]["steps"], record["curve"]["scores"], color=colour)
+    axes.set(title=record["env_name"], xlabel="agent steps", ylabel="last 100 games")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.legend(frameon=False, ncols=2, loc="lower right")
-    axes.grid(alpha=0.3)
+    axes.grid(visible=True, alpha=0.3)
+
+
+def draw_pong(out: Path) -> None:
+    """Draws the learning curve of the default command."""
+    figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
+    draw_curve(figure.subplots(), records()["pong"])
     figure.savefig(out)
 
 
@@ -59,30 +53,26 @@ def draw_atari_5(out: Path) -> None:
     """Draws each run's learning curve by game, and then every agent's Atari-5 estimate."""
     figure = Figure(figsize=(10, 5), dpi=110, layout="constrained")
     *panels, bars = figure.subplots(2, 3).flat
-    colours = {name: f"C{index}" for index, name in enumerate(RECIPES)}
+    colours = {preset: f"C{index}" for index, preset in enumerate(PRESETS)}
     for game, axes in zip(ATARI_5, panels, strict=True):
-        for name, folder in RECIPES.items():
-            for run in runs_in(folder).get(game, ()):
-                axes.plot(run.steps, run.training_scores, color=colours[name])
-        axes.set(title=game, xlabel="agent steps", ylabel="last 100 games")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.3)
+        for preset in PRESETS:
+            for record in runs_of(preset, game):
+                draw_curve(axes, record, colours[preset])
     scores = final_scores()
-    names = [name.replace("`", "").replace(" --replay-method", ",") for name in scores]
-    names = [name.removesuffix(" network") for name in names]
+    names = [name.strip("`").removesuffix(" network") for name in scores]
     estimates = [atari_5(each) or 0 for each in scores.values()]
-    drawn = bars.barh(names, estimates, color=[colours.get(name, "0.7") for name in scores])
+    drawn = bars.barh(names, estimates, color=[colours.get(name, "0.7") for name in names])
     bars.bar_label(drawn, fmt=" %.1f%%")
     bars.set(title="Atari-5 estimate", xticks=[], xlim=(0, 1.35 * max(estimates)))
     bars.invert_yaxis()
     figure.savefig(out)
 
 
-def draw_race(race: Path, out: Path) -> None:
+def draw_race(out: Path) -> None:
     """Draws each trainer's score at HalfCheetah against the minutes since its command began."""
     figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
     axes = figure.subplots()
-    for name, curve in json.loads(race.read_text())["curves"].items():
+    for name, curve in json.loads(RACE.read_text())["curves"].items():
         minutes, steps, scores = zip(*curve, strict=True)
         axes.plot(minutes, scores, label=f"{name}: {steps[-1]:,} steps")
     axes.set(title=RACE_ENV, xlabel="minutes", ylabel="last 10 training games", xlim=(0, None))
@@ -113,12 +103,12 @@ def redraw(folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if status := a2c([*map(str, command), str(folder / name)]):
             raise SystemExit(status)
-    draw_memory(RESULTS / "pong" / "memory.jsonl", folder / "pong" / "memory.png")
-    for name in ("atari-5", "control", "mario-game"):
+    for name in ("atari-5", "control", "mario-game", "pong"):
         (folder / name).mkdir(exist_ok=True)
     film_ending(RESULTS / "mario-game" / "agent.pt", folder / "mario-game" / "ending.gif")
     draw_atari_5(folder / "atari-5" / "curves.png")
-    draw_race(RESULTS / "control" / "race.json", folder / "control" / "race.png")
+    draw_race(folder / "control" / "race.png")
+    draw_pong(folder / "pong" / "curve.png")
 
 
 if __name__ == "__main__":

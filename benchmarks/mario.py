@@ -1,26 +1,23 @@
-"""Prints the tables of the runs in results/mario-turbo and results/mario-noise."""
+"""Prints the tables of the recorded runs at single stages of Mario."""
 
 import argparse
-import json
 
-from a2c.envs.mario.ids import STAGES
-from benchmarks.measure import ROOT
+from benchmarks.record import records
 
 
-def steps_and_wins(folder: str) -> tuple[int, int, int]:
+def steps_and_wins(record: dict) -> tuple[int, int, int]:
     """Returns a run's steps, and the games that its agent won as it trained, and the other way."""
-    record = json.loads((ROOT / "results" / folder / "record.json").read_text())
-    evaluations = record["evaluation"], record["also"]["evaluation"]
+    evaluations = record["evaluation"], record["also"]
     own, other = (round(each["flag_rate"] * len(each["scores"])) for each in evaluations)
-    return record["last_row"]["frames"], own, other
+    return record["steps"], own, other
 
 
 def table() -> str:
     """Returns Markdown with a cell for each stage that was trained without noise, and totals."""
-    runs = {f: steps_and_wins(f) for f in (f"mario-turbo/{w}-{s}" for w, s in STAGES)}
-    cells = [f"[{n / 1000:.0f}k]({f}), {a}, {b}" for f, (n, a, b) in runs.items()]
+    runs = [steps_and_wins(record) for record in records("mario-turbo/").values()]
+    cells = [f"{steps / 1000:.0f}k, {plain}, {noisy}" for steps, plain, noisy in runs]
     rows = [f"| {n // 4 + 1} | {' | '.join(cells[n : n + 4])} |" for n in range(0, len(cells), 4)]
-    steps, plain, noisy = map(sum, zip(*runs.values(), strict=True))
+    steps, plain, noisy = map(sum, zip(*runs, strict=True))
     totals = f"In all: {steps / 1e6:.2f}M steps, {plain} wins without noise, and {noisy} with it."
     head = ["| World | Stage 1 | Stage 2 | Stage 3 | Stage 4 |", "|---" * 5 + "|"]
     return "\n".join([*head, *rows, "", totals])
@@ -29,9 +26,9 @@ def table() -> str:
 def noise_table() -> str:
     """Returns Markdown with a row for each stage that was trained with noise."""
     rows = ["| Stage | Steps | Wins in 30 games with noise | Without |", "|---" * 4 + "|"]
-    for run in sorted((ROOT / "results" / "mario-noise").iterdir()):
-        steps, noisy, plain = steps_and_wins(folder := f"mario-noise/{run.name}")
-        rows.append(f"| [{run.name}]({folder}) | {steps / 1000:.0f}k | {noisy} | {plain} |")
+    for name, record in records("mario-noise/").items():
+        steps, noisy, plain = steps_and_wins(record)
+        rows.append(f"| {name.partition('/')[2]} | {steps / 1000:.0f}k | {noisy} | {plain} |")
     return "\n".join(rows)
 
 

@@ -1,36 +1,50 @@
-"""Trains with the flags that follow NAME, and keeps the evidence in results/NAME.
+"""Trains with the flags that follow NAME, and keeps a record of the run in results/records.jsonl.
 
-The run itself goes to results/runs/NAME, and continues from there if it was stopped. After Ctrl-C
-or --max-time, its checkpoint is kept with the evidence, so that the command goes on in any clone.
+The run itself goes to results/runs/NAME. If it is stopped, the same command continues it.
 """
 
 import argparse
 import json
 import re
 import shlex
-import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 from a2c.runtime.process import SIGNALLED, StopRequest
 from benchmarks.measure import ROOT, TRAINER, counts_in, hardware, memory_of
 
-KEPT_ROWS = 150
-KEPT_METRICS = {
-    *("update", "frames", "seconds", "episodes", "mean_score", "entropy"),
-    *("mean_distance", "flag_rate", "mean_stages_cleared", "sigmas", "pss_mb", "rss_mb"),
-}
-UPDATES_BETWEEN_MEMORY_SAMPLES = 500
+RESULTS = ROOT / "results"
+RECORDS = RESULTS / "records.jsonl"
+CURVE_POINTS = 100
+KEPT_STATISTICS = ("mean", "cut_off", "mean_distance", "flag_rate", "mean_stages_cleared")
 
 
-def train(flags: list[str], run: Path, leg: dict) -> bool:
-    """Whether the run reached its goal. If it makes any progress, `leg` joins its legs."""
+def rows_of(log: Path) -> list[dict]:
+    return [json.loads(line) for line in log.read_text("utf-8").splitlines()]
+
+
+def records(prefix: str = "") -> dict[str, dict]:
+    """Returns the records whose names start with `prefix`, by name."""
+    return {row["name"]: row for row in rows_of(RECORDS) if row["name"].startswith(prefix)}
+
+
+def keep(record: dict) -> None:
+    """Adds a record, in place of any with the same name."""
+    with FileLock(RESULTS / "runs" / "records.lock"):  # Several runs may end at once.
+        rows = records() | {record["name"]: record}
+        lines = [json.dumps(rows[name], separators=(",", ":")) + "\n" for name in sorted(rows)]
+        RECORDS.write_text("".join(lines), "utf-8")
+
+
+def train(flags: list[str], run: Path, launch: dict) -> bool:
+    """Returns whether the run reached its goal. `launch` is logged if it makes any progress."""
     command = [*TRAINER, *flags, "--auto-resume", "--log-dir", run]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    has_begun = is_finished = False
+    is_finished, peak = False, 0.0
     with (
         subprocess.Popen(command, cwd=ROOT, **pipes) as trainer,
         StopRequest(),  # Ctrl-C reaches the trainer too, and we wait while it saves.
@@ -38,42 +52,31 @@ def train(flags: list[str], run: Path, leg: dict) -> bool:
         for line in trainer.stdout:
             print(line, end="", flush=True)
             is_finished |= bool(re.match("Reached --|The run in .* has reached its --", line))
-            updates, frames = counts_in(line)
-            if updates and not has_begun:
-                has_begun = True
-                append_row(run / "legs.jsonl", leg | {"first_logged_frames": frames})
-            if updates and updates % UPDATES_BETWEEN_MEMORY_SAMPLES == 0:
-                note_memory(trainer.pid, frames, run / "memory.jsonl")
+            if counts_in(line)[0]:
+                with suppress(psutil.Error):
+                    peak = max(peak, memory_of(trainer.pid))
+    if peak:
+        with (run / "launches.jsonl").open("a") as file:
+            print(json.dumps(launch | {"memory_mb": round(peak)}), file=file)
     if 0 < trainer.returncode < SIGNALLED:
         raise SystemExit(trainer.returncode)
     return is_finished
 
 
-def append_row(log: Path, row: dict) -> None:
-    with log.open("a") as file:
-        print(json.dumps(row), file=file)
+def curve_of(rows: list[dict]) -> dict[str, list]:
+    """Returns the mean score of the last training games, at the end of equal spans of steps."""
+    by_span = {(row["frames"] - 1) * CURVE_POINTS // rows[-1]["frames"]: row for row in rows}
+    scored = [row for row in by_span.values() if row["mean_score"] is not None]
+    return {
+        "steps": [row["frames"] for row in scored],
+        "scores": [round(row["mean_score"], 2) for row in scored],
+    }
 
 
-def rows_of(log: Path) -> list[dict]:
-    return [json.loads(line) for line in log.read_text().splitlines()]
-
-
-def note_memory(pid: int, frames: int, log: Path) -> None:
-    with suppress(psutil.Error):
-        used = {f"{kind}_mb": round(memory_of(pid, kind)) for kind in ("pss", "rss")}
-        append_row(log, {"frames": frames} | used)
-
-
-def keep_thinned(log: Path, folder: Path) -> dict:
-    """Keeps the last row of each equal span of steps, and returns the very last."""
-    rows = rows_of(log)
-    by_span = {(row["frames"] - 1) * KEPT_ROWS // rows[-1]["frames"]: row for row in rows}
-    kept = [
-        {k: round(v, 3) if isinstance(v, float) else v for k, v in row.items() if k in KEPT_METRICS}
-        for row in by_span.values()
-    ]
-    (folder / log.name).write_text("".join(json.dumps(row) + "\n" for row in kept))
-    return kept[-1]
+def summary_of(evaluation: dict) -> dict:
+    """Returns what a record keeps of the output of `eval --json`."""
+    summary = {name: round(evaluation[name], 3) for name in KEPT_STATISTICS if name in evaluation}
+    return summary | {key: [round(x, 2) for x in evaluation[key]] for key in ("interval", "scores")}
 
 
 def output_of(*command: object) -> str:
@@ -88,51 +91,37 @@ def current_commit() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--games", type=int, default=30, help="to evaluate on; 0 skips that")
     parser.add_argument("--shared", action="store_true", help="other work runs, so times mislead")
-    parser.add_argument("--agent", action="store_true", help="keep the agent too, as agent.pt")
+    parser.add_argument("--agent", type=Path, metavar="FILE", help="export the agent too")
     parser.add_argument("--also", metavar="FLAGS", help="evaluate again, with these flags of eval")
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     options = parser.parse_args()
-    run, kept = ROOT / "results" / "runs" / options.name, ROOT / "results" / options.name
-    checkpoint = Path("checkpoints", "latest.pt")
-    if (kept / checkpoint).exists() and not run.exists():
-        shutil.copytree(kept, run)
-    this_leg = {
-        "commit": current_commit(),
-        "hardware": hardware() + (", shared with other work" if options.shared else ""),
-    }
-    is_finished = train(options.flags, run, this_leg)
-    legs = rows_of(run / "legs.jsonl")
-    facts: dict[str, object] = {
-        "command": shlex.join(["python", "run_a2c.py", *options.flags]),
-        **{name: legs[-1][name] for name in this_leg},
-        "finished": is_finished,
-    }
-    if options.games:
-        scoring = [*TRAINER, "eval", run, "--json", "--episodes", options.games]
-        facts["evaluation"] = json.loads(output_of(*scoring))
-        if options.also:
-            again = json.loads(output_of(*scoring, *shlex.split(options.also)))
-            facts["also"] = {"flags": options.also, "evaluation": again}
-
-    kept.mkdir(parents=True, exist_ok=True)
-    for name in ("config.json", "legs.jsonl"):
-        shutil.copy(run / name, kept)
-    last_row = keep_thinned(run / "progress.jsonl", kept)
-    facts["last_row"] = {name: value for name, value in last_row.items() if name != "sigmas"}
-    if (run / "memory.jsonl").exists():
-        keep_thinned(run / "memory.jsonl", kept)
-    lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in facts.items()]
-    (kept / "record.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    if not is_finished:
-        (kept / checkpoint).parent.mkdir(exist_ok=True)
-        shutil.copy(run / checkpoint, kept / checkpoint)
+    run = RESULTS / "runs" / options.name
+    machine = hardware() + (", shared with other work" if options.shared else "")
+    if not train(options.flags, run, {"commit": current_commit(), "hardware": machine}):
         return
-    shutil.rmtree((kept / checkpoint).parent, ignore_errors=True)
+
+    launches, rows = rows_of(run / "launches.jsonl"), rows_of(run / "progress.jsonl")
+    scoring = [*TRAINER, "eval", run, "--json", "--episodes", 30]
+    evaluation = json.loads(output_of(*scoring))
+    record = {
+        "name": options.name,
+        "command": shlex.join(["python", "run_a2c.py", *options.flags]),
+        "commits": list(dict.fromkeys(launch["commit"] for launch in launches)),
+        "hardware": launches[-1]["hardware"],
+        "env_name": evaluation["env_name"],
+        "steps": rows[-1]["frames"],
+        "seconds": round(rows[-1]["seconds"]),
+        "memory_mb": max(launch["memory_mb"] for launch in launches),
+        "evaluation": summary_of(evaluation),
+    }
+    if options.also:
+        again = json.loads(output_of(*scoring, *shlex.split(options.also)))
+        record["also"] = {"flags": options.also} | summary_of(again)
+    keep(record | {"curve": curve_of(rows)})
     if options.agent:
-        output_of(*TRAINER, "export", run, "--out", kept / "agent.pt")
+        output_of(*TRAINER, "export", run, "--out", options.agent.resolve())
 
 
 if __name__ == "__main__":

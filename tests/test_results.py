@@ -1,12 +1,13 @@
 """The evidence in results/ is whole, and its agents still play as they did."""
 
 import json
+import sys
 
 import pytest
 from PIL import Image
 
 import a2c
-from benchmarks import atari_5, control, figures, mario
+from benchmarks import atari_5, control, figures, mario, record
 from tests.platforms import NEEDS_RETRO
 from tests.running import ROOT, call
 
@@ -17,11 +18,6 @@ KEPT = [
     for path in RESULTS.rglob("*")
     if path.is_file() and "runs" not in path.parts[len(RESULTS.parts) :]
 ]
-
-
-def named(name):
-    paths = sorted(path for path in KEPT if path.name == name)
-    return pytest.mark.parametrize("path", paths, ids=lambda p: str(p.parent.relative_to(RESULTS)))
 
 
 def last_picture(gif):
@@ -62,20 +58,31 @@ def test_one_agent_finishes_the_whole_game(capsys):
     assert evaluation(capsys, "mario-game/agent.pt", episodes=1)["mean_stages_cleared"] == 32
 
 
-@named("record.json")
-def test_a_result_says_how_it_came_about(path):
-    result = json.loads(path.read_text("utf-8"))
-    assert result["command"] and result["commit"] and result["hardware"]
-    assert len(result["evaluation"]["scores"]) >= 30
-    assert "seed" in json.loads((path.parent / "config.json").read_text("utf-8"))
-    last_row = json.loads((path.parent / "progress.jsonl").read_text("utf-8").splitlines()[-1])
-    assert last_row["frames"] == result["last_row"]["frames"]
+@pytest.mark.slow
+def test_a_run_is_recorded_with_its_command_its_curve_and_its_evaluations(tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "RESULTS", tmp_path)
+    monkeypatch.setattr(record, "RECORDS", tmp_path / "records.jsonl")
+    monkeypatch.setattr(record, "current_commit", lambda: "abc1234")
+    record.RECORDS.write_text('{"name": "z"}\n{"name": "pole", "steps": 1}\n')
+    flags = "--env-name CartPole-v1 --num-frames 4000 --eval-episodes 0"
+    monkeypatch.setattr(sys, "argv", ["record", "--also=--deterministic", "pole", *flags.split()])
+    record.main()
+    pole, other = record.records().values()
+    assert pole["command"] == f"python run_a2c.py {flags}" and pole["commits"] == ["abc1234"]
+    assert pole["curve"]["steps"][-1] == pole["steps"] == 4000 and other == {"name": "z"}
+    for played in (pole["evaluation"], pole["also"]):
+        assert played["mean"] == pytest.approx(sum(played["scores"]) / 30, abs=0.01)
 
 
-def test_the_atari_5_tables_are_those_of_the_records():
-    assert atari_5.table(atari_5.final_scores()) in (ROOT / "README.md").read_text("utf-8")
-    for scores in (atari_5.final_scores(), atari_5.equal_time_scores()):
-        assert atari_5.table(scores) in (RESULTS / "README.md").read_text("utf-8")
+def test_each_record_says_how_it_came_about():
+    for each in record.records().values():
+        assert each["command"] and each["commits"] and each["hardware"]
+        assert len(each["evaluation"]["scores"]) >= 30
+
+
+def test_the_atari_5_table_is_that_of_the_records():
+    for page in (ROOT / "README.md", RESULTS / "README.md"):
+        assert atari_5.table(atari_5.final_scores()) in page.read_text("utf-8")
 
 
 def test_the_control_table_is_that_of_the_records():
@@ -97,7 +104,6 @@ def test_one_command_redraws_every_figure(tmp_path):
     figures.redraw(tmp_path)
     drawn = {path.relative_to(tmp_path) for path in tmp_path.rglob("*.*")}
     pictures = {path.relative_to(RESULTS) for path in KEPT if path.suffix in (".png", ".gif")}
-    # pretrain-encoder's own picture is a result, and no drawing of one.
-    assert drawn == {path for path in pictures if path.name != "reconstructions.png"}
+    assert drawn == pictures
     # The kept film ends with the princess, after the game itself is over.
     assert last_picture(tmp_path / ENDING) == last_picture(RESULTS / ENDING)
