@@ -136,9 +136,12 @@ class ReplayBuffer:
 
         both = torch.cat([places[:history], last], 1)
         singles, starts = self.at("observations", both), self.at("starts", both)
-        newest = singles[-1, len(truncated) :]
         finals = self._finals[last[-1].where(truncated, -1)]
-        newest.copy_(finals.where(truncated.view(-1, *[1] * (finals.ndim - 1)), newest))
+        is_final = truncated.view(-1, *[1] * (finals.ndim - 1))
+        newest = finals.where(is_final, singles[-1, len(truncated) :])
+        # A write to a slice would be compiled into a loop that looks up each pixel by itself.
+        rows = torch.arange(both.numel() - len(newest), both.numel(), device=places.device)
+        singles.flatten(0, 1)[rows] = newest
         starts[-1, len(truncated) :] &= ~truncated
         stacks = self._stacks(singles, starts)[0].unflatten(0, (2, -1))
         return *self._steps(places, stacks), truncated
