@@ -77,6 +77,8 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "n_step": None,
     "target_entropy": -0.75,
     "loo_coef": 0.0,
+    "anneal_entropy": False,
+    "weight_averaging": 0.0,
     "expert": None,
     "demonstrations": None,
     "imitation_coef": 1.0,

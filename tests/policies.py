@@ -82,7 +82,10 @@ POLICIES = {
     "mac, continuous": REALS | MAC | SCALED | ONE_STEP,
     "mac, mixed actions": MIXED | MAC | {"num_stack": 2},
     "expert, mixed actions": MIXED | {"expert": ACTING + "lift", "num_stack": 2},
-    "mac, shifts": IMAGES | MAC | {"network": "small-impala", "random_shift": 2},
+    "mac, shifts, averaging, annealing": IMAGES
+    | MAC
+    | {"network": "small-impala", "random_shift": 2, "weight_averaging": 0.5}
+    | {"anneal_entropy": True, "lr_schedule": "linear"},
     "overlap, lstm, masks": SMALL
     | {"env_name": "Taxi-v4", "overlap": True, "recurrent_policy": True, "normalize_obs": True},
     # CartPole's equal rewards would all be centred to 0, and rounding would decide the advantages.

@@ -55,8 +55,8 @@ class A2C(Algorithm):
         entropy = self.entropy(steps)
         value_loss = self.value_loss(steps)
         policy_loss = self.policy_loss(steps)
-        config = self.config
-        loss = config.value_loss_coef * value_loss + policy_loss - config.entropy_coef * entropy
+        bonus = self.entropy_coef() * entropy
+        loss = self.config.value_loss_coef * value_loss + policy_loss - bonus
         return loss, {"entropy": entropy, "value_loss": value_loss, "policy_loss": policy_loss}
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, BatchMetrics]:

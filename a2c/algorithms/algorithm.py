@@ -214,6 +214,13 @@ class Algorithm(ABC):
         log_probs, entropies = distribution.log_prob_and_entropy(rollout.actions)
         return output, log_probs, rollout.mask_autoresets(entropies)
 
+    def entropy_coef(self) -> Tensor | float:
+        """Returns the entropy bonus's weight, which --anneal-entropy lowers with the rate."""
+        config = self.config
+        if config.anneal_entropy and config.lr:
+            return (self.optimizer.lr * (config.entropy_coef / config.lr)).float()
+        return config.entropy_coef
+
     def rewards(self, rollout: Rollout, bonus: Tensor | float) -> Tensor:
         """Returns the rewards [T, N] to learn from, with the objectives' `bonus`."""
         rewards = self.config.extrinsic_coef * rollout.rewards + bonus

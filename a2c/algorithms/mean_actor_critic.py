@@ -14,6 +14,9 @@ action is several choices, each has a Q of its own.
 
 Old steps are drawn one by one, and more often where |R_t - Q(s_t, a_t)| was large (Schaul et al.
 2016, arXiv:1511.05952). Importance weights on the value loss undo a part of that bias.
+
+Each gradient step leaves noise in the weights. With --weight-averaging, their running average
+plays and is saved, in which much of that noise cancels (Shamir and Zhang 2013, arXiv:1212.1824).
 """
 
 from collections.abc import Iterator
@@ -24,7 +27,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from a2c.algorithms.algorithm import BatchMetrics
+from a2c.algorithms.algorithm import BatchMetrics, UpdateMetrics
 from a2c.algorithms.replay import ReplayA2C, ReplayBatch, kl_estimate
 from a2c.algorithms.returns import center
 from a2c.networks.actor_critic import PolicyOutput
@@ -71,8 +74,23 @@ class MeanActorCritic(ReplayA2C):
         self._target_critic = _by_path(self.critic, targets)
         constants = {flat.by_name[name]: x for name, x in flat.views(flat.values).items()}
         self._constant_critic = _by_path(self.critic, constants)
+        # The newest weights less their average. So a callback that changes the model changes both.
+        self._offsets = torch.zeros_like(flat.values)
         self._choices, self._reals = len(self.spaces.actions.nvec), self.spaces.actions.reals
         self._rollout_noise = on_device(self._draw_noise(self.config.num_steps), self.model.device)
+
+    def update(self, rollout: Rollout, lr: float) -> UpdateMetrics:
+        """Trains the newest weights, and then leaves the model with their average."""
+        if not self.config.weight_averaging:
+            return super().update(rollout, lr)
+        weights = self.optimizer.parameters.values
+        average = weights.clone()
+        weights += self._offsets
+        metrics = super().update(rollout, lr)
+        updates = self.config.weight_averaging * self.optimizer.steps / self.config.gradient_steps
+        torch.mul(weights - average, updates / (updates + 1), out=self._offsets)
+        weights -= self._offsets
+        return metrics
 
     def batches(self, rollout: Rollout) -> Iterator[ReplayBatch]:
         if self._reals:
@@ -241,10 +259,10 @@ class MeanActorCritic(ReplayA2C):
         warm-up it never passes --entropy-coef, since a task may need finer actions than the target.
         """
         if not isinstance(self.critic, TwinQCritic):
-            return -self.config.entropy_coef * entropy
+            return -self.entropy_coef() * entropy
         raw = self.critic.log_temperature
         log_share = torch.where(raw > 0, -raw, raw)  # Unlike abs, this has a gradient at 0.
-        most = self.config.entropy_coef + WARM_UP_ENTROPY_COEF * self.critic.warm_up
+        most = self.entropy_coef() + WARM_UP_ENTROPY_COEF * self.critic.warm_up
         of_reals = policy.reals.entropy().mean() if self._choices else entropy
         excess = of_reals.detach() / self._reals - self.config.target_entropy
         return (
@@ -264,7 +282,10 @@ class MeanActorCritic(ReplayA2C):
         return values if masks is None else torch.where(is_final, output.values, values)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"target": self.target}
+        state = super().state_dict() | {"target": self.target}
+        if self.config.weight_averaging:
+            state["offsets"] = self.optimizer.parameters.views(self._offsets)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -272,6 +293,9 @@ class MeanActorCritic(ReplayA2C):
         saved = state.get("target") or dict(self.model.named_parameters())
         for name, weights in self.target.items():
             weights.copy_(saved[name].detach())
+        if "offsets" in state:
+            for name, offsets in self.optimizer.parameters.views(self._offsets).items():
+                offsets.copy_(state["offsets"][name])
 
     def _values(
         self, policy: Any, states: Tensor, noise: Tensor | None, weights: dict[str, Tensor]

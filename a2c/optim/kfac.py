@@ -125,9 +125,9 @@ class Kfac(Optimizer):
         self._prepare_step()
 
     def _prepare_step(self) -> None:
-        self._step_number.fill_(self._steps)
+        self._step_number.fill_(self.steps)
         if self._noise is not None:
-            self._generator.manual_seed(seed_of(self._seed, Stream.FISHER, self._steps))
+            self._generator.manual_seed(seed_of(self._seed, Stream.FISHER, self.steps))
             upload(torch.randn(self._noise.shape, generator=self._generator).numpy(), self._noise)
 
     def _check_no_layer_was_bypassed(self, likelihood: Tensor) -> None:

@@ -215,7 +215,7 @@ class Optimizer(ABC):
         self._counts = flat.values.new_zeros(len(flat.slices))  # The steps of each parameter.
         self._count_of = dict(zip(flat.slices, self._counts.unbind(), strict=True))
         # The host knows a parameter's count as all steps less its skipped steps.
-        self._steps = 0
+        self.steps = 0
         self._skipped_steps: Counter[str] = Counter()
         # A subclass lists its flat vectors here, by name, to have them saved and swept.
         self._running_means: dict[str, Tensor] = {}
@@ -230,9 +230,9 @@ class Optimizer(ABC):
 
     def after_step(self, unused: set[str]) -> None:
         """Completes a step, given the `parameters.unused` that it had."""
-        self._steps += 1
+        self.steps += 1
         self._skipped_steps.update(unused)
-        if self._steps % SWEEP_INTERVAL == 0:
+        if self.steps % SWEEP_INTERVAL == 0:
             drop_negligible(*self._running_means.values())
 
     def variant(self) -> Hashable:
@@ -242,12 +242,12 @@ class Optimizer(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a resume needs. It loads on any device."""
-        state: dict[str, Any] = {"steps": self._steps, "skipped_steps": dict(self._skipped_steps)}
+        state: dict[str, Any] = {"steps": self.steps, "skipped_steps": dict(self._skipped_steps)}
         state |= {name: self.parameters.views(mean) for name, mean in self._running_means.items()}
         return state | {"layers": self._layer_states} if self._layer_states else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps = state["steps"]
+        self.steps = state["steps"]
         self._skipped_steps = Counter(state["skipped_steps"])
         for name, count in self._count_of.items():
             count.fill_(self._steps_of(name))
@@ -268,7 +268,7 @@ class Optimizer(ABC):
         return [(flat.slices[name], self._count_of[name].add_(1)) for name in used]
 
     def _steps_of(self, name: str) -> int:
-        return self._steps - self._skipped_steps[name]
+        return self.steps - self._skipped_steps[name]
 
 
 class RmsProp(Optimizer):

@@ -74,7 +74,7 @@ class Soap(Optimizer):
                 if steps % BASIS_INTERVAL == 0:
                     layer.refresh_bases(from_scratch=steps == 0)
         super().after_step(unused)
-        if self._steps % SWEEP_INTERVAL == 0:  # These means are saved by layer, with their bases.
+        if self.steps % SWEEP_INTERVAL == 0:  # These means are saved by layer, with their bases.
             _, mean, mean_square, _ = self._adam
             drop_negligible(mean, mean_square)
 

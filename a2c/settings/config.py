@@ -212,6 +212,8 @@ class Config:
         aliases=("tau",))
     entropy_coef: float = _setting(
         0.01, LEARN, "weight of the entropy bonus", minimum=0)
+    anneal_entropy: bool = _setting(
+        False, LEARN, "let the entropy bonus fall by --lr-schedule, as the learning rate does")
     value_loss_coef: float = _setting(
         0.5, LEARN, "weight of the value loss", minimum=0)
     normalize_advantages: bool = _setting(
@@ -254,6 +256,9 @@ class Config:
     loo_coef: float = _setting(
         0.0, LEARN, "how much mac's policy also learns from the part of a return that Q missed",
         minimum=0, needs=WITH_MAC)
+    weight_averaging: float = _setting(
+        0.0, LEARN, "mac plays and saves a running average of the weights, over about this last "
+        "share of the run so far", minimum=0, maximum=1, metavar="SHARE", needs=WITH_MAC)
     optimizer: str = _setting(
         "rmsprop", LEARN, "the optimiser", fixed=True,
         choices=("rmsprop", "rmsprop-tf", "adam", "soap", "kfac"))

@@ -9,7 +9,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from tests.parts import parts
-from tests.policies import UNSCALED
+from tests.policies import MAC, PPO, REALS, UNSCALED, VECTORS
 from tests.running import TOY
 
 
@@ -117,3 +117,16 @@ def test_the_default_policy_stays_uniform_until_there_is_a_reward():
     with parts(env_name=TOY + "Corridor-v0", max_episode_length=7) as run:
         entropies = [run.update(number).means()["entropy"] for number in range(20)]
     assert min(entropies) == pytest.approx(np.log(4), abs=2e-3)
+
+
+@pytest.mark.parametrize("task", [VECTORS, VECTORS | PPO, VECTORS | MAC, REALS | MAC])
+def test_an_annealed_entropy_bonus_falls_with_the_rate(task):
+    def gradient(**settings):
+        with parts(**task | settings) as run:
+            for update in range(2):
+                run.update(update, lr=run.config.lr / 4)
+        return run.parameters.grads
+
+    annealed = gradient(entropy_coef=2, anneal_entropy=True)
+    torch.testing.assert_close(annealed, gradient(entropy_coef=0.5))
+    assert not torch.allclose(annealed, gradient(entropy_coef=2))

@@ -18,7 +18,7 @@ from a2c.networks.heads import SquashedGaussian
 from a2c.networks.q_critics import QCritic
 from tests.parts import parts
 from tests.policies import IMAGES, MAC, MIXED, REALS, SMALL, UNSCALED, VECTORS
-from tests.running import TOY, same_weights, saved, train
+from tests.running import TOY, assert_same_run, same_weights, saved, train
 from tests.test_algorithms.test_replay import Chain
 from tests.toy_envs import Toy
 
@@ -322,6 +322,33 @@ def test_the_target_network_moves_a_share_of_the_way_at_each_step():
             now = dict(run.model.named_parameters())
             expected = {name: 0.75 * x + 0.25 * now[name] for name, x in expected.items()}
     torch.testing.assert_close(run.algorithm.target, expected)
+
+
+@pytest.mark.parametrize(("share", "emphasis"), [(1, [1, 1, 1, 1, 1]), (0.5, [1, 2, 3, 4, 5])])
+def test_the_model_is_an_average_of_weights_that_go_on_learning_by_themselves(share, emphasis):
+    with parts(**VECTORS | MAC | {"gradient_steps": 1, "weight_averaging": share}) as run:
+        weights, learn = run.parameters.values, run.algorithm.learn
+        history = [weights.clone()]
+
+        def watched(*batch):
+            torch.testing.assert_close(weights, history[-1])
+            result = learn(*batch)
+            history.append(weights.clone())
+            return result
+
+        run.algorithm.learn = watched
+        for update in range(4):
+            run.update(update)
+    assert weights.numpy() == pytest.approx(np.average(history, 0, emphasis), abs=1e-6)
+    assert (weights - history[-1]).abs().max() > 1e-3
+
+
+def test_a_resume_keeps_both_the_average_and_the_newest_weights(tmp_path):
+    task = VECTORS | MAC | {"weight_averaging": 0.5}
+    whole = train(tmp_path / "whole", **task, num_frames=160)
+    broken = train(tmp_path / "broken", **task, num_frames=80)
+    a2c.train(a2c.Config(resume=broken, num_frames=160))
+    assert_same_run(whole, broken)
 
 
 def test_init_from_keeps_or_drops_a_q_critic_and_never_starts_a_new_one(tmp_path):
