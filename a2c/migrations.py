@@ -79,6 +79,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "loo_coef": 0.0,
     "anneal_entropy": False,
     "weight_averaging": 0.0,
+    "width_scale": 1.0,
     "expert": None,
     "demonstrations": None,
     "imitation_coef": 1.0,

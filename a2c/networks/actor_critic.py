@@ -348,11 +348,12 @@ def _built_in_encoder(config: Config, inputs: ObsFormat, has_twin_critics: bool)
         towers = 1 if config.recurrent_policy or config.encoder_from or has_twin_critics else 2
         depth = config.hidden_layers
         return encoders.MlpEncoder(prod(shape), size, inputs.scale, layer_norm, towers, depth)
+    network, width = config.network, config.width_scale
     if inputs.inner_images:
-        return encoders.NestedEncoder(config.network, inputs, config.num_stack, size, layer_norm)
-    if config.network.startswith("a3c") and config.recurrent_policy:  # No dense layer, as in A3C.
-        return encoders.ImageEncoder(config.network, shape, None, inputs.scale)
-    return encoders.ImageEncoder(config.network, shape, size, inputs.scale, layer_norm)
+        return encoders.NestedEncoder(network, inputs, config.num_stack, size, layer_norm, width)
+    # A3C's LSTM reads the convolutions, with no dense layer between them.
+    dense_size = None if network.startswith("a3c") and config.recurrent_policy else size
+    return encoders.ImageEncoder(network, shape, dense_size, inputs.scale, layer_norm, width)
 
 
 def _add_saved_normalizer(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

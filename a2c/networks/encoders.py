@@ -105,7 +105,8 @@ class Encoder(nn.Module):
 class ImageEncoder(Encoder):
     """Applies convolutions to images [B, H, W, C], then a dense layer unless `hidden_size` is None.
 
-    `network` is a value of --network. Pixels are multiplied by `input_scale`.
+    `network` is a value of --network. Pixels are multiplied by `input_scale`, and the number of
+    each convolution's filters by `width_scale`.
     """
 
     def __init__(
@@ -115,16 +116,17 @@ class ImageEncoder(Encoder):
         hidden_size: int | None,
         input_scale: float,
         layer_norm: bool = False,
+        width_scale: float = 1.0,
     ) -> None:
         super().__init__()
         self._is_plain = network in CONV_NETWORKS
         self._activate = nn.functional.elu_ if network == "a3c-elu" else torch.relu_
         self._after_dense = normalized_relu if layer_norm else torch.relu
         if self._is_plain:
-            self.convs, size = _plain_convolutions(network, shape, input_scale)
+            self.convs, size = _plain_convolutions(network, shape, input_scale, width_scale)
         else:
             build = _impala if network == "impala" else _small_impala
-            self.stages, size = build(shape, input_scale)
+            self.stages, size = build(shape, input_scale, width_scale)
         self.features = hidden_size or size
         self.dense = Dense(size, hidden_size) if hidden_size else None
 
@@ -141,12 +143,13 @@ class ImageEncoder(Encoder):
 
 
 def _plain_convolutions(
-    network: str, shape: tuple[int, ...], scale: float
+    network: str, shape: tuple[int, ...], scale: float, width_scale: float
 ) -> tuple[nn.ModuleList, int]:
     """Returns the layers, and the size of their output for one image, as the next two do."""
     *sides, channels = shape
     convs = nn.ModuleList()
     for filters, kernel, stride, padding in CONV_NETWORKS[network]:
+        filters = ceil(filters * width_scale)
         if network == "small":  # It is padded wherever its strides would miss the image's edge.
             if max(sides) <= 8:
                 kernel, stride = 3, 1
@@ -158,7 +161,7 @@ def _plain_convolutions(
     return convs, prod(sides) * channels
 
 
-def _impala(shape: tuple[int, ...], scale: float) -> tuple[nn.Module, int]:
+def _impala(shape: tuple[int, ...], scale: float, width_scale: float) -> tuple[nn.Module, int]:
     """The residual network of IMPALA (Espeholt et al. 2018, arXiv:1802.01561).
 
     Each of three stages has a convolution, a max-pool that halves the image, and two blocks.
@@ -166,6 +169,7 @@ def _impala(shape: tuple[int, ...], scale: float) -> tuple[nn.Module, int]:
     *sides, channels = shape
     stages = nn.Sequential()
     for filters in IMPALA_FILTERS:
+        filters = ceil(filters * width_scale)
         conv = Conv(channels, filters, 3, 1, 1, scale)
         conv.weight.data.mul_(1 / RELU_GAIN)  # No ReLU follows it.
         pool = nn.MaxPool2d(3, stride=2, padding=1)
@@ -175,9 +179,11 @@ def _impala(shape: tuple[int, ...], scale: float) -> tuple[nn.Module, int]:
     return stages, prod(sides) * channels
 
 
-def _small_impala(shape: tuple[int, ...], scale: float) -> tuple[nn.Module, int]:
+def _small_impala(
+    shape: tuple[int, ...], scale: float, width_scale: float
+) -> tuple[nn.Module, int]:
     """It starts with a stride, since a full-size convolution would cost more than all the rest."""
-    filters = IMPALA_FILTERS[-1]
+    filters = ceil(IMPALA_FILTERS[-1] * width_scale)
     stages = nn.Sequential(Conv(shape[2], filters, 4, 2, 0, scale))
     sides = [(side - 2) // 2 for side in shape[:2]]
     for kernel in (2, 4):
@@ -252,7 +258,13 @@ class NestedEncoder(Encoder):
     """Encodes a Dict or Tuple observation: each image by convolutions, and the rest by an MLP."""
 
     def __init__(
-        self, network: str, obs_format: ObsFormat, num_stack: int, size: int, layer_norm: bool
+        self,
+        network: str,
+        obs_format: ObsFormat,
+        num_stack: int,
+        size: int,
+        layer_norm: bool,
+        width_scale: float = 1.0,
     ) -> None:
         super().__init__()
         self._after_dense = normalized_relu if layer_norm else torch.relu
@@ -263,7 +275,7 @@ class NestedEncoder(Encoder):
         self.images = nn.ModuleList()
         for shape in self._shapes:
             stacked = ObsFormat(shape).stacked_shape(num_stack)
-            self.images.append(ImageEncoder(network, stacked, size, 1.0, layer_norm))
+            self.images.append(ImageEncoder(network, stacked, size, 1.0, layer_norm, width_scale))
         others = self._sizes[-1] * num_stack
         self.rest = MlpEncoder(others, size, 1.0, layer_norm) if others else None
         self.features = size

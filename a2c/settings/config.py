@@ -74,6 +74,10 @@ def _has_mlp(config: "Config") -> bool:
     return config.network == "mlp" or bool(config.encoder_from and not is_own_class(config.network))
 
 
+def _has_convolutions(config: "Config") -> bool:
+    return not _has_mlp(config) and not is_own_class(config.network)
+
+
 WITH_PPO = Needs("--algo ppo", lambda c: parent_algorithm(c.algo) == "ppo")
 WITH_REPLAY = Needs("--replay-ratio", lambda c: c.replay_ratio)
 WITH_MAC = Needs("--replay-method mac", _uses_mac)
@@ -297,6 +301,9 @@ class Config:
     hidden_layers: int = _setting(
         2, NET, "depth of the MLP", minimum=1, maximum=1000, fixed=True,
         needs=Needs("--network mlp", _has_mlp))
+    width_scale: float = _setting(
+        1.0, NET, "multiplies the number of filters in each convolution", minimum=0.125, maximum=16,
+        fixed=True, needs=Needs("a built-in --network with convolutions", _has_convolutions))
     layer_norm: bool = _setting(
         False, NET, "put a LayerNorm and a ReLU after each of the encoder's dense layers",
         fixed=True, needs=Needs("a built-in --network", lambda c: not is_own_class(c.network)))

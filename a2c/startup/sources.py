@@ -166,6 +166,7 @@ NETWORK_SETTINGS = (
     "network",
     "hidden_size",
     "hidden_layers",
+    "width_scale",
     "layer_norm",
     "recurrent_policy",
     "num_stack",
