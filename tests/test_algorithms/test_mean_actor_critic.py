@@ -461,7 +461,7 @@ def recipe(config):
 
 def test_turbo_uses_it_for_atari_and_fits_the_buffer_to_the_images():
     assert recipe(turbo(env_name="ALE/Krull-v5")) == ("mac", "small-impala", 2, False)
-    assert (turbo().replay_size, turbo(frame_size=84).replay_size) == (300_000, 75_000)
+    assert (turbo().replay_size, turbo(frame_size=84).replay_size) == (750_000, 187_500)
 
 
 @pytest.mark.parametrize(
@@ -485,6 +485,7 @@ def test_turbo_goes_on_from_an_atari_agent_of_either_method(tmp_path):
     assert recipe(turbo(init_from=fast)) == ("v-trace", "small", 0, True)
     assert recipe(turbo(init_from=fast, init_encoder_only=True)) == ("mac", "small", 2, False)
     assert recipe(turbo(init_from=mac)) == ("mac", "small-impala", 2, False)
+    assert turbo(init_from=fast, init_encoder_only=True).width_scale == 1
 
 
 @pytest.mark.parametrize(

@@ -249,6 +249,21 @@ def test_the_small_impala_network_has_the_manuals_layers():
     torch.testing.assert_close(encoder(stacks), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("network", "filters"),
+    [
+        ("nature", [48, 96, 96]),
+        ("small-impala", [48] * 5),
+        ("impala", [24] * 5 + [48] * 10),
+    ],
+)
+def test_the_width_scale_multiplies_each_convolutions_filters(network, filters):
+    settings = {"network": network, "width_scale": 1.5, "env_kwargs": {"side": 36}}
+    with parts(**IMAGES | settings) as run:
+        layers = run.model.encoder.modules()
+        assert [each.out_channels for each in layers if isinstance(each, nn.Conv2d)] == filters
+
+
 def test_the_impala_network_is_the_papers():
     with parts(
         **IMAGES
