@@ -30,7 +30,7 @@ from a2c.evaluation.policy import InferencePolicy
 from a2c.evaluation.saved_env import score_policy, vec_config_for
 from a2c.experiments.run_logs import read_rows
 from a2c.metrics.episodes import format_score
-from a2c.outputs.video import Camera, CannotDraw, Video
+from a2c.outputs.video import Camera, CannotDraw, Video, offscreen
 from a2c.runs import checkpoint
 from a2c.runs.checkpoint import Contents
 from a2c.runs.folder import (
@@ -184,7 +184,11 @@ def _film(
 
     pictures = count(1)
     try:
-        with closing(Camera(policy, envs)) as camera, closing(Video(path, camera.fps)) as video:
+        with (
+            offscreen(),
+            closing(Camera(policy, envs)) as camera,
+            closing(Video(path, camera.fps)) as video,
+        ):
             camera.film(1, show, deterministic)
     except CannotDraw as error:
         log_info(f"The folder gets no video, because {error}")

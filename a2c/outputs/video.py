@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -81,9 +81,8 @@ def play(
         return True
 
     with ExitStack() as stack:
-        if path and sys.platform == "linux":  # Or pygame complains of no screen and no speakers.
-            stack.enter_context(environ_default("SDL_VIDEODRIVER", "offscreen"))
-            stack.enter_context(environ_default("SDL_AUDIODRIVER", "dummy"))
+        if path:
+            stack.enter_context(offscreen())
         for title, policy in policies:
             config = vec_config_for(policy, seed, changes)
             with closing(Camera(policy, config)) as camera:
@@ -101,6 +100,16 @@ def play(
         if notebook():
             _show_in_cell(path)
     return scores
+
+
+@contextmanager
+def offscreen() -> Iterator[None]:
+    """Keeps pygame from complaining, on Linux, that it finds no screen and no speakers."""
+    with ExitStack() as stack:
+        if sys.platform == "linux":
+            stack.enter_context(environ_default("SDL_VIDEODRIVER", "offscreen"))
+            stack.enter_context(environ_default("SDL_AUDIODRIVER", "dummy"))
+        yield
 
 
 def _show_in_cell(video: Path) -> None:
