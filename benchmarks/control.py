@@ -39,7 +39,7 @@ def table() -> str:
     for name, deterministic in (("`turbo`", False), ("`turbo`, likeliest action", True)):
         scores = our_scores(deterministic=deterministic)
         rows[name] = [fmean(scores[task]) for task in TASKS]
-    lines = [f"| | {' | '.join(TASKS)} | Over SAC |", "|---" * (2 + len(TASKS)) + "|"]
+    lines = [f"| | {' | '.join(TASKS)} | Ratio to SAC |", "|---" * (2 + len(TASKS)) + "|"]
     for name, row in (rows | PUBLISHED).items():
         ratio = geometric_mean(row) / geometric_mean(PUBLISHED["SAC"])
         lines.append(f"| {name} | {' | '.join(f'{score:,.0f}' for score in row)} | {ratio:.2f} |")
