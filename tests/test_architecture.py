@@ -19,7 +19,7 @@ LAYERS = [
     ("a2c.startup",),
     ("a2c.trainer", "a2c.callbacks"),
     ("a2c.algorithms", "a2c.agent"),
-    ("a2c.imitation", "a2c.archive.imitation"),
+    ("a2c.imitation", "a2c.archive.imitation", "a2c.archive.schedule"),
     ("a2c.objectives", "a2c.optim", "a2c.evaluation"),
     ("a2c.metrics", "a2c.rollouts", "a2c.archive.archive"),
     ("a2c.networks", "a2c.runs"),
