@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -18,6 +19,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 import a2c
 from a2c.envs.atari import AtariEnv
+from a2c.rollouts.replay_buffer import ReplayBuffer
+from tests.policies import MAC, VECTORS
 from tests.running import ROOT, TOY, call, rows, saved, train
 from tests.toy_envs import Counter, Nested, Strict
 
@@ -195,3 +198,15 @@ def test_resolve_gives_the_settings_that_train_uses_and_writes_nothing(tmp_path)
     assert not list(tmp_path.iterdir())
     assert a2c.train(config).config == resolved == a2c.resolve(config)
     assert a2c.resolve(a2c.Config(resume=tmp_path / "run", lr=0.5)).optimizer == "soap"
+
+
+@pytest.mark.parametrize("compiling", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_replay_buffer_is_freed_as_soon_as_train_returns(tmp_path, compiling):
+    """Or the next run of a notebook would need the memory of both."""
+    gc.collect()
+    gc.disable()
+    try:
+        a2c.train(a2c.Config(**VECTORS | MAC, num_frames=200, compile=compiling, log_dir=tmp_path))
+        assert not [each for each in gc.get_objects() if type(each) is ReplayBuffer]
+    finally:
+        gc.enable()

@@ -84,6 +84,8 @@ def build_trainer(
     exit_stack.callback(recorder.back_end.close)
     collector = build_collector(algorithm, envs, policy.wrapper_state, recorder, timer)
     exit_stack.callback(collector.close)
+    # A recorded `learn` refers back to the algorithm, which would keep the replay buffer alive.
+    exit_stack.callback(vars(algorithm).pop, "learn", None)
 
     logger, checkpointer = Logger(), None
     if plan.comm.is_main:

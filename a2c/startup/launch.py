@@ -208,9 +208,10 @@ class _Run:
             is_main=self.plan.comm.is_main,
         )
         trainer.logger.add_writer(console)
+        tracker = trainer.episode_tracker  # A closure over the trainer would keep its buffer alive.
 
         def largest_reward() -> float:
-            return 0 if config.normalize_rewards else trainer.episode_tracker.largest_reward
+            return 0 if config.normalize_rewards else tracker.largest_reward
 
         trainer.logger.add_writer(CollapseWarning(spaces.actions, largest_reward))
         trainer.logger.add_writer(RunawayWarning())
