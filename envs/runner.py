@@ -1,7 +1,7 @@
 """Plays one environment for ever, game after game, into its row of the shared arrays."""
 
 from collections.abc import Callable
-from math import inf
+from math import inf, isnan
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,9 @@ class EnvRunner:
         self._truncated[row] = truncated
         self._game_over[row] = game_over
         if self._games.records_score:
-            out.recorded_scores[row] = self._games.recorded_score(is_over=game_over)
+            score = self._games.recorded_score(is_over=game_over)
+            if not isnan(score):  # `_play` may have recorded one.
+                out.recorded_scores[row] = score
         if not (terminated or truncated):
             self._write_observation(observation, info)
             return

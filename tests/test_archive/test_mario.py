@@ -129,7 +129,10 @@ def test_a_leap_into_a_pit_earns_nothing_and_the_score_is_the_games_own():
         true_rewards, rewards, on_ground = [], [], 0
         while not run.scores:
             true_rewards.append(plain.step(RUN_RIGHT)[1])
-            rewards += run.play([RUN_RIGHT])
+            out = run.step(RUN_RIGHT)
+            rewards.append(out.rewards[0])
+            # A resume checks its rebuilt games against the score so far.
+            assert out.scores[0] == pytest.approx(sum(true_rewards))
             on_ground = len(rewards) if plain.cell() and not run.scores else on_ground
     assert sum(true_rewards[on_ground:-1]) > 3 and true_rewards[-1] < -5
     assert sum(rewards) == pytest.approx(sum(true_rewards[:on_ground]))
