@@ -22,8 +22,8 @@ MIN_NATURE_SIDE = 36  # The last convolution of `nature` sees this many pixels, 
 USUAL_ACTION_WIDTH = 32  # PPO's rate suits actions of up to this many numbers.
 MIN_SIMULATOR_STEPS, MIN_ROLLOUTS_KEPT, MIN_ROLLOUTS_IMITATED = 32, 4, 50
 MIN_SIMULATOR_FRAMES = 10_000_000
-# The limits of a replay buffer. An Atari pixel takes one byte, where another number may take four.
-MAX_REPLAYED_NUMBERS, MAX_REPLAYED_ATARI_PIXELS = 300_000 * 42 * 42, 750_000 * 42 * 42
+# The limits of a replay buffer.
+MAX_REPLAYED_NUMBERS, MAX_REPLAYED_ATARI_BYTES = 300_000 * 42 * 42, 750_000 * 42 * 42
 
 
 def recipe_for(words: Iterable[str]) -> Settings:
@@ -82,8 +82,11 @@ def sized_for(recipe: Settings, words: list[str], spaces: "EnvSpaces", num_envs:
         steps = MIN_ROLLOUTS_IMITATED * (recipe | sized)["num_steps"] * num_envs
         sized["imitation_steps"] = max(recipe["imitation_steps"], steps)
     if "mac" in words:
-        most = MAX_REPLAYED_ATARI_PIXELS if "atari" in words else MAX_REPLAYED_NUMBERS
-        sized["replay_size"] = min(recipe["replay_size"], most // prod(spaces.observations.shape))
+        if "atari" in words:
+            most = MAX_REPLAYED_ATARI_BYTES // spaces.observations.num_bytes
+        else:
+            most = MAX_REPLAYED_NUMBERS // prod(spaces.observations.shape)
+        sized["replay_size"] = min(recipe["replay_size"], most)
     if "mac" in words or (is_simulator and "ppo" not in words):
         rows = num_envs if is_simulator else recipe["num_processes"]
         rollout = (recipe["num_steps"] + recipe["num_stack"]) * rows

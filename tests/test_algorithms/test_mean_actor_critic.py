@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import scipy.integrate
@@ -455,6 +456,11 @@ def turbo(**settings):
     return a2c.resolve(a2c.Config(preset="turbo", **settings))
 
 
+class AsFloats(gym.wrappers.DtypeObservation):
+    def __init__(self, env):
+        super().__init__(env, np.float32)
+
+
 def recipe(config):
     return config.replay_method, config.network, config.random_shift, config.normalize_advantages
 
@@ -462,6 +468,7 @@ def recipe(config):
 def test_turbo_uses_it_for_atari_and_fits_the_buffer_to_the_images():
     assert recipe(turbo(env_name="ALE/Krull-v5")) == ("mac", "small-impala", 2, False)
     assert (turbo().replay_size, turbo(frame_size=84).replay_size) == (750_000, 187_500)
+    assert turbo(env_wrapper=[AsFloats]).replay_size == 187_500
 
 
 @pytest.mark.parametrize(
