@@ -217,7 +217,8 @@ class Config:
     entropy_coef: float = _setting(
         0.01, LEARN, "weight of the entropy bonus", minimum=0)
     anneal_entropy: bool = _setting(
-        False, LEARN, "let the entropy bonus fall by --lr-schedule, as the learning rate does")
+        False, LEARN, "let the entropy bonus fall by --lr-schedule, as the learning rate does",
+        needs=Needs("an --lr-schedule other than constant", lambda c: c.lr_schedule != "constant"))
     value_loss_coef: float = _setting(
         0.5, LEARN, "weight of the value loss", minimum=0)
     normalize_advantages: bool = _setting(

@@ -127,6 +127,6 @@ def test_an_annealed_entropy_bonus_falls_with_the_rate(task):
                 run.update(update, lr=run.config.lr / 4)
         return run.parameters.grads
 
-    annealed = gradient(entropy_coef=2, anneal_entropy=True)
+    annealed = gradient(entropy_coef=2, anneal_entropy=True, lr_schedule="linear")
     torch.testing.assert_close(annealed, gradient(entropy_coef=0.5))
     assert not torch.allclose(annealed, gradient(entropy_coef=2))
