@@ -94,8 +94,7 @@ class Trainer:
         self._save()
         if unlogged is not None:
             self._log(unlogged)
-        if self._snapshot:
-            self.algorithm.model.load_state_dict(self._snapshot)
+        self._leave_model_as_agent()
 
     def goal_met(self) -> str | None:
         """Returns the flag of the goal that the run has reached, or None."""
@@ -158,6 +157,9 @@ class Trainer:
                 self.algorithm.model.load_state_dict(state["newest_weights"])
             self._continue_games_and_logs(state)
         with self.shard.comm.sharing_errors():
+            if self.checkpointer and "newest_weights" in state and not self._snapshot:
+                folder = self.checkpointer.folder  # Another schedule would save over the snapshot.
+                folder.keep_copy(folder.latest, source.update)
             best = self.checkpointer.take_over_best() if self.checkpointer else None
         if self.shard.comm.any(best is not None):
             self._rescore(best, should_stop)
@@ -244,7 +246,8 @@ class Trainer:
             result = self.evaluator.evaluate(self.progress.update, should_stop)
         if result is not None:
             row = self.progress.state_dict() | result.to_plain()
-            self.logger.log_evaluation(self.progress.steps, row, str(result))
+            with self._as_agent():  # A callback may save the agent that got this score.
+                self.logger.log_evaluation(self.progress.steps, row, str(result))
             self._save(row["mean"])
         self.timer.restart()
 
@@ -254,6 +257,7 @@ class Trainer:
             yield
         except EnvFailure:
             self._save()
+            self._leave_model_as_agent()
             raise
 
     @property
@@ -265,6 +269,10 @@ class Trainer:
         """Puts any snapshot in place of the newest weights, for an evaluation or a save."""
         model = self.algorithm.model
         return model.with_weights(self._snapshot) if self._snapshot else nullcontext()
+
+    def _leave_model_as_agent(self) -> None:
+        if self._snapshot:
+            self.algorithm.model.load_state_dict(self._snapshot)
 
     def score_for_best(self) -> float | None:
         """Returns the score by which the present weights compete for best.pt, if one is known."""

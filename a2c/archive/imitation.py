@@ -93,6 +93,11 @@ class SelfImitation(Imitation):
             self._steps = list(number_steps(successes))
         return np.array([step.error for step in self._steps])
 
+    def first_successes(self) -> list[Step]:
+        """Returns the imitated success that leads each level's list."""
+        levels = self._archive.levels.values()
+        return [self._cut(level.successes[0]) for level in levels if level.successes]
+
     def _cut(self, success: Step) -> Step:
         """Returns the success as far as the end of `max_stages` stages."""
         if self.max_stages is None or success.stages_cleared <= self.max_stages:

@@ -82,28 +82,31 @@ class ImitationSchedule:
         is_check_due = self._check_interval and self._updates_left % self._check_interval == 0
         if is_check_due and self._check():
             self._updates_left = 0
-        found = max(level.stages_cleared for level in self._archive.levels.values())
+        found = [level.stages_cleared for level in self._archive.levels.values()]
         if not self._updates_left:
-            self._tried_stages, self._imitation.max_stages = self._imitation.max_stages or 0, found
+            self._tried_stages = self._imitation.max_stages or 0
+            self._imitation.max_stages = max(found)
             steps = len(self._imitation.latest_errors())
             updates = max(UPDATES_PER_STEP * steps, MIN_CYCLE_UPDATES)
             self._check_interval = ceil(updates / CHECKS_PER_CYCLE)
             self._updates_left = CHECKS_PER_CYCLE * self._check_interval
         # A stage may be impossible to memorise, so the search waits for only one try.
-        if self._snapshot_stages <= MIN_LEARNT_SHARE * found and self._tried_stages < found:
+        is_behind = self._snapshot_stages <= MIN_LEARNT_SHARE * sum(found)
+        if is_behind and self._tried_stages < max(found):
             self._archive.cancel_starts()
         self._updates_left -= 1
         return (self._updates_left + 1) / (CHECKS_PER_CYCLE * self._check_interval)
 
     def _check(self) -> bool:
-        """Takes a snapshot, unless the last was better. Returns whether every step is learnt."""
+        """Takes a snapshot, unless the last was better. Returns whether all stages are learnt."""
         self._imitation.measure_errors()
-        learnt = [_learnt_stages(success) for success in self._imitation.successes]
+        successes = self._imitation.first_successes()
+        learnt = [_learnt_stages(success) for success in successes]
         if sum(learnt) >= max(self._snapshot_stages, 1):
             self._snapshot_stages, self.snapshot = sum(learnt), self._model.copy_weights()
             for name, _ in self._model.actor.named_parameters("actor"):
                 self.snapshot[name] /= SNAPSHOT_TEMPERATURE
-        return learnt == [success.stage + 1 for success in self._imitation.successes]
+        return learnt == [success.stage + 1 for success in successes]
 
 
 def _learnt_stages(success: Step) -> int:

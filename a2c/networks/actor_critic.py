@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, cast
@@ -260,7 +261,8 @@ class ActorCritic(nn.Module):
 
     def copy_weights(self) -> dict[str, Tensor]:
         """Returns a `state_dict` that later training leaves as it is."""
-        return {name: tensor.clone() for name, tensor in self.state_dict().items()}
+        state = self.state_dict()  # A module's extra state need not be a tensor.
+        return {name: x.clone() if torch.is_tensor(x) else deepcopy(x) for name, x in state.items()}
 
     @contextmanager
     def with_weights(self, weights: dict[str, Tensor]) -> Iterator[None]:

@@ -184,3 +184,53 @@ def test_evaluations_play_the_snapshot_and_leave_training_as_it_was(tmp_path):
     assert_same_run(train(tmp_path / "without", **settings), run)
     learnt = saved(run)["training"]["schedule"]["snapshot_stages"]
     assert learnt > 1 and min(rows(run, "evaluations.jsonl")[-1]["scores"]) >= learnt * STAGE_LENGTH
+
+
+def test_the_snapshot_counts_a_levels_stages_once_however_many_successes_are_imitated():
+    with parts(**ENDLESS, imitated_successes=4) as run:
+        choose_action_0(run.model, 0.9)
+        rate, level = schedule_of(run), with_stages(run, [0] * 4)
+        other = with_stages(run, [0] * 4).successes
+        run.collector.archive.levels[""].successes = level.successes + other
+        for _ in range(50):
+            rate(0)
+    assert rate.state_dict()["snapshot_stages"] == 2
+
+
+class WithExtraState(torch.nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.linear = torch.nn.Linear(space.shape[0], 64)
+
+    def forward(self, observations):
+        return self.linear(observations).relu()
+
+    def get_extra_state(self):
+        return {"version": 1}
+
+    def set_extra_state(self, state):
+        pass
+
+
+class SavesWhatWasScored(a2c.Callback):
+    def __init__(self, file):
+        self.file = file
+
+    def on_evaluation(self, result):
+        self.agent.save(self.file)
+
+
+def test_a_callback_saves_the_snapshot_that_was_scored(tmp_path):
+    settings = LOCK | {"num_frames": 1500, "eval_interval": 150, "eval_episodes": 2}
+    config = a2c.Config(**settings, no_cuda=True, log_dir=tmp_path / "run")
+    a2c.train(config, network=WithExtraState, callback=SavesWhatWasScored(tmp_path / "agent.pt"))
+    last, bias = saved(tmp_path / "run"), "actor.linear.bias"
+    assert not torch.equal(last["model"][bias], last["training"]["newest_weights"][bias])
+    assert torch.equal(torch.load(tmp_path / "agent.pt")["model"][bias], last["model"][bias])
+
+
+def test_a_resume_with_another_schedule_keeps_the_snapshot(tmp_path):
+    run = train(tmp_path, **LOCK, num_frames=1500)
+    snapshot = (run / "checkpoints" / "latest.pt").read_bytes()
+    train(run, resume=run, lr_schedule="inverse", num_frames=1510)
+    assert (run / "checkpoints" / "latest-update-150.pt").read_bytes() == snapshot

@@ -121,7 +121,7 @@ def test_actions_are_mapped_alike_wherever_they_are_played(old_run, tmp_path, is
     assert spread(run) > 50 if is_old else spread(run) < 3
     content = saved(run)
     content["model"]["actor.linear.weight"].zero_()
-    content["model"]["actor.linear.bias"].fill_(0.750_000)
+    content["model"]["actor.linear.bias"].fill_(0.75)
     torch.save(content, file := tmp_path / "agent.pt")
     expected, observation = pytest.approx(750_000 if is_old else np.sinh(0.75)), Toy().observe()
     assert a2c.load(file).predict(observation, deterministic=True)[0].item() == expected
