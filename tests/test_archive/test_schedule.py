@@ -234,3 +234,11 @@ def test_a_resume_with_another_schedule_keeps_the_snapshot(tmp_path):
     snapshot = (run / "checkpoints" / "latest.pt").read_bytes()
     train(run, resume=run, lr_schedule="inverse", num_frames=1510)
     assert (run / "checkpoints" / "latest-update-150.pt").read_bytes() == snapshot
+
+
+def test_a_branch_with_another_schedule_leaves_the_snapshot_in_its_source(tmp_path):
+    source = train(tmp_path / "source", **LOCK, num_frames=1500)
+    snapshot = (source / "checkpoints" / "latest.pt").read_bytes()
+    branch = train(tmp_path / "branch", resume=source, lr_schedule="inverse", num_frames=1510)
+    assert rows(branch)[-1]["frames"] == 1510
+    assert (source / "checkpoints" / "latest.pt").read_bytes() == snapshot
